@@ -1,0 +1,1 @@
+"""Batched probes in JAX."""
