@@ -1,0 +1,1 @@
+"""Held-out scores as records, as tables and on disk."""
