@@ -1,0 +1,1 @@
+"""Texts, labels and splits. Nothing here imports JAX or PyTorch."""

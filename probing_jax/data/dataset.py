@@ -1,0 +1,133 @@
+"""Texts with their labels, and which of them must stay on one side of a split."""
+
+import hashlib
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy import sparse
+from scipy.sparse.csgraph import connected_components
+
+from probing_jax.data.targets import Targets, as_targets
+from probing_jax.errors import InputError
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Dataset:
+    """Labelled texts.
+
+    Attributes:
+        labels: [examples] of 0/1, class indices or numbers; or [examples, labels], with NaN where one is missing.
+        groups: one id per example. Examples that share one must share a fold; duplicate texts always do.
+        task: "binary", "multilabel", "multiclass" or "regression".
+        classes: the name of each class index; for a binary task, negative and then positive.
+        split: the publisher's "train", "dev" or "test" for each example, if there is such a split.
+        rows: each example's position among the data rows of its source, from zero.
+        notes: what the user should know about how the source was read.
+    """
+
+    name: str
+    texts: list[str]
+    labels: np.ndarray
+    groups: np.ndarray
+    task: str
+    label_names: tuple[str, ...]
+    classes: tuple[str, ...]
+    split: np.ndarray | None
+    rows: np.ndarray
+    notes: tuple[str, ...] = ()
+
+    def __len__(self) -> int:
+        return len(self.texts)
+
+    def __repr__(self) -> str:
+        return (
+            f"Dataset({self.name!r}: {len(self):,} texts in {len(np.unique(self.groups)):,} groups, "
+            f"{self.task}: {', '.join(self.classes or self.label_names)})"
+        )
+
+    @property
+    def targets(self) -> Targets:
+        """The labels with their task and names, as the trainer and the splits take them."""
+        values = self.labels.reshape(len(self), len(self.label_names)).astype(np.float32)
+        return Targets(values, self.task, self.label_names, self.classes)
+
+    def take(self, indices: Any) -> "Dataset":
+        """The examples at some indices, or under a mask. Group ids and source rows keep their values."""
+        indices = np.asarray(indices)
+        indices = np.arange(len(self))[indices if indices.size else []]
+        return replace(
+            self,
+            texts=[self.texts[i] for i in indices],
+            labels=self.labels[indices],
+            groups=self.groups[indices],
+            split=None if self.split is None else self.split[indices],
+            rows=self.rows[indices],
+        )
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """A hash of all that can change a result: texts, labels, groups and split, in order. The name is left out."""
+        split = None if self.split is None else self.split.tolist()
+        digest = hashlib.sha256(json.dumps([self.task, self.label_names, self.classes, self.texts, split]).encode())
+        values = self.targets.values
+        digest.update(np.where(np.isnan(values), np.nan, values).astype("<f4").tobytes())
+        digest.update(pd.factorize(self.groups)[0].astype("<i8").tobytes())
+        return digest.hexdigest()
+
+
+def make_dataset(
+    name: str,
+    texts: Sequence[str],
+    labels: Any,
+    *,
+    groups: Any = None,
+    split: Any = None,
+    rows: Any = None,
+    notes: Sequence[str] = (),
+) -> Dataset:
+    """Builds a dataset from labels in any form that `as_targets` reads, merging duplicate texts into one group."""
+    targets = as_targets(labels)
+    for what, column in {"labels": targets, "groups": groups, "split names": split, "rows": rows}.items():
+        if column is not None and len(column) != len(texts):
+            raise InputError(f"{name} has {len(texts):,} texts but {len(column):,} {what}. They must match.")
+    values = targets.values
+    if targets.task != "multilabel" and values.shape[1] == 1:
+        values = values[:, 0].astype(np.int64) if targets.classes and not np.isnan(values).any() else values[:, 0]
+    keys = [text_key(text) for text in texts]
+    return Dataset(
+        name=name,
+        texts=list(texts),
+        labels=values,
+        groups=link(keys) if groups is None else link(keys, groups),
+        task=targets.task,
+        label_names=targets.label_names,
+        classes=targets.classes,
+        split=None if split is None else np.asarray(split, dtype=str),
+        rows=np.arange(len(texts)) if rows is None else np.asarray(rows, dtype=np.int64),
+        notes=tuple(notes),
+    )
+
+
+def text_key(text: str) -> str:
+    """Texts count as duplicates when they differ only in letter case and whitespace."""
+    return " ".join(text.lower().split())
+
+
+def link(*keys: Any) -> np.ndarray:
+    """Group ids, from zero, such that rows that agree on any key share one, transitively. A missing key links nothing."""
+    count = len(keys[0])
+    starts, ends = [], []
+    for key in keys:
+        codes = pd.factorize(pd.Series(key, dtype=object))[0]
+        rows = np.flatnonzero(codes >= 0)
+        first = rows[np.unique(codes[rows], return_index=True)[1]]
+        starts.append(rows)
+        ends.append(first[codes[rows]])
+    edges = np.concatenate(starts), np.concatenate(ends)
+    graph = sparse.coo_array((np.ones(len(edges[0]), bool), edges), shape=(count, count))
+    return connected_components(graph, directed=False)[1].astype(np.int64)

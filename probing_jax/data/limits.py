@@ -1,0 +1,6 @@
+"""Sizes past which input is refused. Each lies well above real use, so that it stops only mistakes."""
+
+MAX_TEXT_CHARS = 1_000_000
+MAX_FILE_BYTES = 4 * 2**30  # For tables, also once unpacked. Arrays of activations have no limit.
+MAX_NESTING = 32
+MAX_LABELS = 10_000

@@ -1,0 +1,91 @@
+import ml_dtypes
+import numpy as np
+import pandas as pd
+import pytest
+
+from probing_jax.data.targets import as_targets
+from probing_jax.errors import InputError
+
+
+@pytest.mark.parametrize(
+    "labels",
+    [
+        [1, 0, 0, 1],
+        [1, -1, -1, 1],
+        [2, 1, 1, 2],
+        [True, False, False, True],
+        ["1.0", "0", "0,0", " 1"],
+        ["Yes", "no", "NO", "yes "],
+        ["TRUE", "0", "no", 1],
+        ["y", "n", "n", "y"],
+        ["hateful", "non-hateful", "non-hateful", "hateful"],
+        ["biased", "unbiased", "unbiased", "biased"],
+        ["abusive", "fine", "fine", "abusive"],
+        ["male", "female", "female", "male"],
+        np.array([[1], [0], [0], [1]], ml_dtypes.bfloat16),
+        np.array([b"yes", b"no", b"no", b"yes"]),
+        pd.Series([True, False, False, True], dtype="boolean", index=[9, 3, 5, 1]),
+        pd.Series(["toxic", "civil", "civil", "toxic"], dtype="category"),
+    ],
+)
+def test_spellings_of_a_binary_label(labels):
+    targets = as_targets(labels)
+    assert (targets.task, targets.values.dtype) == ("binary", np.float32)
+    assert targets.values.tolist() == [[1], [0], [0], [1]]
+
+
+def test_the_positive_class_can_be_named():
+    assert as_targets(["cat", "dog"], positive="Cat").classes == ("dog", "cat")
+    targets = as_targets(["a", "b", "c"], positive="b")
+    assert (targets.values[:, 0].tolist(), targets.classes) == ([0, 1, 0], ("not b", "b"))
+
+
+def test_classes_are_sorted_by_value():
+    targets = as_targets(["10", "2", "1", None, "2"])
+    assert (targets.task, targets.classes) == ("multiclass", ("1", "2", "10"))
+    np.testing.assert_array_equal(targets.values[:, 0], [2, 1, 0, np.nan, 1])
+    assert as_targets(["none", "mild", "severe"]).classes == ("mild", "none", "severe")
+
+
+@pytest.mark.parametrize(
+    ("labels", "task"),
+    [
+        ([0.1, 0.5, 0.7], "regression"),
+        (np.arange(1950, 2000), "regression"),
+        (np.arange(280) % 28, "multiclass"),
+        ([-1, 0, 1], "multiclass"),
+        (np.arange(12.0).reshape(6, 2), "regression"),
+        (np.eye(3), "multilabel"),
+    ],
+)
+def test_the_task_follows_from_the_values(labels, task):
+    assert as_targets(labels).task == task
+
+
+def test_several_labels_may_be_missing_rare_or_empty():
+    targets = as_targets(pd.DataFrame({"a": ["yes", "no", ""], "b": [0, 0, 0], "c": [np.nan] * 3, "d": [-1, 1, 1]}))
+    assert (targets.task, targets.label_names) == ("multilabel", ("a", "b", "c", "d"))
+    np.testing.assert_array_equal(targets.values.T, [[1, 0, np.nan], [0, 0, 0], [np.nan] * 3, [0, 1, 1]])
+
+
+@pytest.mark.parametrize(
+    ("labels", "task", "cause"),
+    [
+        (["toxic"] * 4, None, "one class only: all 4 labels in 'label' are 'toxic'"),
+        ([1, np.nan, 1], None, "one class only"),
+        (np.zeros((4, 3)), None, "one class only"),
+        (np.zeros((2, 2, 2)), None, r"\[2, 2, 2\]"),
+        ([], None, "shape"),
+        ([[1], [0, 1]], None, "nested"),
+        ([0, 1, 2], "binary", "has 3"),
+        ([0, 1, "?", 1], None, r"also '\?' \(first in row 2"),
+        ([[-1, 0], [0, 1], [1, 1]], None, "unknown"),
+        ([0.5, np.inf, 1], None, "infinite in row 1"),
+        (["a", "b"], "regression", "needs numbers"),
+        (np.zeros((2, 10_001)), None, "limit is 10,000"),
+        ([0, 1], "ranking", "Unknown task"),
+    ],
+)
+def test_unusable_labels_are_refused_with_the_cause(labels, task, cause):
+    with pytest.raises(InputError, match=cause):
+        as_targets(labels, task)
