@@ -119,7 +119,7 @@ def text_key(text: str) -> str:
 
 
 def link(*keys: Any) -> np.ndarray:
-    """Group ids, from zero, such that rows that agree on any key share one, transitively. A missing key links nothing."""
+    """Group ids such that rows that agree on any key share one, transitively. A missing key links nothing."""
     count = len(keys[0])
     starts, ends = [], []
     for key in keys:

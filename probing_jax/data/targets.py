@@ -248,7 +248,7 @@ def _flags(column: _Column, positive: Any) -> np.ndarray:
     if len(column.levels) > 2 or not all(map(is_flag, column.levels)) or column.levels == [-1, 0]:
         raise InputError(
             f"Each of several labels must be yes or no, but {column.name!r} holds {column.shown()}. Probe it on its "
-            "own, leave it out of label_columns (--label_columns), or name the value for yes with positive (--positive)."
+            "own, leave it out of label_columns (--label_columns), or name its yes with positive (--positive)."
         )
     return column.mapped([level in _YES or level == 1 for level in column.levels])
 

@@ -96,7 +96,7 @@ def test_plain_folds_ignore_the_labels():
 
 def test_impossible_splits_are_refused():
     values = np.arange(12)[:, None] % 2
-    with pytest.raises(InputError, match="3 groups .* 5 folds"):
+    with pytest.raises(InputError, match=r"3 groups .* 5 folds"):
         assign_folds(values, "binary", 5, groups=np.arange(12) % 3)
     with pytest.raises(InputError, match=r"each of 12 examples.*\[11\]"):
         assign_folds(values, "binary", 2, groups=np.arange(11))

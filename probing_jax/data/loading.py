@@ -1,0 +1,192 @@
+"""The ways in: labelled datasets, texts without labels, and what loading would download."""
+
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from probing_jax.data import columns
+from probing_jax.data.catalog import BUILT_IN, FILES, BuiltIn
+from probing_jax.data.cleaning import Rows, clean_texts, to_dataset
+from probing_jax.data.dataset import Dataset
+from probing_jax.data.downloads import Folder, PublishedFile, fetch, find, folders
+from probing_jax.data.files import decode, read_bytes, suggest
+from probing_jax.data.formats import read_table
+from probing_jax.data.identities import File, find_groups
+from probing_jax.data.table import Table, listed, name_key
+from probing_jax.data.targets import Targets
+from probing_jax.errors import InputError
+
+_GROUPS = ":groups"
+
+
+@dataclass(frozen=True)
+class Texts:
+    """Texts without labels. `rows` holds each one's position among the data rows of its source."""
+
+    name: str
+    texts: list[str]
+    rows: np.ndarray
+    notes: tuple[str, ...]
+
+
+def load_dataset(
+    source: Any,
+    *,
+    text_column: str | None = None,
+    label_columns: str | Sequence[str] | None = None,
+    group_column: str | None = None,
+    task: str | None = None,
+    positive: Any = None,
+    sheet: str | None = None,
+    trim: bool = False,
+    deduplicate: bool = False,
+    grouped: bool = True,
+    identity_groups: bool = False,
+    lexicon: File = None,
+    data_dir: Folder = None,
+    cache_dir: Folder = None,
+) -> Dataset:
+    """Reads labelled texts. The result's `notes` say what was taken and what was left out. Nothing is balanced.
+
+    Args:
+        source: a built-in name, a file, a DataFrame or a Hugging Face dataset. A name or path followed by ":groups"
+            sets `identity_groups`.
+        text_column, label_columns: needed only where they are not obvious.
+        group_column: rows with the same value in it share a fold.
+        task: "binary", "multilabel", "multiclass" or "regression", where the labels do not show it.
+        positive: the positive class.
+        sheet: the sheet of a workbook that has several.
+        trim: remove the whitespace around each text. Built-in datasets are always trimmed.
+        deduplicate: keep only the first copy of a text, and none of a text with conflicting labels.
+        grouped: if False, the dataset's own grouping is ignored, and only duplicate texts share a fold.
+        identity_groups: label each text with the identity groups that it is about, in place of its own labels.
+        lexicon: a file of groups and their terms, in place of the shipped one.
+        data_dir: where the files of built-in datasets lie. Missing ones are downloaded into it, or into
+            `cache_dir` if it is read-only or not given.
+    """
+    source, suffixed = _parse_source(source)
+    identity_groups = identity_groups or suffixed
+    label_columns = [label_columns] if isinstance(label_columns, str) else list(map(str, label_columns or ()))
+    built_in = _built_in(source)
+    if built_in:
+        options = {"text_column": text_column, "label_columns": label_columns or None, "group_column": group_column}
+        for option, value in (options | {"task": task, "positive": positive, "sheet": sheet}).items():
+            if value is not None:
+                raise InputError(f"{option} (--{option}) is for your own files, but {source!r} is built in. Remove it.")
+        name, rows = source, _read_built_in(source, data_dir, cache_dir)
+        trim, deduplicate = True, deduplicate or built_in.deduplicate
+    else:
+        name = _name(source)
+        others = [*label_columns, *([group_column] if group_column else [])]
+        table, text, rows = _read_own(source, text_column, others, sheet)
+        taken = [text]
+        if group_column:
+            rows.groups = columns.read_groups(table, group_column)
+            taken.append(table.find(group_column))
+            rows.notes.append(f"Rows with the same {table.header[taken[-1]]!r} share a fold." if grouped else "")
+        if not identity_groups:
+            chosen = columns.find_label_columns(table, label_columns, taken)
+            rows.targets = columns.read_targets(table, chosen, task, positive)
+            rows.notes.append(f"Labels come from {listed([table.header[i] for i in chosen])}.")
+
+    targets = rows.targets
+    if identity_groups and (targets is None or targets.task != "multilabel"):
+        targets = rows.identities
+        name += _GROUPS if rows.targets or not built_in else ""
+    if targets is None:
+        targets = _from_lexicon(name, rows, lexicon, built_in)
+    rows = replace(rows, groups=rows.groups if grouped else None, notes=[note for note in rows.notes if note])
+    return to_dataset(name, rows, targets, trim=trim, deduplicate=deduplicate)
+
+
+def load_texts(
+    source: Any,
+    *,
+    text_column: str | None = None,
+    sheet: str | None = None,
+    trim: bool = False,
+    data_dir: Folder = None,
+    cache_dir: Folder = None,
+) -> Texts:
+    """Reads the texts of any source that `load_dataset` takes, of a list, or of a .txt file with one on each line."""
+    source, _ = _parse_source(source)
+    name = _name(source)
+    if _built_in(source):
+        rows, trim = _read_built_in(source, data_dir, cache_dir), True
+    elif name.lower().endswith(".txt") and text_column is None:
+        content, _ = decode(read_bytes(Path(source).expanduser()), str(source))
+        rows = Rows(re.split(r"\r\n|\r|\n", content.rstrip("\r\n")), place=lambda row: f"{source}, line {row + 1}")
+    else:
+        rows = _read_own(source, text_column, [], sheet)[2]
+    texts, filled, notes = clean_texts(name, rows, trim=trim)
+    index = np.flatnonzero(filled)
+    positions = index if rows.positions is None else np.asarray(rows.positions)[index]
+    return Texts(name, [texts[i] for i in index], positions, (*rows.notes, *notes))
+
+
+def is_built_in(source: Any) -> bool:
+    """Whether a source names a built-in dataset, and so takes no column options. An unknown name is refused."""
+    return _built_in(_parse_source(source)[0]) is not None
+
+
+def missing_files(source: Any, *, data_dir: Folder = None, cache_dir: Folder = None) -> list[PublishedFile]:
+    """What loading would download (`url`, and `size` in bytes where known), or ask for `by_hand`. Uses no network."""
+    source, _ = _parse_source(source)
+    files = FILES.get(source, []) if _built_in(source) else []
+    return [file for file in files if find(file, folders(data_dir, cache_dir)) is None]
+
+
+def _parse_source(source: Any) -> tuple[Any, bool]:
+    """The source without ":groups", a built-in name in our spelling, and whether that suffix was there."""
+    if not isinstance(source, str):
+        return source, False
+    base = source.removesuffix(_GROUPS)
+    for name in BUILT_IN:
+        if name.replace("_", "") == name_key(base).replace("_", ""):
+            return name, base != source
+    if not os.path.exists(os.path.expanduser(base)) and not Path(base).suffix:
+        names = [*BUILT_IN, *(name + _GROUPS for name in BUILT_IN if ":" in base)]
+        raise InputError(
+            f"There is no dataset or file called {source!r}.{suggest(base, names)} "
+            f"The built-in datasets are {', '.join(BUILT_IN)}."
+        )
+    return base, base != source
+
+
+def _built_in(source: Any) -> BuiltIn | None:
+    return BUILT_IN.get(source) if isinstance(source, str) else None
+
+
+def _name(source: Any) -> str:
+    return Path(source).name if isinstance(source, str | os.PathLike) else "data"
+
+
+def _read_built_in(name: str, data_dir: Folder, cache_dir: Folder) -> Rows:
+    fetched = [fetch(file, folders(data_dir, cache_dir)) for file in FILES.get(name, [])]
+    rows = BUILT_IN[name].read(*(path for path, _ in fetched))
+    rows.notes[:0] = [note for _, notes in fetched for note in notes]
+    return rows
+
+
+def _read_own(source: Any, text_column: str | None, others: list[str], sheet: str | None) -> tuple[Table, int, Rows]:
+    table = read_table(source, [*others, *([text_column] if text_column else [])], sheet)
+    text = columns.find_text_column(table, text_column, others)
+    notes = [*table.notes, f"Texts come from {table.header[text]!r}."]
+    if split := columns.read_split(table):
+        notes.append("The column 'split' gives the train and test parts.")
+    return table, text, Rows(columns.read_text_column(table, text), split=split, notes=notes, place=table.place)
+
+
+def _from_lexicon(name: str, rows: Rows, lexicon: File, built_in: BuiltIn | None) -> Targets:
+    names = built_in.lexicon_groups if built_in and lexicon is None else None
+    targets = find_groups(rows.texts if rows.mentions is None else rows.mentions, lexicon, names)
+    if not targets.values.any():
+        raise InputError(f"No text in {name} names a group of the lexicon. Give your own with lexicon (--lexicon).")
+    where = "the texts" if rows.mentions is None else "the annotated targets"
+    rows.notes.append(f"Labels come from the words of {lexicon or 'the shipped lexicon'} in {where}.")
+    return targets
