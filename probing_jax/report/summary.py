@@ -1,0 +1,91 @@
+"""Each probe at its best layer and against the linear reference: the table of the report and of the terminal."""
+
+import pandas as pd
+
+from probing_jax.report.words import METRICS, data_name, plain, short_names, with_interval
+from probing_jax.results.records import Run
+from probing_jax.stats.comparison import compare
+from probing_jax.stats.selection import best_layer
+from probing_jax.stats.table import probe_pairs, studies
+
+TEST_CHOSEN = "* chosen on test scores, so the score is optimistic"
+_TERMINAL_ROWS = 24
+
+
+def summary_table(run: Run) -> pd.DataFrame:
+    """Text cells, one row per evaluation and probe."""
+    models, rows = short_names(e.model for e in run.real), []
+    for e in run.real:
+        pairs = dict(probe_pairs(e))
+        for probe in e.probes:
+            best = best_layer(e, probe)
+            row = {
+                "experiment": e.experiment,
+                "model": models[e.model],
+                "data": data_name(e),
+                "probe": probe,
+                "best layer": f"{best.layer}{'*' if best.chosen_on == 'test scores' else ''}",
+                f"{METRICS[best.metric]} (95%)": with_interval(best.score, best.interval),
+            }
+            if probe in pairs:
+                c = compare([e], probe, pairs[probe])
+                over = ", mean over layers" if len(e.layers) > 1 else ""
+                row[f"vs {c.b}{over}"] = f"{c.verdict}, {c.difference:+.3f} {METRICS[c.metric]}"
+            rows.append(row)
+    table = pd.DataFrame(rows).fillna("")
+    return table.drop(columns="experiment") if rows and table["experiment"].nunique() == 1 else table
+
+
+def closing_table(run: Run) -> str:
+    """A few lines for the terminal."""
+    table, lines = summary_table(run), []
+    if len(table):
+        shown = table.head(_TERMINAL_ROWS)
+        if (shown[["model", "data"]].nunique() == 1).all():
+            lines.append(f"{shown['model'][0]}, {shown['data'][0]}")
+            shown = shown.drop(columns=["model", "data"])
+        cells = [[plain(cell, 40) for cell in row] for row in (shown.columns, *shown.to_numpy())]
+        widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+        lines += ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
+        if len(table) > len(shown):
+            lines.append(f"... and {len(table) - len(shown)} more rows in the report")
+        if shown["best layer"].str.endswith("*").any():
+            lines.append(TEST_CHOSEN)
+    for (experiment, a, b, metric), evaluations in studies(run).items():
+        if len(evaluations) > 1:
+            c = compare(evaluations, a, b)
+            difference = with_interval(c.difference, c.interval, "+")
+            lines.append(f"Whole {experiment}, {a} vs {b}: {c.verdict}, {difference} {METRICS[metric]}")
+    lines += [line for _, line in (*patching_findings(run), *intervention_findings(run))][:_TERMINAL_ROWS]
+    lines += [f"Skipped {failure.name}: {failure.reason}" for failure in run.failures]
+    return "\n".join(plain(line, 400) for line in lines)
+
+
+def patching_findings(run: Run) -> list[tuple[str, str]]:
+    found = []
+    for p in run.patching:
+        layers = ", ".join(f"{slot} = {layer}" for slot, layer in sorted(p.chosen.items()))
+        text = f"In {p.model} the two prompts move the logit difference from {p.corrupted:.2f} to {p.clean:.2f}."
+        found.append(("What does patching show?", text + (f" Chosen layers: {layers}." if layers else "")))
+    return found
+
+
+def intervention_findings(run: Run) -> list[tuple[str, str]]:
+    """Each probe's direction at the strength nearest 1, beside the random directions at that strength."""
+    found = []
+    own = [x for x in run.interventions if x.direction == "probe" and x.strength]
+    for model, train, probe in dict.fromkeys((x.model, x.train, x.probe) for x in own):
+        same = [x for x in run.interventions if (x.model, x.train) == (model, train) and x.strength]
+        x = min((x for x in same if x.probe == probe and x.direction == "probe"), key=lambda x: abs(x.strength - 1))
+        draws = [r for r in same if r.direction == "random" and r.strength == x.strength]
+        random = [abs(r.change) for r in [r for r in draws if r.probe == probe] or draws]
+        text = (
+            f"In {model}, a shift of strength {x.strength:g} along the {probe} probe's direction for {train} changes "
+            f"P(1) - P(0) by {with_interval(x.change, (x.low, x.high), '+')}"
+            + (f", {x.share:.0%} of the natural gap between the classes." if pd.notna(x.share) else ".")
+        )
+        if random:
+            beyond = "more" if max(x.low, -x.high) > max(random) else "not clearly more"
+            text += f" That is {beyond} than random directions do ({len(random)} tried, at most {max(random):.3f})."
+        found.append(("Does the model use the direction?", text))
+    return found

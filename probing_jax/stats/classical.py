@@ -1,0 +1,60 @@
+"""The Wilcoxon signed-rank test and the paired t-test, which take their pairs as independent."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from probing_jax.errors import InputError
+
+TESTS = ("wilcoxon", "t")
+ALTERNATIVES = ("two-sided", "greater", "less")
+
+
+@dataclass(frozen=True)
+class PairedTest:
+    """`effect_size` is Cohen's d, the mean `difference` over the differences' SD; `n` counts the complete pairs."""
+
+    statistic: float
+    pvalue: float
+    effect_size: float
+    n: int
+    difference: float
+
+
+def paired(a: ArrayLike, b: ArrayLike, test: str = "wilcoxon", alternative: str = "two-sided") -> PairedTest:
+    """Tests a - b against zero; "greater" asks whether `a` is larger. Pairs with a NaN are left out.
+
+    Scores of layers, folds or seeds over the same examples are not independent, and this test then rejects far too
+    often. `Result.compare` does not.
+    """
+    from scipy import stats  # Half a second to import, which nothing else here needs.
+
+    if test not in TESTS:
+        raise InputError(f"Unknown test {test!r}. Choose from {', '.join(TESTS)}.")
+    if alternative not in ALTERNATIVES:
+        raise InputError(f"Unknown alternative {alternative!r}. Choose from {', '.join(ALTERNATIVES)}.")
+    try:
+        first, second = np.asarray(a, np.float64), np.asarray(b, np.float64)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"a and b must be arrays of numbers: {error}.") from None
+    if first.shape != second.shape:
+        raise InputError(f"a has shape {first.shape} and b has {second.shape}. Give one value of each per pair.")
+    if np.isinf(first).any() or np.isinf(second).any():
+        raise InputError("a or b holds an infinite value. Replace it with NaN to leave its pair out.")
+    differences = (first - second).ravel()
+    differences = differences[~np.isnan(differences)]
+    n = len(differences)
+    if n < 2:
+        raise InputError(f"A paired test needs at least two complete pairs, and a and b have {n}.")
+    if not differences.any():
+        return PairedTest(statistic=0.0, pvalue=1.0, effect_size=0.0, n=n, difference=0.0)
+    with np.errstate(divide="ignore"):
+        effect_size = float(differences.mean() / differences.std(ddof=1))
+    if test == "wilcoxon":
+        statistic, pvalue = stats.wilcoxon(differences, alternative=alternative)
+    else:
+        statistic = effect_size * np.sqrt(n)
+        greater, less = stats.t.sf(statistic, n - 1), stats.t.cdf(statistic, n - 1)
+        pvalue = {"greater": greater, "less": less, "two-sided": 2 * min(greater, less)}[alternative]
+    return PairedTest(float(statistic), float(pvalue), effect_size, n, float(differences.mean()))

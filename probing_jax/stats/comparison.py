@@ -1,0 +1,175 @@
+"""The calibrated comparison of two probes: a difference, its interval and p-value, and a verdict."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import pandas as pd
+from scipy.special import ndtr, ndtri, stdtr
+
+from probing_jax import metrics
+from probing_jax.errors import InputError
+from probing_jax.results.records import Evaluation
+from probing_jax.stats.estimates import Estimate, default_metric, difference
+
+ALPHA = 0.05
+MARGIN = 0.01
+# A handful of groups can agree exactly by luck, which gives an interval of no width.
+FEWEST_FOR_EQUIVALENCE = 20
+_DRAWS = 4000
+_ROUNDING = 1e-12
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """Probe `a` minus probe `b` in `metric`, averaged over layers, with a 95% interval and a two-sided p-value.
+
+    The verdict on `a` is "better" or "worse" when the interval excludes zero and the difference exceeds `margin`,
+    "equivalent" when the whole interval lies within the margin, and otherwise "inconclusive". `n` counts the groups.
+    `by_layer` has the same for each layer, corrected for their number. `note` says what qualifies the verdict.
+    """
+
+    a: str
+    b: str
+    metric: str
+    difference: float
+    interval: tuple[float, float]
+    pvalue: float
+    verdict: str
+    margin: float
+    n: int
+    note: str
+    by_layer: pd.DataFrame = field(repr=False, compare=False)
+
+
+def compare(
+    evaluations: Sequence[Evaluation], a: str, b: str, metric: str | None = None, margin: float = MARGIN
+) -> Comparison:
+    """Compares over one evaluation, or over the mean of several; those of one dataset share its groups."""
+    if not 0 <= margin < np.inf:
+        raise InputError(f"margin is {margin}. Give a difference that is too small to matter, such as {MARGIN}.")
+    metric = metric or default_metric(evaluations[0])
+    differences = [difference(e, a, b, metric) for e in evaluations]
+    overall = differences[0].mean() if len(evaluations) == 1 else pool(evaluations, differences)
+    # [layers] each, over all evaluations: whether a win over this probe may only show that its solver gave up.
+    stalled_a, stalled_b = ([_stalled(e, probe) for e in evaluations] for probe in (a, b))
+    row = _judge(
+        overall, metric, margin, *(np.concatenate(s).mean(keepdims=True) > 0.5 for s in (stalled_a, stalled_b))
+    )
+    by_layer = pd.DataFrame({"layer": np.array([], int), **{name: column[:0] for name, column in row.items()}})
+    if len(evaluations) == 1:
+        columns = _judge(differences[0], metric, margin, stalled_a[0], stalled_b[0])
+        by_layer = pd.DataFrame({"layer": evaluations[0].layers, **columns})
+    notes = [training_note(evaluations, probe) for probe in dict.fromkeys((a, b))]
+    if np.isnan(overall.error[0]):
+        notes.append("Too few groups have scores from both probes to tell them apart.")
+    return Comparison(
+        a=a,
+        b=b,
+        metric=metric,
+        difference=float(row["difference"][0]),
+        interval=(float(row["low"][0]), float(row["high"][0])),
+        pvalue=float(row["pvalue"][0]),
+        verdict=str(row["verdict"][0]),
+        margin=margin,
+        n=overall.influence.shape[1],
+        note=" ".join(filter(None, notes)),
+        by_layer=by_layer,
+    )
+
+
+def fits_converged(e: Evaluation, probe: str) -> tuple[np.ndarray, np.ndarray]:
+    """[layers] each: the fits that converged, and all fits. A label too rare to train on makes no fit."""
+    logits = e.probes[probe].logits
+    fitted = np.stack([np.isfinite(logits[:, :, np.argmax(e.folds == fold)]) for fold in e.fold_ids], axis=2)
+    if e.task == "multiclass":
+        fitted = fitted.all(axis=-1, keepdims=True)
+    return (e.per_fit(probe, "converged").astype(bool) & fitted).sum(axis=(0, 2, 3)), fitted.sum(axis=(0, 2, 3))
+
+
+def training_note(evaluations: Sequence[Evaluation], probe: str) -> str:
+    """A sentence on the probe's unconverged fits, or nothing."""
+    converged, fits = np.sum([np.sum(fits_converged(e, probe), axis=1) for e in evaluations], axis=0)
+    if converged == fits:
+        return ""
+    if any(e.probes[probe].fixed_steps for e in evaluations):
+        return f"The {probe} probe was trained for a fixed number of steps, not to convergence."
+    return f"{fits - converged:,} of {fits:,} {probe} fits did not converge."
+
+
+def _stalled(e: Evaluation, probe: str) -> np.ndarray:
+    """Layers at which a linear probe was meant to converge and mostly did not."""
+    converged, fits = fits_converged(e, probe)
+    return (2 * converged < fits) & (e.probes[probe].linear and not e.probes[probe].fixed_steps)
+
+
+def _judge(
+    d: Estimate, metric: str, margin: float, stalled_a: np.ndarray, stalled_b: np.ndarray
+) -> dict[str, np.ndarray]:
+    size = np.where(np.abs(d.value) < _ROUNDING, 0, np.abs(d.value))
+    uncorrected = 2 * stdtr(d.df, -size / np.maximum(d.error, _ROUNDING))
+    pvalue, alpha = _correct(d, uncorrected)
+    low, high = d.interval(alpha)
+    gain = -d.value if metric in metrics.LOWER_IS_BETTER else d.value
+    significant = (low > 0) | (high < 0)
+    verdict = np.select(
+        [
+            significant & (gain > margin) & ~stalled_b,
+            significant & (gain < -margin) & ~stalled_a,
+            (low >= -margin) & (high <= margin) & (d.influence.shape[1] >= FEWEST_FOR_EQUIVALENCE),
+        ],
+        ["better", "worse", "equivalent"],
+        "inconclusive",
+    )
+    columns = {"difference": d.value, "low": low, "high": high, "pvalue": pvalue, "pvalue_uncorrected": uncorrected}
+    return {**columns, "verdict": verdict}
+
+
+def _correct(d: Estimate, pvalues: np.ndarray) -> tuple[np.ndarray, float]:
+    """Family-wise p-values, and the level for simultaneous intervals, from the largest statistic over the layers.
+
+    Reweighting the groups at random moves the layers together, as a normal vector with their influences' correlation.
+    Far in the tail, where the draws run out, Bonferroni's bound takes over.
+    """
+    live = d.error > _ROUNDING
+    count = int(live.sum())
+    if count < 2:
+        return pvalues, ALPHA
+    unit = d.influence[live] / d.error[live, None]
+    variances, axes = np.linalg.eigh(unit @ unit.T)
+    root = (axes * np.sqrt(np.maximum(variances, 0))) @ axes.T
+    largest = np.sort(np.abs(np.random.default_rng(0).standard_normal((_DRAWS, count)) @ root).max(axis=1))
+    exceeded = (_DRAWS + 1 - np.searchsorted(largest, -ndtri(pvalues / 2))) / (_DRAWS + 1)
+    alpha = 2 * ndtr(-largest[_DRAWS - int(ALPHA * _DRAWS)])
+    return np.clip(exceeded, pvalues, count * pvalues), float(np.clip(alpha, ALPHA / count, ALPHA))
+
+
+def pool(evaluations: Sequence[Evaluation], estimates: Sequence[Estimate]) -> Estimate:
+    """The mean over evaluations of each one's mean over layers. Only different datasets count as independent."""
+    means = [(e, x.mean()) for e, x in zip(evaluations, estimates, strict=True)]
+    scored = [(e, x) for e, x in means if not np.isnan(x.value[0])]
+    if not scored:
+        return means[0][1]
+    blocks, dfs = [], []
+    for dataset in dict.fromkeys(e.eval for e, _ in scored):
+        members = [(e, x) for e, x in scored if e.eval == dataset]
+        clusters = _shared_groups([e for e, _ in members])
+        blocks.append(np.bincount(clusters, np.concatenate([x.influence[0] for _, x in members])) / len(scored))
+        dfs.append(min(x.df for _, x in members))
+    variances = np.array([block @ block for block in blocks]) + _ROUNDING**2
+    df = variances.sum() ** 2 / (variances**2 / dfs).sum() if min(dfs) else 0.0
+    return Estimate(np.mean([x.value for _, x in scored], axis=0), np.concatenate(blocks)[None], float(df))
+
+
+def _shared_groups(evaluations: Sequence[Evaluation]) -> np.ndarray:
+    """One id for each group of each evaluation in turn, the same where groups have a source row in common."""
+    from scipy.sparse import coo_array, csgraph
+
+    groups, total = [], 0
+    for e in evaluations:
+        names, index = np.unique(e.groups, return_inverse=True)
+        groups.append(total + index)
+        total += len(names)
+    rows = total + np.unique(np.concatenate([e.rows for e in evaluations]), return_inverse=True)[1]
+    graph = coo_array((np.ones(len(rows)), (np.concatenate(groups), rows)), shape=(rows.max() + 1,) * 2)
+    return csgraph.connected_components(graph, directed=False)[1][:total]

@@ -1,0 +1,170 @@
+"""A probe's score at each layer, with how it would move if whole groups of examples were resampled.
+
+The score is the mean over seeds and folds, then over labels. Resampling groups moves it, to first order, by the sum of
+their examples' influences, so the bootstrap's covariance has a closed form and costs one sort of the scores. Layers,
+seeds and labels add into the same group's influence and cannot pose as more evidence. Memory: [layers, examples].
+"""
+
+from dataclasses import dataclass, replace
+from weakref import WeakKeyDictionary
+
+import numpy as np
+from scipy.special import stdtrit
+
+from probing_jax import metrics
+from probing_jax.errors import InputError
+from probing_jax.results.records import Evaluation
+from probing_jax.results.tables import held_out
+
+# A probe shows skill when it beats chance by three standard errors, with the variance doubled as in `_widened`.
+SKILL = 3 * np.sqrt(2)
+
+_cache: WeakKeyDictionary[Evaluation, dict[tuple[str, str], tuple["Estimate", np.ndarray]]] = WeakKeyDictionary()
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """`value` is [layers] and `influence` [layers, groups]; `df` is the effective number of groups, less one."""
+
+    value: np.ndarray
+    influence: np.ndarray
+    df: float
+
+    @property
+    def error(self) -> np.ndarray:
+        error = np.linalg.norm(self.influence, axis=-1)
+        return np.where(np.isnan(self.value) | (self.df <= 0), np.nan, error)
+
+    def interval(self, alpha: float = 0.05) -> tuple[np.ndarray, np.ndarray]:
+        half = stdtrit(self.df, 1 - alpha / 2) * self.error
+        return self.value - half, self.value + half
+
+    def at(self, position: int) -> "Estimate":
+        return Estimate(self.value[[position]], self.influence[[position]], self.df)
+
+    def mean(self) -> "Estimate":
+        """The mean over the layers that have a score, as an estimate of one layer."""
+        scored = ~np.isnan(self.value)
+        if not scored.any():
+            return self.at(0)
+        return Estimate(self.value[scored].mean(keepdims=True), self.influence[scored].mean(0, keepdims=True), self.df)
+
+
+def default_metric(e: Evaluation) -> str:
+    """What probes are compared on. AUROC ignores scale and threshold, so calibration cannot pose as non-linearity."""
+    if e.task == "regression":
+        return "r2"
+    for fold in e.fold_ids:
+        y = e.labels[e.folds == fold]
+        if (np.fmax.reduce(y) > np.fmin.reduce(y)).any():
+            return "auroc"
+    return "accuracy"
+
+
+def headline_metric(e: Evaluation) -> str:
+    """What figures show. With many rare labels, accuracy would only show how rare they are."""
+    return {"regression": "r2", "multilabel": "average_precision"}.get(e.task, "accuracy")
+
+
+def chance(e: Evaluation) -> float:
+    """The default metric of a probe that knows nothing."""
+    metric = default_metric(e)
+    if metric != "accuracy":
+        return 0.5 if metric == "auroc" else 0.0
+    known = [y[~np.isnan(y)] for y in e.labels.T]
+    shares = [np.unique(y, return_counts=True)[1].max() / len(y) for y in known if len(y)]
+    return float(np.mean(shares)) if shares else np.nan
+
+
+def check_request(e: Evaluation, probe: str, metric: str | None = None) -> None:
+    if probe not in e.probes:
+        raise InputError(f"There is no probe {probe!r} in this result. It has {', '.join(map(repr, e.probes))}.")
+    if metric is not None and metric not in metrics.metrics_of(e.task):
+        raise InputError(
+            f"A {e.task} task has no metric {metric!r}. Choose from {', '.join(metrics.metrics_of(e.task))}."
+        )
+
+
+def estimate(e: Evaluation, probe: str, metric: str) -> Estimate:
+    return _widened(e, _cached(e, probe, metric)[0], [probe])
+
+
+def scored_fits(e: Evaluation, probe: str) -> np.ndarray:
+    """[seeds, layers, folds, labels]: the fits that have a value of the default metric."""
+    return _cached(e, probe, default_metric(e))[1]
+
+
+def difference(e: Evaluation, a: str, b: str, metric: str) -> Estimate:
+    """Probe `a` minus probe `b`, over the fits for which both have a score."""
+    (first, scored_a), (second, scored_b) = _cached(e, a, metric), _cached(e, b, metric)
+    if (scored_a != scored_b).any():
+        first, second = (_measure(e, probe, metric, scored_a & scored_b)[0] for probe in (a, b))
+    return _widened(e, Estimate(first.value - second.value, first.influence - second.influence, first.df), [a, b])
+
+
+def _widened(e: Evaluation, raw: Estimate, probes: list[str]) -> Estimate:
+    """Doubles the variance at cross-validated layers where none of `probes` shows skill.
+
+    A probe fitted to noise scores example i by its chance likeness to each training example j, and the fold that holds
+    out j counts the same likeness again. Held-out scores show each pair once, and so miss up to half of the variance.
+    """
+    if len(e.fold_ids) == 1:
+        return raw
+    scores = [_cached(e, probe, default_metric(e))[0] for probe in probes]
+    skilled = np.any([score.value - chance(e) > SKILL * score.error for score in scores], axis=0)
+    return replace(raw, influence=raw.influence * np.where(skilled, 1, np.sqrt(2))[:, None])
+
+
+def _cached(e: Evaluation, probe: str, metric: str) -> tuple[Estimate, np.ndarray]:
+    known = _cache.setdefault(e, {})
+    if (probe, metric) not in known:
+        check_request(e, probe, metric)
+        known[probe, metric] = _measure(e, probe, metric, np.ones(e.per_fit(probe, "converged").shape, bool))
+    return known[probe, metric]
+
+
+def _measure(e: Evaluation, probe: str, metric: str, allowed: np.ndarray) -> tuple[Estimate, np.ndarray]:
+    """The estimate over the `allowed` fits [seeds, layers, folds, labels], and which of them had a score."""
+    group = np.unique(e.groups, return_inverse=True)[1]
+    groups, layers = group.max() + 1, len(e.layers)
+    scored = allowed.copy()
+    total, influence, leverages = np.zeros(layers), np.zeros((layers, len(group))), np.zeros(groups)
+    for label in range(len(e.label_names)):
+        folds = [
+            (rows, y, *metrics.with_influence(e.task, y, scores, metric))
+            for rows, y, scores in held_out(e, probe, label)
+        ]
+        values = np.stack([value for _, _, value, _ in folds], axis=-1)
+        scored[..., label] &= ~np.isnan(values)
+        used = scored[..., label]
+        if not used.any():
+            continue
+        weights = used / np.maximum(used.sum(axis=(0, 2), keepdims=True), 1)
+        values = np.where(used, values, 0)
+        mean = (weights * values).sum(axis=(0, 2))
+        total += mean
+        own, shares = np.zeros_like(influence), np.zeros(len(group))
+        for fold in np.flatnonzero(used.any(axis=(0, 1))):
+            rows, y, _, within = folds[fold]
+            shares[rows] = share = _shares(e.task, metric, y)
+            # Influences sum to zero within a fold. Without the fold's distance from the mean, a group that fills
+            # its fold, or a label's only positive there, would seem to carry no uncertainty.
+            between = (values[..., fold] - mean)[..., None] * share
+            own[:, rows] = (weights[..., fold, None] * (within + between)).sum(axis=0)
+        # A group pulls the mean towards itself and so understates its own deviation (Bell and McCaffrey's correction).
+        leverage = np.bincount(group, shares / shares.sum(), groups)
+        influence += own / np.sqrt(np.maximum(1 - leverage, 1e-3))[group]
+        leverages += leverage**2
+    count = scored.any(axis=(0, 2)).sum(axis=-1)
+    by_group = np.stack([np.bincount(group, row, groups) for row in influence]) / np.maximum(count, 1)[:, None]
+    df = max(leverages.sum() ** 2 / (leverages**2).sum() - 1, 1) if np.count_nonzero(leverages) > 1 else 0
+    value = np.divide(total, count, out=np.full(layers, np.nan), where=count > 0)
+    return Estimate(value, by_group, float(df)), scored
+
+
+def _shares(task: str, metric: str, y: np.ndarray) -> np.ndarray:
+    """Each example's part in the uncertainty of its fold's score. That of a ranking lies with the rarer class."""
+    if metric not in metrics.RANKING or task == "multiclass":
+        return np.full(len(y), 1 / len(y))
+    prevalence = y.mean()
+    return np.where(y == 1, (1 - prevalence) / prevalence, prevalence / (1 - prevalence)) / len(y)

@@ -1,0 +1,96 @@
+"""The best layer, chosen so that its score is not the maximum over test scores."""
+
+from dataclasses import dataclass, replace
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from probing_jax import metrics
+from probing_jax.results.records import Evaluation, ProbeScores
+from probing_jax.stats.comparison import ALPHA
+from probing_jax.stats.estimates import check_request, default_metric, estimate, headline_metric
+
+_nested: WeakKeyDictionary[Evaluation, Evaluation] = WeakKeyDictionary()
+
+
+@dataclass(frozen=True)
+class BestLayer:
+    """The layer to use, and the held-out score of choosing a layer this way, with its 95% interval.
+
+    Where `chosen_on` is "inner split", each fold took the layer in `by_fold` by its own validation loss and was scored
+    there; `layer` has the lowest mean loss. Where it is "test scores", the recipe has no inner split: `score` is then
+    optimistic, and the interval is widened for the number of layers. With one layer it is "only layer".
+    """
+
+    probe: str
+    layer: int
+    metric: str
+    score: float
+    interval: tuple[float, float]
+    chosen_on: str
+    by_fold: tuple[int, ...]
+
+
+def best_layer(e: Evaluation, probe: str, metric: str | None = None) -> BestLayer:
+    check_request(e, probe, metric)
+    metric = metric or headline_metric(e)
+    best, by_fold, chosen_on = _choose(e, probe)
+    score = estimate(at_best_layers(e), probe, metric)
+    low, high = bounded(metric, *score.interval(ALPHA / len(e.layers) if chosen_on == "test scores" else ALPHA))
+    return BestLayer(
+        probe=probe,
+        layer=int(e.layers[best]),
+        metric=metric,
+        score=float(score.value[0]),
+        interval=(float(low[0]), float(high[0])),
+        chosen_on=chosen_on,
+        by_fold=tuple(int(e.layers[index]) for index in by_fold),
+    )
+
+
+def bounded(metric: str, low: np.ndarray, high: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """An interval cut to the values that its metric can take."""
+    floor = -np.inf if metric == "r2" else 0
+    ceiling = np.inf if metric in metrics.LOWER_IS_BETTER else 1
+    return np.maximum(low, floor), np.minimum(high, ceiling)
+
+
+def at_best_layers(e: Evaluation) -> Evaluation:
+    """An evaluation of one pseudo-layer, in which each fold of each probe has the scores of the layer it chose."""
+    if len(e.layers) == 1:
+        return e
+    if e not in _nested:
+        fold = np.searchsorted(e.fold_ids, e.folds)
+        chosen = {}
+        for probe, scores in e.probes.items():
+            by_fold = _choose(e, probe)[1]
+            chosen[probe] = ProbeScores(
+                logits=scores.logits[:, by_fold[fold], np.arange(len(fold))][:, None],
+                linear=scores.linear,
+                converged=e.per_fit(probe, "converged")[:, by_fold, np.arange(len(by_fold))][:, None],
+                fixed_steps=scores.fixed_steps,
+            )
+        _nested[e] = replace(e, layers=[0], probes=chosen)
+    return _nested[e]
+
+
+def chosen_honestly(e: Evaluation, *probes: str) -> bool:
+    """Whether these probes each had several layers, and an inner split to choose among them."""
+    return all(_choose(e, probe)[2] == "inner split" for probe in probes)
+
+
+def _choose(e: Evaluation, probe: str) -> tuple[int, np.ndarray, str]:
+    """Positions in `e.layers`: the best overall and the best of each fold; and what they were chosen on."""
+    folds = len(e.fold_ids)
+    if len(e.layers) == 1:
+        return 0, np.zeros(folds, int), "only layer"
+    loss = e.per_fit(probe, "inner_loss").astype(np.float64)
+    known = np.isfinite(loss)
+    fitted = known.any(axis=1, keepdims=True)
+    if not fitted.any():
+        best = int(np.nan_to_num(estimate(e, probe, default_metric(e)).value, nan=-np.inf).argmax())
+        return best, np.full(folds, best), "test scores"
+    # A fit that failed counts as the worst layer's, so that failing on a hard label is no advantage.
+    worst = np.where(known, loss, -np.inf).max(axis=1, keepdims=True)
+    total = np.where(fitted, np.where(known, loss, worst + 1), 0).sum(axis=(0, 3))
+    return int(total.sum(axis=1).argmin()), total.argmin(axis=0), "inner split"
