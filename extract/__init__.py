@@ -1,0 +1,5 @@
+"""Everything that runs a model: reading activations, patching and steering. All of the project's PyTorch is here."""
+
+from extract.api import activations, patch, steer
+
+__all__ = ["activations", "patch", "steer"]

@@ -1,0 +1,205 @@
+"""Finding a model's text stack, its blocks and their sublayers, by watching one small forward pass."""
+
+import inspect
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from probing_jax.errors import InputError
+
+# A sublayer's output is taken before it joins the residual stream. These families add and normalise inside the module
+# called attention or feed-forward, or have no such module; in all others it is found by name.
+_SUBLAYER_PATHS = {
+    "attention": (
+        "attention.output.dense",  # BERT, RoBERTa, DeBERTa
+        "albert_layers.0.attention.dense",
+        "rel_attn.dropout",  # XLNet
+        "self_attention.dense",  # BLOOM
+        "layer.0.dropout",  # T5
+    ),
+    "mlp": (
+        "output.dense",
+        "albert_layers.0.ffn_output",
+        "ff.layer_2",
+        "mlp.dense_4h_to_h",
+        "layer.1.dropout",
+        "fc2",  # OPT
+    ),
+}
+_SUBLAYER_NAMES = {
+    "attention": re.compile(r"(self_|linear_)?(attn|attention)"),
+    "mlp": re.compile(r"mlp|ffn|feed_forward|(block_sparse_)?moe"),
+}
+_BATCH, _TOKENS = 2, 5  # unequal, so that the axes can be told apart
+
+Visit = Callable[[str, int, Tensor], None]
+"""Called with a site, a layer and its activations."""
+
+
+class _DeepEnough(Exception):
+    """Ends a forward pass after the last layer that is wanted."""
+
+
+class Anatomy:
+    """Where a model's activations are, and in which layout."""
+
+    def __init__(self, model: Any, blocks_path: str | None = None) -> None:
+        self.name = type(model).__name__
+        self.stack = _text_stack(model)
+        self.config = self.stack.config.get_text_config()
+        self.device = self.stack.get_input_embeddings().weight.device
+        if self.device.type == "meta":  # offloaded: accelerate moves the inputs itself
+            self.device = torch.device("cpu")
+        self.dtype: torch.dtype = self.stack.dtype
+        self._sample = {"input_ids": torch.arange(3, 3 + _BATCH * _TOKENS, device=self.device).view(_BATCH, _TOKENS)}
+        self.blocks = self._find_blocks(model, blocks_path)
+        self.depth = len(self.blocks)
+        self.widths: dict[str, int] = {}
+        self._tokens_first: dict[str, bool] = {}
+
+    @property
+    def max_positions(self) -> int | None:
+        """The most tokens that the model takes, if it has a limit."""
+        limit = getattr(self.config, "max_position_embeddings", None)
+        table = getattr(getattr(self.stack, "embeddings", None), "position_embeddings", None)
+        reserved = getattr(table, "padding_idx", None)  # RoBERTa counts positions from after its pad id
+        return limit - (0 if reserved is None else reserved + 1) if limit and limit > 0 else None
+
+    def measure(self, sites: Iterable[str], layers: Iterable[int]) -> None:
+        """Learns the width and layout of these sites. Needed before `read`."""
+
+        def note(site: str, layer: int, tensor: Tensor) -> None:
+            layout, width = tuple(tensor.shape[:-1]), tensor.shape[-1]
+            known = layout in ((_BATCH, _TOKENS), (_TOKENS, _BATCH), (_BATCH * _TOKENS,))
+            if not known or self.widths.setdefault(site, width) != width:
+                raise InputError(
+                    f"Site {site} of {self.name} has shape {tuple(tensor.shape)} at layer {layer} for {_BATCH} texts "
+                    f"of {_TOKENS} tokens, not one vector of a fixed width for each token. Choose another site, or "
+                    "name other modules with blocks (--blocks)."
+                )
+            self._tokens_first[site] = layout == (_TOKENS, _BATCH)
+
+        ends = {"embeddings": [0], "final": [self.depth - 1]}
+        self._run(self._sample, {site: set(ends.get(site, layers)) for site in sites}, note)
+
+    def read(self, inputs: dict[str, Any], wanted: dict[str, set[int]], visit: Visit) -> None:
+        """Runs the model as deep as needed, and visits each wanted site and layer as [batch, tokens, width]."""
+        shape = inputs["input_ids"].shape
+
+        def arrange(site: str, layer: int, tensor: Tensor) -> None:
+            tensor = tensor.transpose(0, 1) if self._tokens_first[site] else tensor
+            if tensor.shape[:-1] not in (shape, (shape.numel(),)):
+                raise RuntimeError(f"{site} of layer {layer} has shape {tuple(tensor.shape)} for inputs {tuple(shape)}")
+            visit(site, layer, tensor.reshape(*shape, -1))
+
+        self._run(inputs, wanted, arrange)
+
+    @contextmanager
+    def after_blocks(self, hook: Callable[[int, Tensor], Tensor | None]) -> Iterator[None]:
+        """Calls `hook(layer, output)` after each block of one forward pass. What it returns replaces the output."""
+        layers = iter(range(self.depth))  # counts calls, since ALBERT calls one module for every layer
+
+        def call(module: nn.Module, args: Any, output: Any) -> Any:
+            new = hook(next(layers), _hidden(output))
+            return new if new is None or isinstance(output, Tensor) else (new, *output[1:])
+
+        with ExitStack() as hooks:
+            for block in set(self.blocks):
+                hooks.enter_context(block.register_forward_hook(call))
+            yield
+
+    def _run(self, inputs: dict[str, Any], wanted: dict[str, set[int]], visit: Visit) -> None:
+        remaining = {(site, layer) for site, layers in wanted.items() for layer in layers}
+        sublayers: dict[str, Tensor] = {}
+        entered = iter(range(self.depth))
+
+        def offer(site: str, layer: int, tensor: Tensor) -> None:
+            if (site, layer) in remaining:
+                visit(site, layer, tensor)
+                remaining.remove((site, layer))
+                if not remaining:
+                    raise _DeepEnough
+
+        def before(module: nn.Module, args: Any, kwargs: Any) -> None:
+            # A layer is read as it enters the next block, because DeBERTa-v2 convolves between the first two.
+            layer, hidden = next(entered), args[0] if args else kwargs["hidden_states"]
+            offer(*(("residual", layer - 1) if layer else ("embeddings", 0)), hidden)
+
+        def after(layer: int, hidden: Tensor) -> None:
+            while sublayers:
+                site, tensor = sublayers.popitem()
+                offer(site, layer, tensor)
+            if layer == self.depth - 1:
+                offer("residual", layer, hidden)
+
+        def keep(site: str) -> Callable[..., None]:
+            # A copy, since some blocks add to it in place. Of several calls in one block, the last counts.
+            return lambda module, args, output: sublayers.update({site: _hidden(output).clone()})
+
+        with ExitStack() as hooks, suppress(_DeepEnough):
+            for block in set(self.blocks):
+                hooks.enter_context(block.register_forward_pre_hook(before, with_kwargs=True))
+            for site in wanted.keys() & _SUBLAYER_PATHS.keys():
+                for module in {self._sublayer(layer, site) for layer in wanted[site]}:
+                    hooks.enter_context(module.register_forward_hook(keep(site)))
+            hooks.enter_context(self.after_blocks(after))
+            offer("final", self.depth - 1, self._forward(inputs)[0])
+            raise InputError(f"{self.name} never computed {sorted(remaining)}. Choose other sites or layers.")
+
+    def _forward(self, inputs: dict[str, Any]) -> Any:
+        no_cache = {"use_cache": False} if getattr(self.config, "use_cache", False) else {}
+        return self.stack(**{**no_cache, **inputs})
+
+    def _sublayer(self, layer: int, site: str) -> nn.Module:
+        modules = dict(self.blocks[layer].named_modules())
+        for path in (*_SUBLAYER_PATHS[site], *filter(_SUBLAYER_NAMES[site].fullmatch, modules)):
+            # A module that is handed the residual stream returns the sum, not its own part.
+            if path in modules and "residual" not in inspect.signature(modules[path].forward).parameters:
+                return modules[path]
+        parts = ", ".join(name for name, _ in self.blocks[layer].named_children())
+        raise InputError(
+            f"Cannot find the {site} sublayer in block {layer} of {self.name}, which has {parts}. Use site residual."
+        )
+
+    def _find_blocks(self, model: nn.Module, path: str | None) -> list[nn.Module]:
+        """The outermost list of modules that is called once for each layer, in the order of its calls."""
+        lists = {n: m for n, m in self.stack.named_modules() if isinstance(m, nn.ModuleList | nn.Sequential)}
+        calls: dict[str, list[nn.Module]] = defaultdict(list)
+        with ExitStack() as hooks:
+            for name, modules in lists.items():
+                for module in set(modules):
+                    hook = lambda module, args, name=name: calls[name].append(module)  # noqa: E731
+                    hooks.enter_context(module.register_forward_pre_hook(hook))
+            self._forward(self._sample)
+        outermost = [name for name in calls if not any(name.startswith(f"{other}.") for other in calls)]
+        if path is None:
+            depth = getattr(self.config, "num_hidden_layers", None)
+            found = [name for name in outermost if depth in (None, len(calls[name]))]
+        else:
+            # The path may start at the model or at its text stack, and may go through a head that was not loaded.
+            named = dict(model.named_modules()).get(path)
+            found = [name for name in calls if lists[name] is named or f".{path}".endswith(f".{name}")]
+        if len(found) != 1:
+            problem = f"has no list of blocks at {path!r}" if path else "has no obvious list of blocks"
+            options = ", ".join(f"{name} ({len(calls[name])} calls)" for name in outermost) or "none"
+            raise InputError(f"{self.name} {problem}. Give its module path as blocks (--blocks). Lists: {options}.")
+        return calls[found[0]]
+
+
+def _text_stack(model: Any) -> Any:
+    """The model without its adapter wrapper, head, vision tower or, in an encoder-decoder, its decoder."""
+    if hasattr(model, "get_base_model"):
+        model = model.get_base_model()
+    stack = getattr(model, "base_model", model)
+    stack = getattr(stack, "language_model", stack)
+    stack = getattr(stack, "base_model", stack)
+    return stack.get_encoder() if getattr(stack.config, "is_encoder_decoder", False) else stack
+
+
+def _hidden(output: Any) -> Tensor:
+    return output if isinstance(output, Tensor) else output[0]

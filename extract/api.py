@@ -1,0 +1,119 @@
+"""The public functions. Each takes a hub name, a folder or a loaded transformers model.
+
+PyTorch and transformers take seconds to import, so they wait until a model has to run.
+"""
+
+import os
+import shutil
+import tempfile
+import warnings
+import weakref
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from extract.stream import fill, open_source
+from probing_jax.errors import InputError
+from probing_jax.store import DEFAULT_ANSWERS, DEFAULT_PAIR, Extraction, PatchResult, Steering, SteerResult
+from probing_jax.store.cache import Folder, Request
+from probing_jax.store.files import digest
+from probing_jax.store.locate import model_revision
+from probing_jax.store.models import describe_model
+
+
+def activations(
+    model: Any,
+    texts: Iterable[str],
+    tokenizer: Any = None,
+    layers: Any = "all",
+    site: str | Sequence[str] = "residual",
+    pooling: str | Sequence[str] = "last",
+    *,
+    cache_dir: Folder | None = None,
+    **options: Any,
+) -> Any:
+    """Reads one vector for each layer and text.
+
+    Args:
+        model: A hub name, a folder, a loaded model, or `openai:NAME`.
+        texts: The examples.
+        tokenizer: By default the one saved with the model.
+        layers: "all" or block numbers. Layer i is the output of block i before any final norm; -1 is the last.
+        site: residual, attention, mlp, embeddings or final; or a list of them.
+        pooling: last, first, mean or max; or a list of them.
+        cache_dir: Where dumps are kept. A loaded model is cached only if this is given: it is then known by its
+            weights, config and tokenizer, and hooks of your own would go unnoticed.
+        **options: The other fields of `probing_jax.store.Extraction`, such as template, chat and max_length.
+
+    Returns:
+        A `Dump`: array-like float32 [layers, examples, width] in the order of `texts`, read from disk on demand.
+        If `site` or `pooling` is a list, a dict of them by (site, pooling).
+    """
+    settings = Extraction(layers=layers, sites=site, poolings=pooling, **options)
+    model = os.fspath(model) if isinstance(model, os.PathLike) else model
+    named = isinstance(model, str)
+    scratch = None if named or cache_dir is not None else tempfile.mkdtemp(prefix="probing_jax-")
+    try:
+        name = model if named else getattr(model, "name_or_path", "") or type(model).__name__
+        revision = "uncached" if scratch else _revision(model, tokenizer, settings, cache_dir)
+        request = Request(name, revision, texts, settings, scratch or cache_dir)
+        if missing := request.missing():
+            if named:
+                describe_model(model, settings)  # refuses an unknown layer before the download
+            with open_source(model, tokenizer, settings) as source:
+                fill(request, missing, source, "texts")
+        dumps = request.dumps()
+    except BaseException:
+        if scratch:
+            shutil.rmtree(scratch, ignore_errors=True)
+        raise
+    if scratch:
+        for dump in dumps.values():
+            weakref.finalize(dump, _discard, scratch, dump.path)
+    for message in dict.fromkeys(message for dump in dumps.values() for message in dump.warnings):
+        warnings.warn(message, stacklevel=2)
+    return dumps[site, pooling] if isinstance(site, str) and isinstance(pooling, str) else dumps
+
+
+def patch(
+    model: Any,
+    clean: str | Sequence[str] = DEFAULT_PAIR[0],
+    corrupted: str | Sequence[str] = DEFAULT_PAIR[1],
+    answers: Sequence[str] = DEFAULT_ANSWERS,
+    tokenizer: Any = None,
+    **options: Any,
+) -> PatchResult:
+    """Puts each block output of the clean run, a token at a time, into the corrupted run of a causal model.
+
+    `.logit_diff[layer, token]` is the logit of `answers[0]` minus that of `answers[1]` after the prompt. Prompts of
+    different lengths are aligned at their ends from their first difference on, and answers are compared at their first
+    different token. Lists of prompts are pairs to average over. `options` are fields of `Extraction`, such as dtype.
+    """
+    from extract.patching import patch_pairs
+
+    cleans, corrupteds = ([prompt] if isinstance(prompt, str) else list(prompt) for prompt in (clean, corrupted))
+    if len(cleans) != len(corrupteds):
+        raise InputError(f"There are {len(cleans)} clean prompts and {len(corrupteds)} corrupted. Give them in pairs.")
+    return patch_pairs(model, tokenizer, list(zip(cleans, corrupteds, strict=True)), answers, Extraction(**options))
+
+
+def steer(model: Any, steering: Steering, tokenizer: Any = None, **options: Any) -> SteerResult:
+    """Adds vectors to the residual stream of a causal model, and reads its answer for each condition and text."""
+    from extract.steering import steer_texts
+
+    return steer_texts(model, tokenizer, steering, Extraction(**options))
+
+
+def _revision(model: Any, tokenizer: Any, settings: Extraction, cache_dir: Folder | None) -> str:
+    if isinstance(model, str) and tokenizer is None:
+        return model_revision(model, settings, cache_dir)
+    from extract.loading import load_tokenizer, tokenizer_hash, weights_hash
+
+    weights = model_revision(model, settings, cache_dir) if isinstance(model, str) else weights_hash(model)
+    return digest([weights, tokenizer_hash(load_tokenizer(model, tokenizer, settings))])
+
+
+def _discard(scratch: str, entry: os.PathLike[str]) -> None:
+    """Removes a temporary dump, and with the last of them their folder."""
+    shutil.rmtree(entry, ignore_errors=True)
+    if not any(os.scandir(os.path.dirname(entry))):
+        shutil.rmtree(scratch, ignore_errors=True)

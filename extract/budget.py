@@ -1,0 +1,51 @@
+"""How many tokens go into a forward pass, and how far rounding may move its result."""
+
+import logging
+from collections.abc import Callable
+from typing import TypeVar
+
+import torch
+
+from probing_jax.errors import InputError
+
+T = TypeVar("T")
+_log = logging.getLogger(__name__)
+
+
+class Budget:
+    """A number of tokens that halves whenever memory runs out."""
+
+    def __init__(self, tokens: int) -> None:
+        self.tokens = tokens
+
+    def run(self, step: Callable[[int], T]) -> T:
+        """Calls `step(tokens)`, with fewer tokens until it fits. A step must change nothing unless it succeeds."""
+        while True:
+            try:
+                return step(self.tokens)
+            except (RuntimeError, MemoryError) as error:
+                if not _is_out_of_memory(error):
+                    raise
+            # Outside the handler, whose traceback would keep the failed pass's tensors alive.
+            if self.tokens == 1:
+                raise InputError(
+                    "Out of memory even with one text at a time. Lower max_length (--max_length), use dtype bfloat16 "
+                    "(--dtype), or spread the model over more devices."
+                )
+            self.tokens //= 2
+            torch.cuda.empty_cache()
+            _log.warning("Out of memory; going on with %d tokens a batch.", self.tokens)
+
+
+def tolerance(dtype: torch.dtype) -> float:
+    """The relative error that a sound fast path stays under."""
+    if dtype.itemsize < 4:
+        return 0.1  # eight bits of precision, compounded over the layers
+    return 1e-2 if torch.backends.cuda.matmul.fp32_precision == "tf32" else 1e-4
+
+
+def _is_out_of_memory(error: BaseException) -> bool:
+    said = str(error).lower()  # the CPU and MPS allocators raise a plain RuntimeError
+    return (
+        isinstance(error, torch.OutOfMemoryError | MemoryError) or "out of memory" in said or "can't allocate" in said
+    )

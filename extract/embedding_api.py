@@ -1,0 +1,105 @@
+"""Embeddings from OpenAI's API, or a server that speaks it."""
+
+import os
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from extract.source import Progress, Vectors, refuse_empty
+from probing_jax.errors import InputError
+from probing_jax.store.cache import API_PREFIX
+from probing_jax.store.locate import api_base_url
+from probing_jax.store.settings import PLACEHOLDER, Extraction, Output
+
+# The API's limits are in tokens. No token is shorter than a byte, so counting UTF-8 bytes keeps within them, whatever
+# tokenizer the server has.
+MAX_INPUTS, MAX_INPUT_TOKENS, MAX_REQUEST_TOKENS = 2048, 8192, 300_000
+RETRIES = 8  # the client backs off on 429, 5xx and lost connections, and heeds Retry-After
+
+
+class EmbeddingApi:
+    """A `Source` with one layer. The key is read from $OPENAI_API_KEY and goes only into requests."""
+
+    depth, dtype, max_length, method = 1, "float32", MAX_INPUT_TOKENS, "api"
+
+    def __init__(self, model: str, settings: Extraction) -> None:
+        try:
+            import openai
+        except ImportError:
+            raise InputError(f"{model} needs the OpenAI client: pip install 'probing-jax[openai]'.") from None
+        if not (key := os.environ.get("OPENAI_API_KEY", "").strip()):
+            raise InputError(f"{model} needs an API key. Set the environment variable OPENAI_API_KEY.")
+        if settings.chat:
+            raise InputError(f"{model} has no chat template. Turn chat (--chat) off.")
+        self._model = model
+        self._before, self._after = settings.template.split(PLACEHOLDER)
+        self._room = MAX_INPUT_TOKENS - len((self._before + self._after).encode())
+        if self._room < 4:
+            raise InputError(
+                f"The template leaves no room for a text in the {MAX_INPUT_TOKENS} bytes sent. Shorten it."
+            )
+        self.client = openai.OpenAI(api_key=key, base_url=api_base_url(settings), max_retries=RETRIES)
+        self._first: dict[str, np.ndarray] = {}
+        self._width = 0
+
+    def start(self, texts: Sequence[str]) -> None:
+        for row, text in enumerate(texts):
+            if not self._prompt(text):
+                raise refuse_empty(row)
+        if not self._width:  # only a reply tells it
+            prompt = self._prompt(texts[0])
+            self._first = {prompt: self._request([prompt])[0]}
+            self._width = len(self._first[prompt])
+
+    def width(self, site: str) -> int:
+        return self._width
+
+    def pooled_token(self, text: str, pooling: str) -> None:
+        return None
+
+    def read(self, texts: Sequence[str], outputs: Sequence[Output], progress: Progress) -> tuple[Vectors, list[bool]]:
+        prompts = [self._prompt(text) for text in texts]
+        known = dict(self._first)
+        for batch in _batches([prompt for prompt in dict.fromkeys(prompts) if prompt not in known]):
+            known.update(zip(batch, self._request(batch), strict=True))
+            progress(len(batch))
+        vectors = np.stack([known[prompt] for prompt in prompts])[None]
+        return dict.fromkeys(outputs, vectors), [len(text.encode()) > self._room for text in texts]
+
+    def _prompt(self, text: str) -> str:
+        return self._before + text.encode()[: self._room].decode(errors="ignore") + self._after
+
+    def _request(self, inputs: list[str]) -> np.ndarray:
+        import openai
+
+        try:
+            reply = self.client.embeddings.create(model=self._model.removeprefix(API_PREFIX), input=inputs)
+            items = sorted(reply.data, key=lambda item: item.index)
+            vectors = np.array([item.embedding for item in items], np.float32)
+            if [item.index for item in items] != list(range(len(inputs))) or vectors.ndim != 2:
+                raise ValueError(f"the reply does not hold one vector for each of {len(inputs)} inputs")
+            if self._width not in (0, vectors.shape[1]):
+                raise ValueError(f"the width changed from {self._width} to {vectors.shape[1]}")
+        except openai.AuthenticationError:
+            raise InputError(f"The server of {self._model} refused the API key. Check OPENAI_API_KEY.") from None
+        except (openai.OpenAIError, ValueError, TypeError, AttributeError) as error:
+            reason = str(error).replace(self.client.api_key, "[key]")  # some servers quote the request
+            raise InputError(
+                f"The request to {self._model} failed: {reason[:300]}. Check the model's name, api_base_url "
+                "(--api_base_url) and your quota. Finished work is kept, and the same command resumes from it."
+            ) from None
+        return vectors
+
+
+def _batches(prompts: Sequence[str]) -> Iterator[list[str]]:
+    batch: list[str] = []
+    total = 0
+    for prompt in prompts:
+        size = len(prompt.encode())
+        if len(batch) == MAX_INPUTS or total + size > MAX_REQUEST_TOKENS:
+            yield batch
+            batch, total = [], 0
+        batch.append(prompt)
+        total += size
+    if batch:
+        yield batch

@@ -1,0 +1,103 @@
+"""A causal model as patching and steering use it: next-token logits, with block outputs edited on the way."""
+
+import inspect
+import logging
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from extract.anatomy import Anatomy
+from extract.budget import Budget, tolerance
+from extract.masks import follows_tree_mask
+from extract.prompts import starts_with_bos
+from extract.tree import shared_length
+from probing_jax.errors import InputError
+from probing_jax.store.settings import Extraction
+
+Edit = Callable[[int, Tensor], Tensor | None]
+"""Given a layer and its output, [batch, tokens, width], returns what to put in its place, if anything."""
+
+_log = logging.getLogger(__name__)
+
+
+class LanguageModel:
+    def __init__(self, model: Any, tokenizer: Any, settings: Extraction) -> None:
+        self.anatomy = anatomy = Anatomy(model, settings.blocks)
+        looks_ahead = not all(getattr(module, "is_causal", True) for module in anatomy.stack.modules())
+        if looks_ahead or model.get_output_embeddings() is None:
+            raise InputError(
+                f"Patching and steering read next-token logits, which {anatomy.name} does not give. Use a causal "
+                "language model with its head, as AutoModelForCausalLM loads it."
+            )
+        anatomy.measure(["residual"], range(anatomy.depth))
+        self._model, self.tokenizer = model, tokenizer
+        self.budget = Budget(settings.batch_tokens or (1024 if anatomy.device.type == "cpu" else 8192))
+        self._may_pack = settings.pack and follows_tree_mask(anatomy)
+
+    def encode(self, prompt: str, **options: Any) -> dict[str, list[Any]]:
+        """Tokenizes a prompt that the model is to go on from: with one BOS at most, and no added end."""
+        special = not starts_with_bos(self.tokenizer, prompt)
+        encoded = self.tokenizer(
+            prompt, add_special_tokens=special, return_special_tokens_mask=True, verbose=False, **options
+        )
+        own = [i for i, added in enumerate(encoded["special_tokens_mask"]) if not added]
+        if not own:
+            raise InputError("A prompt is empty. Give the model something to go on from.")
+        return {name: values[: own[-1] + 1] for name, values in encoded.items()}
+
+    def answer_ids(self, prompt: str, answers: Sequence[str]) -> tuple[list[int], list[int]]:
+        """The leading tokens that two answers share, and the first token of each after those."""
+        if isinstance(answers, str) or len(answers) != 2:
+            raise InputError(f"Give two answers, such as (' healthy', ' toxic'), not {answers!r}.")
+        # Some tokenizers split a word differently at the start of a text, so answers are read after their prompt.
+        before = self.encode(prompt)["input_ids"]
+        joined = [self.encode(prompt + answer)["input_ids"] for answer in answers]
+        if all(ids[: len(before)] == before for ids in joined):
+            one, other = (ids[len(before) :] for ids in joined)
+        else:
+            one, other = (self.tokenizer(answer, add_special_tokens=False)["input_ids"] for answer in answers)
+        shared = shared_length(one, other)
+        if shared in (len(one), len(other)):
+            raise InputError(
+                f"No token tells the answers {answers[0]!r} and {answers[1]!r} apart: one is the start of the other, "
+                "or the tokenizer knows neither. Choose other words."
+            )
+        return one[:shared], [one[shared], other[shared]]
+
+    def logits(self, inputs: dict[str, Any], positions: Sequence[int], edit: Edit) -> Tensor:
+        """Float32 [batch, positions, vocabulary]."""
+        keep = torch.tensor(positions)
+        with self.anatomy.after_blocks(edit):
+            if "logits_to_keep" in inspect.signature(self._model.forward).parameters:
+                return self._model(**inputs, logits_to_keep=keep).logits.float()
+            return self._model(**inputs).logits[:, keep].float()
+
+    def plain_logits(self, ids: Sequence[int], edit: Edit) -> Tensor:
+        """The logits after one sequence, from an ordinary forward pass."""
+        inputs = {"input_ids": torch.tensor([ids], device=self.anatomy.device), "use_cache": False}
+        return self.logits(inputs, [len(ids) - 1], edit)[0, 0]
+
+    def checked(self, fast: Callable[[], np.ndarray], plain: Callable[..., Any], cell: tuple[int, int]) -> Any:
+        """The grid `fast()`, if the model allows it and its `cell` agrees with `plain(*cell)`; otherwise None."""
+        if not self._may_pack:
+            return None
+        try:
+            grid = fast()
+            error = np.abs(grid[cell] - plain(*cell)).max()
+            if error <= 10 * tolerance(self.anatomy.dtype):  # logits are of the order of ten
+                return grid
+            problem = f"differs from a plain one by {error:.1e}"
+        except InputError:
+            raise
+        except Exception as failure:  # a real fault will show again on the plain path
+            problem = f"failed ({failure!r})"
+        _log.warning("The packed pass %s; falling back to one pass at a time.", problem)
+        self._may_pack = False
+        return None
+
+    def check_finite(self, values: np.ndarray) -> None:
+        if not np.isfinite(values).all():
+            raise InputError(f"{self.anatomy.name} gave non-finite logits. Check its weights and any shifts' size.")

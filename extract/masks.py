@@ -1,0 +1,88 @@
+"""Running a causal model on tokens that form a tree: the attention mask, and keys and values from earlier passes."""
+
+import inspect
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import DynamicCache
+
+from extract.anatomy import Anatomy
+
+KeysAndValues = dict[int, tuple[Tensor, Tensor]]
+"""For each layer, two of [1, heads, tokens, head width]."""
+
+
+class Memory(DynamicCache):
+    """Puts known keys and values before each layer's new ones, for every row of the batch.
+
+    Unlike a generation cache it can serve many passes, and never drops what leaves a sliding window.
+    """
+
+    def __init__(self, known: KeysAndValues, record: bool) -> None:
+        super().__init__()
+        self._known, self._record = known, record
+        self._seen: KeysAndValues = {}
+
+    def update(self, keys: Tensor, values: Tensor, layer: int, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        if layer in self._known:
+            keys, values = (
+                torch.cat([old.expand(len(new), -1, -1, -1), new], dim=2)
+                for old, new in zip(self._known[layer], (keys, values), strict=True)
+            )
+        if self._record:
+            self._seen[layer] = keys, values
+        return keys, values
+
+    def select(self, nodes: Sequence[int]) -> KeysAndValues:
+        """The recorded keys and values of some nodes."""
+        index = torch.tensor(nodes, dtype=torch.long)
+        return {layer: (keys[:, :, index], values[:, :, index]) for layer, (keys, values) in self._seen.items()}
+
+
+def follows_tree_mask(anatomy: Anatomy) -> bool:
+    """Whether tokens meet only through causal attention that obeys a given mask and given positions.
+
+    ALiBi, recurrent and convolutional layers go by a token's place in the row instead. Callers still check the result.
+    """
+    stack, config = anatomy.stack, anatomy.config
+    causal = [module.is_causal for module in stack.modules() if hasattr(module, "is_causal")]
+    return (
+        bool(causal)
+        and all(causal)
+        and getattr(stack, "_supports_attention_backend", False)
+        and not getattr(stack, "_is_stateful", False)
+        and config._attn_implementation in ("sdpa", "eager")
+        and "position_ids" in inspect.signature(stack.forward).parameters
+        and set(getattr(config, "layer_types", None) or ()) <= {"full_attention", "sliding_attention"}
+    )
+
+
+def tree_inputs(
+    anatomy: Anatomy, ids: Sequence[int], positions: Sequence[int], visible: np.ndarray, memory: Memory
+) -> dict[str, Any]:
+    """A model's arguments for new tokens `ids`. `positions` and the columns of `visible` start with the known ones."""
+    config, device = anatomy.config, anatomy.device
+    place = np.asarray(positions)
+    new = place[len(place) - len(ids) :]
+
+    def additive(allowed: np.ndarray) -> Tensor:
+        mask = torch.zeros(allowed.shape, dtype=anatomy.dtype)
+        return mask.masked_fill_(torch.from_numpy(~allowed), torch.finfo(anatomy.dtype).min).to(device)[None, None]
+
+    mask: Any = additive(visible)
+    window, kinds = getattr(config, "sliding_window", None), getattr(config, "layer_types", None)
+    if window and place.max() >= window and (not kinds or "sliding_attention" in kinds):
+        sliding = additive(visible & (new[:, None] - place < window))
+        mask = {"full_attention": mask, "sliding_attention": sliding} if kinds else sliding
+    # transformers renamed this argument, a model at a time.
+    memory_name = "cache" if "cache" in inspect.signature(anatomy.stack.forward).parameters else "past_key_values"
+    return {
+        "input_ids": torch.tensor([ids], device=device),
+        "position_ids": torch.from_numpy(new).to(device)[None],
+        "attention_mask": mask,
+        "use_cache": True,
+        memory_name: memory,
+    }

@@ -1,0 +1,36 @@
+"""Reducing each text's tokens to one vector, in float32, as the layers go by."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.nn.functional import embedding_bag
+
+from extract.source import Vectors
+from probing_jax.store.settings import Output
+
+
+class Pooler:
+    """Pools one forward pass. `members[i]` are the rows, among the pass's tokens, that text i is pooled over."""
+
+    def __init__(self, members: Sequence[Sequence[int]], outputs: Sequence[Output]) -> None:
+        self._rows = torch.tensor([row for rows in members for row in rows])
+        counts = torch.tensor([len(rows) for rows in members])
+        self._starts = counts.cumsum(0) - counts
+        self._ends = {"first": self._rows[self._starts], "last": self._rows[self._starts + counts - 1]}
+        self._pooled: dict[Output, list[Tensor]] = {output: [] for output in outputs}
+
+    def add(self, site: str, tokens: Tensor) -> None:
+        """Takes a site's next layer, [tokens, width]."""
+        for (pooled_site, pooling), layers in self._pooled.items():
+            if pooled_site != site:
+                continue
+            if pooling in self._ends:
+                layers.append(tokens[self._ends[pooling]].float())
+            else:
+                rows, starts = self._rows.to(tokens.device), self._starts.to(tokens.device)
+                layers.append(embedding_bag(rows, tokens.float().contiguous(), starts, mode=pooling))
+
+    def vectors(self) -> Vectors:
+        """Copies the results to the host, only now, so that a GPU is not made to wait at every layer."""
+        return {output: torch.stack([x.cpu() for x in layers]).numpy() for output, layers in self._pooled.items()}

@@ -1,0 +1,191 @@
+"""Pooled activations of a local model, by the fastest method that agrees with running each text alone.
+
+packed: texts form a prefix tree, cut into passes that hand on the keys and values of the prefix they share.
+sorted: batches of similar length, padded on the right.
+single: one text at a time.
+"""
+
+import logging
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from extract.anatomy import Anatomy
+from extract.budget import Budget, tolerance
+from extract.masks import KeysAndValues, Memory, follows_tree_mask, tree_inputs
+from extract.pooling import Pooler
+from extract.prompts import Prompt, Prompter
+from extract.source import Progress, Vectors, refuse_empty
+from extract.tree import grow, shared_length
+from probing_jax.errors import InputError
+from probing_jax.store.settings import BLOCK_SITES, Extraction, Output
+
+# A packed token attends over its whole pass, so passes are only as long as efficient matrix products need.
+_TOKENS = {"cpu": {"packed": 384, "sorted": 1024}, "accelerator": {"packed": 2048, "sorted": 16384}}
+_FALLBACK = {"packed": "sorted", "sorted": "single"}
+_log = logging.getLogger(__name__)
+
+Step = Callable[[Sequence[Prompt], int], tuple[int, Vectors]]
+"""Runs as many leading prompts as fit in a number of tokens, and returns their count and vectors."""
+
+
+class Reader:
+    """A `Source` over a loaded model."""
+
+    def __init__(self, model: Any, tokenizer: Any, settings: Extraction) -> None:
+        self._anatomy = anatomy = Anatomy(model, settings.blocks)
+        self._tokenizer, self._settings = tokenizer, settings
+        self._prompter = Prompter(tokenizer, settings, anatomy.max_positions)
+        self.depth, self.max_length = anatomy.depth, self._prompter.max_length
+        self.dtype = str(anatomy.dtype).removeprefix("torch.")
+        self._layers = {site: sorted(settings.layers_at(site, self.depth)) for site in settings.sites}
+        anatomy.measure(settings.sites, {i for site in BLOCK_SITES for i in self._layers.get(site, ())})
+        self._causal = follows_tree_mask(anatomy)
+        self.method = "packed" if settings.pack and self._causal else "sorted"
+        defaults = _TOKENS["cpu" if anatomy.device.type == "cpu" else "accelerator"]
+        self._budgets = {method: Budget(settings.batch_tokens or tokens) for method, tokens in defaults.items()}
+        self._budgets["single"] = Budget(1)
+        self._checked_length = 0
+
+    def start(self, texts: Sequence[str]) -> None:
+        self._checked_length = 0
+        for row, text in enumerate(texts):
+            if not text.strip() and not self._prompter([text])[0].ids:
+                raise refuse_empty(row)
+
+    def width(self, site: str) -> int:
+        return self._anatomy.widths[site]
+
+    def pooled_token(self, text: str, pooling: str) -> str | None:
+        if pooling not in ("first", "last"):
+            return None
+        prompt = self._prompts([text])[0]
+        return self._tokenizer.decode([prompt.ids[prompt.pooled[-1 if pooling == "last" else 0]]])
+
+    def read(self, texts: Sequence[str], outputs: Sequence[Output], progress: Progress) -> tuple[Vectors, list[bool]]:
+        prompts = self._prompts(texts)
+        while self.method != "single":
+            try:
+                vectors = self._run(self.method, prompts, outputs, progress)
+                problem = self._disagreement(prompts, vectors)
+            except InputError:
+                raise
+            except Exception as error:  # a real fault will show again on the plain path
+                problem = f"failed ({error!r})"
+            if not problem:
+                break
+            _log.warning("The %s method %s; falling back to %s.", self.method, problem, _FALLBACK[self.method])
+            self.method, self._checked_length, progress = _FALLBACK[self.method], 0, _no_progress
+        else:
+            vectors = self._run("single", prompts, outputs, progress)
+        return vectors, [prompt.truncated for prompt in prompts]
+
+    def _prompts(self, texts: Sequence[str]) -> list[Prompt]:
+        prompts = self._prompter(texts)
+        known = self._anatomy.stack.get_input_embeddings().weight.shape[0]
+        for text, prompt in zip(texts, prompts, strict=True):
+            if not prompt.ids:
+                raise InputError(f"The text {text[:80]!r} has no tokens. Remove it.")
+            if max(prompt.ids) >= known:
+                raise InputError(
+                    f"The text {text[:80]!r} has token {max(prompt.ids)}, but the model knows only {known} tokens. "
+                    "Use the tokenizer that belongs to the model."
+                )
+        return prompts
+
+    def _disagreement(self, prompts: Sequence[Prompt], vectors: Vectors) -> str | None:
+        """Compares a few texts with the plain path: in the first shard, and again when longer texts turn up."""
+        lengths = [len(prompt.ids) for prompt in prompts]
+        if max(lengths) <= self._checked_length:
+            return None
+        rows = sorted({int(np.argmin(lengths)), int(np.argmax(lengths)), len(prompts) // 2, len(prompts) - 1})
+        plain = self._run("single", [prompts[row] for row in rows], list(vectors), _no_progress)
+        for output, expected in plain.items():
+            if not np.isfinite(expected).all():
+                continue  # the model's own fault, which the caller reports
+            size = np.linalg.norm(expected.astype(float), axis=-1).clip(1e-12)
+            error = (np.linalg.norm(vectors[output][:, rows].astype(float) - expected, axis=-1) / size).max()
+            if not error <= tolerance(self._anatomy.dtype):
+                return f"differs from one text at a time by a relative {error:.1e}"
+        self._checked_length = max(lengths)
+        return None
+
+    def _run(self, method: str, prompts: Sequence[Prompt], outputs: Sequence[Output], progress: Progress) -> Vectors:
+        wanted = {site: set(self._layers[site]) for site, _ in outputs}
+        step: Step
+        if method == "packed":
+            order = sorted(range(len(prompts)), key=lambda i: prompts[i].ids)
+            step = _PackedPasses(self._anatomy, wanted, outputs)
+        else:
+            order = sorted(range(len(prompts)), key=lambda i: -len(prompts[i].ids))  # running out of memory comes early
+            step = partial(self._padded_pass, wanted, outputs)
+        vectors = {o: np.empty((len(wanted[o[0]]), len(prompts), self.width(o[0])), np.float32) for o in outputs}
+        while order:
+            count, part = self._budgets[method].run(partial(step, [prompts[i] for i in order]))
+            for output in outputs:
+                vectors[output][:, order[:count]] = part[output]
+            order = order[count:]
+            progress(count)
+        return vectors
+
+    def _padded_pass(
+        self, wanted: dict[str, set[int]], outputs: Sequence[Output], prompts: Sequence[Prompt], tokens: int
+    ) -> tuple[int, Vectors]:
+        length = len(prompts[0].ids)
+        batch = [prompt for prompt in prompts[: max(1, tokens // length)] if 2 * len(prompt.ids) >= length]
+
+        def padded(rows: Sequence[Any], filler: int = 0) -> Tensor:
+            return torch.tensor([[*row, *[filler] * (length - len(row))] for row in rows], device=self._anatomy.device)
+
+        inputs = {
+            "input_ids": padded([prompt.ids for prompt in batch], self._pad_id()),
+            "attention_mask": padded([[1] * len(prompt.ids) for prompt in batch]),
+        }
+        if batch[0].types and not self._causal:
+            inputs["token_type_ids"] = padded([prompt.types for prompt in batch])
+        pooler = Pooler([[row * length + i for i in prompt.pooled] for row, prompt in enumerate(batch)], outputs)
+        self._anatomy.read(inputs, wanted, lambda site, _, hidden: pooler.add(site, hidden.flatten(0, 1)))
+        return len(batch), pooler.vectors()
+
+    def _pad_id(self) -> int:
+        pad = getattr(self._anatomy.config, "pad_token_id", None)
+        return pad if pad in range(self._anatomy.stack.get_input_embeddings().weight.shape[0]) else 0
+
+
+class _PackedPasses:
+    """A `Step` over sorted prompts, which keeps what the next pass shares with this one."""
+
+    def __init__(self, anatomy: Anatomy, wanted: dict[str, set[int]], outputs: Sequence[Output]) -> None:
+        self._anatomy, self._wanted, self._outputs = anatomy, wanted, outputs
+        self._prefix: Sequence[int] = ()
+        self._keys: KeysAndValues = {}
+        self._hidden: dict[tuple[str, int], Tensor] = {}
+
+    def __call__(self, prompts: Sequence[Prompt], tokens: int) -> tuple[int, Vectors]:
+        tree = grow([prompt.ids for prompt in prompts], tokens, self._prefix)
+        count = len(tree.paths)
+        last = prompts[count - 1].ids
+        shared = shared_length(last, prompts[count].ids) if count < len(prompts) else 0
+        handed_on = tree.paths[-1][:shared]
+        pooler = Pooler([[path[i] for i in p.pooled] for path, p in zip(tree.paths, prompts)], self._outputs)  # noqa: B905
+        kept = {}
+
+        def visit(site: str, layer: int, hidden: Tensor) -> None:
+            nodes = torch.cat([self._hidden[site, layer], hidden[0]]) if tree.known else hidden[0]
+            pooler.add(site, nodes)
+            kept[site, layer] = nodes[handed_on]
+
+        memory = Memory(self._keys, record=True)
+        inputs = tree_inputs(self._anatomy, tree.ids, tree.positions, tree.visible(), memory)
+        self._anatomy.read(inputs, self._wanted, visit)
+        vectors = pooler.vectors()
+        self._prefix, self._keys, self._hidden = last[:shared], memory.select(handed_on), kept
+        return count, vectors
+
+
+def _no_progress(count: int) -> None:
+    pass

@@ -1,0 +1,101 @@
+"""Running a causal model again with edits, computing only what an edit can reach.
+
+An edit at some token and block changes nothing at earlier tokens or earlier blocks. So one ordinary pass is recorded,
+and each edit becomes a branch: the tokens from the edited one on, which attend to the recorded keys and values before
+them and to each other. Many branches share a row, and the rows of a batch are different edits of those branches.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+from torch import Tensor, nn
+
+from extract.language_model import Edit, LanguageModel
+from extract.masks import Memory, tree_inputs
+from extract.tree import grow
+
+
+class Recording:
+    """An unedited pass over some sequences. Holds every block's output, keys and values for their distinct prefixes."""
+
+    def __init__(self, model: LanguageModel, sequences: Sequence[Sequence[int]]) -> None:
+        self.model, self.tree = model, grow(sequences)
+        self.memory = Memory({}, record=True)
+        self.hidden: list[Tensor] = []  # for each layer, [nodes, width]
+        inputs = tree_inputs(model.anatomy, self.tree.ids, self.tree.positions, self.tree.visible(), self.memory)
+        ends = [path[-1] for path in self.tree.paths]
+        self.logits = model.logits(inputs, ends, lambda _, output: self.hidden.append(output[0].clone()))[0]
+
+
+class Branches:
+    """A row of branches, each given as a recorded sequence's number and the position it starts at."""
+
+    def __init__(self, recording: Recording, starts: Sequence[tuple[int, int]]) -> None:
+        self._recording, tree = recording, recording.tree
+        stems = [tree.paths[sequence][:start] for sequence, start in starts]
+        branches = [tree.paths[sequence][start:] for sequence, start in starts]
+        known = sorted({node for stem in stems for node in stem})
+        self._nodes = [node for branch in branches for node in branch]
+        self.size = len(self._nodes)
+        bounds = np.cumsum([0, *map(len, branches)]).tolist()
+        self.firsts, self._lasts = bounds[:-1], [bound - 1 for bound in bounds[1:]]
+        visible = np.zeros((self.size, len(known) + self.size), bool)
+        for stem, first, end in zip(stems, bounds, bounds[1:], strict=False):
+            visible[first:end, np.searchsorted(known, stem)] = True
+            visible[first:end, len(known) + first : len(known) + end] = np.tri(end - first, dtype=bool)
+        self._inputs = tree_inputs(
+            recording.model.anatomy,
+            [tree.ids[node] for node in self._nodes],
+            [tree.positions[node] for node in known + self._nodes],
+            visible,
+            Memory(recording.memory.select(known), record=False),
+        )
+
+    def unedited(self, layer: int) -> Tensor:
+        """A copy of a block's recorded output at the row's tokens, [1, tokens, width]."""
+        return self._recording.hidden[layer][self._nodes][None]
+
+    def run(self, first_layer: int, edit: Edit) -> Tensor:
+        """Logits after each branch, [batch, branches, vocabulary]. Edits start at `first_layer`, and may add rows."""
+
+        def resume(layer: int, output: Tensor) -> Tensor | None:
+            if layer < first_layer:
+                return None
+            return edit(layer, self.unedited(layer) if layer == first_layer else output)
+
+        model = self._recording.model
+        with _bypassed(model.anatomy.blocks[: first_layer + 1]):
+            return model.logits(self._inputs, self._lasts, resume)
+
+
+def in_rows(lengths: Sequence[int], tokens: int) -> Iterator[range]:
+    """Cuts consecutive branches into rows of at most this many tokens, or of one longer branch."""
+    start = total = 0
+    for i, length in enumerate(lengths):
+        if i > start and total + length > tokens:
+            yield range(start, i)
+            start, total = i, 0
+        total += length
+    if lengths:
+        yield range(start, len(lengths))
+
+
+@contextmanager
+def _bypassed(blocks: Sequence[nn.Module]) -> Iterator[None]:
+    """Makes blocks pass their input on. The model's own loop, final norm and head then run as they always do."""
+
+    def identity(hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        return hidden_states
+
+    own = {block: vars(block).get("forward") for block in blocks}  # accelerate sets one on the instance
+    try:
+        for block in own:
+            vars(block)["forward"] = identity
+        yield
+    finally:
+        for block, forward in own.items():
+            vars(block).pop("forward", None)
+            if forward is not None:
+                vars(block)["forward"] = forward

@@ -1,0 +1,144 @@
+"""Steering: the model's answer when vectors are added to the residual stream at a statement's tokens."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from tqdm.auto import tqdm
+
+from extract.language_model import LanguageModel
+from extract.loading import opened
+from extract.replay import Branches, Recording, in_rows
+from probing_jax.errors import InputError
+from probing_jax.store import Extraction, Steering, SteerResult
+from probing_jax.store.settings import PLACEHOLDER, resolve_layers
+
+_ROW_TOKENS = 96  # recomputed for each condition
+_RECORDED_TOKENS = 2048  # held in memory at every layer
+
+
+@dataclass(frozen=True)
+class _Question:
+    ids: list[int]
+    shifted: range
+    answers: list[int]
+    truncated: bool
+
+
+def steer_texts(model: Any, tokenizer: Any, steering: Steering, settings: Extraction) -> SteerResult:
+    """Runs every condition on every text."""
+    with opened(model, tokenizer, settings, head=True) as (loaded, tokenizer):
+        language_model = LanguageModel(loaded, tokenizer, settings)
+        run = _Run(language_model, steering, settings.max_length)
+        with tqdm(desc="Steering", total=len(steering.shifts) * len(steering.texts), unit="answer") as bar:
+            grid = language_model.checked(partial(run.packed_grid, bar), run.plain_cell, run.telling_cell())
+            if grid is None:
+                grid = run.plain_grid(bar)
+        language_model.check_finite(grid)
+    return SteerResult(grid[..., 0], grid[..., 1], sum(question.truncated for question in run.questions))
+
+
+class _Run:
+    """Grids are [conditions, examples, 2]: the differences in probability and in logit."""
+
+    def __init__(self, model: LanguageModel, steering: Steering, max_length: int) -> None:
+        anatomy = model.anatomy
+        self._model, self._steering = model, steering
+        self._layers = resolve_layers(steering.layers, anatomy.depth)
+        if len(self._layers) < len(steering.layers):
+            raise InputError(f"The layers to steer, {steering.layers}, name a block twice. Give each once.")
+        conditions, layers, _, width = steering.shifts.shape
+        if width != anatomy.widths["residual"]:
+            raise InputError(
+                f"The shifts have width {width}, but the residual stream has {anatomy.widths['residual']}. "
+                "Take the direction from this model's residual site."
+            )
+        self._shifts = np.broadcast_to(steering.shifts, (conditions, layers, len(steering.texts), width))
+        self._limit = min(max_length, anatomy.max_positions or max_length)
+        self.questions = [self._question(row, text) for row, text in enumerate(steering.texts)]
+
+    def telling_cell(self) -> tuple[int, int]:
+        """The cell to check: the longest text, under a shift of middling size that is not zero."""
+        example = int(np.argmax([len(question.ids) for question in self.questions]))
+        sizes = np.abs(self._shifts[:, :, example]).sum(axis=(1, 2))
+        return int(np.argsort(sizes)[-1 - np.count_nonzero(sizes) // 2]), example
+
+    def packed_grid(self, bar: tqdm) -> np.ndarray:
+        grid = np.empty((len(self._shifts), len(self.questions), 2), np.float32)
+        order = sorted(range(len(self.questions)), key=lambda i: self.questions[i].ids)
+        # A text fills a row by its recomputed tokens or by its recorded ones, whichever takes the larger share.
+        lengths = [
+            max(len(q.ids) - q.shifted.start, len(q.ids) * _ROW_TOKENS // _RECORDED_TOKENS)
+            for q in (self.questions[i] for i in order)
+        ]
+        for row in in_rows(lengths, _ROW_TOKENS):
+            examples = [order[i] for i in row]
+            recording = Recording(self._model, [self.questions[i].ids for i in examples])
+            branches = Branches(recording, [(n, self.questions[i].shifted.start) for n, i in enumerate(examples)])
+            condition = 0
+            while condition < len(grid):
+                values = self._model.budget.run(partial(self._steer_conditions, branches, examples, condition))
+                grid[condition : condition + len(values), examples] = values
+                condition += len(values)
+                bar.update(len(values) * len(examples))
+        return grid
+
+    def plain_grid(self, bar: tqdm) -> np.ndarray:
+        grid = np.empty((len(self._shifts), len(self.questions), 2), np.float32)
+        for condition, example in np.ndindex(grid.shape[:2]):
+            grid[condition, example] = self.plain_cell(condition, example)
+            bar.update()
+        return grid
+
+    def plain_cell(self, condition: int, example: int) -> np.ndarray:
+        question = self.questions[example]
+        shifts = self._shifts[condition : condition + 1][:, :, [example] * len(question.shifted)]
+        logits = self._model.plain_logits(question.ids, partial(self._add, shifts, list(question.shifted)))
+        return self._differences(logits[None, None], [example])[0, 0]
+
+    def _steer_conditions(self, branches: Branches, examples: Sequence[int], first: int, tokens: int) -> np.ndarray:
+        counts = [len(self.questions[i].shifted) for i in examples]
+        places = [start + i for start, count in zip(branches.firsts, counts, strict=True) for i in range(count)]
+        shifts = self._shifts[first : first + max(1, tokens // branches.size)][:, :, np.repeat(examples, counts)]
+        return self._differences(branches.run(min(self._layers), partial(self._add, shifts, places)), examples)
+
+    def _add(self, shifts: np.ndarray, places: list[int], layer: int, output: Tensor) -> Tensor | None:
+        """Adds shifts, [conditions, layers, places, width], giving the batch a row for each condition."""
+        if layer not in self._layers:
+            return None
+        output = output.expand(len(shifts), -1, -1).clone()
+        shift = torch.tensor(shifts[:, self._layers.index(layer)], device=output.device)
+        output[:, places] = (output[:, places] + shift).to(output.dtype)
+        return output
+
+    def _differences(self, logits: Tensor, examples: Sequence[int]) -> np.ndarray:
+        answers = torch.tensor([self.questions[i].answers for i in examples], device=logits.device)
+        chosen = logits.gather(-1, answers.expand(len(logits), -1, -1))
+        probabilities = (chosen - logits.logsumexp(-1, keepdim=True)).exp()
+        return torch.cat([probabilities.diff(), chosen.diff()], dim=-1).cpu().numpy()
+
+    def _question(self, row: int, text: str) -> _Question:
+        before, after = self._steering.template.split(PLACEHOLDER)
+        prompt = before + text + after
+        encoded = self._model.encode(prompt, return_offsets_mapping=True)
+        if "offset_mapping" not in encoded:
+            raise InputError("Steering needs a tokenizer that gives character offsets. Save it with tokenizer.json.")
+        start, end = len(before), len(before) + len(text)
+        own = [i for i, (left, right) in enumerate(encoded["offset_mapping"]) if left < end and right > start]
+        if not text or not own:
+            raise InputError(f"Row {row} of the texts to steer is empty. Remove blank texts.")
+        lead, answers = self._model.answer_ids(prompt, self._steering.answers)
+        ids = encoded["input_ids"] + lead
+        statement, excess = range(own[0], own[-1] + 1), max(0, len(ids) - self._limit)
+        if excess >= len(statement):
+            raise InputError(
+                f"The steering template leaves no room for a text within {self._limit} tokens. Raise max_length "
+                "(--max_length), or shorten the template."
+            )
+        del ids[statement.stop - excess : statement.stop]
+        statement = statement[: len(statement) - excess]
+        return _Question(ids, statement[-(self._steering.last_tokens or len(statement)) :], answers, excess > 0)

@@ -1,0 +1,148 @@
+"""What to read from a model, and how."""
+
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from numbers import Integral
+from typing import Any
+
+from probing_jax.errors import InputError
+
+BLOCK_SITES = ("residual", "attention", "mlp")
+SITES = (*BLOCK_SITES, "embeddings", "final")
+POOLINGS = ("last", "first", "mean", "max")
+DTYPES = ("auto", "float32", "bfloat16")
+PLACEHOLDER = "{text}"
+
+Output = tuple[str, str]
+"""A site and a pooling: one dump."""
+
+
+@dataclass(frozen=True)
+class Extraction:
+    """Settings of an extraction. Every site is read with every pooling, in one pass.
+
+    Attributes:
+        layers: "all", or block numbers; negative ones count from the end.
+        sites: Any of residual, attention, mlp, embeddings and final. The last two have one layer each.
+        poolings: Any of last, first, mean and max.
+        template: A prompt in which `{text}` stands for the text. Other braces are ordinary characters.
+        chat: Send the prompt as a user's turn through the tokenizer's chat template.
+        chat_options: Passed to that template, such as `enable_thinking` or `add_generation_prompt` (true unless
+            given). `system` is a system message.
+        max_length: The most tokens in a prompt. A longer text loses its end; the template stays whole.
+        trim: Remove white space around each text.
+        skip_first: Leave the first token, often an attention sink, out of the pooling.
+        skip_special: Leave special tokens out of the pooling.
+        dtype: What the model computes in. "auto" is float32 on a CPU and bfloat16 on a GPU that has it.
+        revision: A branch, tag or commit of a hub model.
+        trust_remote_code: Run the Python code that comes with a model.
+        device_map: As in transformers. "auto" spreads the model over the GPUs, or gives each torchrun rank its own.
+        blocks: Path of the module list that holds the blocks, for a model where it cannot be found.
+        batch_tokens: Tokens in a forward pass; by default chosen for the device.
+        pack: Compute shared prefixes once, where the model allows it.
+        api_base_url: The server of `openai:` models; by default $OPENAI_BASE_URL, or OpenAI's.
+    """
+
+    layers: str | Sequence[int] = "all"
+    sites: Sequence[str] = ("residual",)
+    poolings: Sequence[str] = ("last",)
+    template: str = PLACEHOLDER
+    chat: bool = False
+    chat_options: Mapping[str, Any] = field(default_factory=dict, hash=False)
+    max_length: int = 512
+    trim: bool = False
+    skip_first: bool = False
+    skip_special: bool = False
+    dtype: str = "auto"
+    revision: str | None = None
+    trust_remote_code: bool = False
+    device_map: str | Mapping[str, Any] = field(default="auto", hash=False)
+    blocks: str | None = None
+    batch_tokens: int | None = None
+    pack: bool = True
+    api_base_url: str | None = None
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "layers", _layers(self.layers))
+        object.__setattr__(self, "sites", _choices("site", self.sites, SITES))
+        object.__setattr__(self, "poolings", _choices("pooling", self.poolings, POOLINGS))
+        object.__setattr__(self, "chat_options", dict(self.chat_options))
+        if self.dtype == "float16":
+            raise InputError("dtype float16 overflows on the activations of models like Gemma-3. Use bfloat16.")
+        _choices("dtype", [self.dtype], DTYPES)
+        check_template(self.template)
+        if self.chat_options and not self.chat:
+            raise InputError("chat_options are given but chat is off. Turn chat on, or drop the options.")
+        try:
+            json.dumps(self.chat_options)
+        except TypeError as error:
+            raise InputError(f"chat_options must be plain JSON values, so they can be recorded: {error}.") from None
+        for name in ("max_length", "batch_tokens"):
+            value = getattr(self, name)
+            if not (isinstance(value, int) and value > 0) and (name, value) != ("batch_tokens", None):
+                raise InputError(f"{name} must be a positive whole number of tokens, not {value!r}.")
+
+    @property
+    def outputs(self) -> list[Output]:
+        """The dumps that these settings ask for."""
+        return [(site, pooling) for site in self.sites for pooling in self.poolings]
+
+    def layers_at(self, site: str, depth: int) -> tuple[int, ...]:
+        """Block numbers of a site's dump. The embeddings enter block 0, and the final state follows the last block."""
+        if site in BLOCK_SITES:
+            return resolve_layers(self.layers, depth)
+        return (0,) if site == "embeddings" else (depth - 1,)
+
+
+def resolve_layers(layers: str | Sequence[int], depth: int, model: str = "the model") -> tuple[int, ...]:
+    """Block numbers counted from zero, in the order asked for, each once."""
+    layers = _layers(layers)
+    if isinstance(layers, str):
+        return tuple(range(depth))
+    if unknown := [layer for layer in layers if not -depth <= layer < depth]:
+        raise InputError(
+            f"layers (--layers) asks for {unknown}, but {model} has {depth} layers. "
+            f"Choose from 0 to {depth - 1}, or count back from -1, the last."
+        )
+    return tuple(dict.fromkeys(layer % depth for layer in layers))
+
+
+def check_template(template: str) -> None:
+    """Refuses a prompt template without exactly one place for the text."""
+    if template.count(PLACEHOLDER) != 1:
+        raise InputError(f"The template must hold {PLACEHOLDER} exactly once, where the text goes: {template!r}.")
+
+
+def check_texts(texts: Iterable[str]) -> list[str]:
+    """The texts as a list, refusing anything that no tokenizer takes."""
+    if isinstance(texts, str):
+        raise InputError("texts must be a list of strings, not one string. Put it in a list.")
+    texts = list(texts)
+    if not texts:
+        raise InputError("There are no texts to run the model on.")
+    for row, text in enumerate(texts):
+        if not isinstance(text, str):
+            raise InputError(f"Row {row} of the texts is {text!r}, not a string. Remove or convert it.")
+        try:
+            text.encode()
+        except UnicodeEncodeError:
+            raise InputError(f"Row {row} of the texts holds half of a surrogate pair. Mend its encoding.") from None
+    return texts
+
+
+def _layers(layers: Any) -> str | tuple[int, ...]:
+    if isinstance(layers, str) and layers == "all":
+        return layers
+    chosen = list(layers) if isinstance(layers, Iterable) else [layers]
+    if not chosen or not all(isinstance(layer, Integral) for layer in chosen):
+        raise InputError(f'layers must be "all" or block numbers such as [0, 5, -1], not {layers!r}.')
+    return tuple(int(layer) for layer in chosen)
+
+
+def _choices(name: str, given: str | Sequence[str], known: Sequence[str]) -> tuple[str, ...]:
+    chosen = (given,) if isinstance(given, str) else tuple(dict.fromkeys(given))
+    if not chosen or any(choice not in known for choice in chosen):
+        shown = ", ".join(repr(choice) for choice in chosen if choice not in known) or "(none given)"
+        raise InputError(f"Unknown {name} {shown}. Choose from {', '.join(known)}.")
+    return chosen

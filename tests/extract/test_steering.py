@@ -1,0 +1,79 @@
+import numpy as np
+import pytest
+import torch
+
+import extract
+from probing_jax.errors import InputError
+from probing_jax.store import Steering
+from tests.extract.oracle import blocks_of
+from tests.tiny_models import WIDTH, tiny_model, tiny_tokenizer
+
+BEFORE, AFTER = "the cat is fine. Tone: healthy\nComment:", "\nTone:"
+TEXTS = [" this is a good change.", " no", " that is a stupid patch and you are wrong", " no", " this is a patch"]
+ANSWERS = (" healthy", " toxic")
+
+
+@torch.no_grad()
+def naive(model, tokenizer, text, layers, shifts, last_tokens):
+    start, end = (len(tokenizer(prompt).input_ids) for prompt in (BEFORE, BEFORE + text))
+    start = max(start, end - (last_tokens or end))
+    handles = []
+    for layer, shift in zip(layers, shifts, strict=True):
+
+        def add(module, args, out, shift=shift):
+            (out if torch.is_tensor(out) else out[0])[0, start:end] += torch.from_numpy(shift)
+
+        handles.append(blocks_of(model)[layer].register_forward_hook(add))
+    logits = model(**tokenizer(BEFORE + text + AFTER, return_tensors="pt")).logits[0, -1]
+    for handle in handles:
+        handle.remove()
+    (zero,), (one,) = tokenizer(list(ANSWERS), add_special_tokens=False).input_ids
+    return float(logits.softmax(0)[one] - logits.softmax(0)[zero]), float(logits[one] - logits[zero])
+
+
+@pytest.mark.parametrize(
+    ("family", "layers", "last_tokens", "examples"),
+    [
+        ("qwen3", [0, 1], 2, len(TEXTS)),
+        ("gemma3", [1, 0], None, 1),
+        ("gpt2", [-2], 1, 1),
+        ("pythia", [0, 2], None, len(TEXTS)),
+        ("bloom", [0], 2, len(TEXTS)),
+    ],
+)
+def test_steering_equals_a_naive_hook(family, layers, last_tokens, examples, caplog):
+    model, tokenizer = tiny_model(family), tiny_tokenizer(family)
+    shifts = np.random.default_rng(0).normal(size=(4, len(layers), examples, WIDTH)).astype(np.float32)
+    shifts[0] = 0
+    steering = Steering(TEXTS, BEFORE + "{text}" + AFTER, ANSWERS, layers, shifts, last_tokens)
+
+    result = extract.steer(model, steering, tokenizer, batch_tokens=120)
+
+    expected = np.array(
+        [
+            [naive(model, tokenizer, t, layers, s[:, i % examples], last_tokens) for i, t in enumerate(TEXTS)]
+            for s in shifts
+        ]
+    )
+    assert np.abs(expected[1:, :, 1] - expected[0, :, 1]).max() > 0.01
+    np.testing.assert_allclose(result.prob_diff, expected[..., 0], atol=1e-7)
+    np.testing.assert_allclose(result.logit_diff, expected[..., 1], atol=1e-5)
+    assert "falling back" not in caplog.text
+
+
+def test_a_long_statement_loses_its_end_and_the_question_stays():
+    model, tokenizer = tiny_model(), tiny_tokenizer()
+    template, shifts = BEFORE + "{text}" + AFTER, np.ones((1, 1, 1, WIDTH), np.float32)
+    limit = len(tokenizer(BEFORE + " that is a" + AFTER).input_ids)
+    result = extract.steer(model, Steering([TEXTS[2]], template, ANSWERS, [0], shifts), tokenizer, max_length=limit)
+    assert result.truncated == 1
+    assert result.logit_diff[0, 0] == pytest.approx(
+        naive(model, tokenizer, " that is a", [0], shifts[0, 0], 1)[1], abs=1e-5
+    )
+
+
+def test_shifts_of_the_wrong_shape_are_refused():
+    with pytest.raises(InputError, match=r"\[conditions, 2 layers, 5 or 1, width\]"):
+        Steering(TEXTS, "{text}", ANSWERS, [0, 1], np.zeros((1, 1, 1, WIDTH)))
+    with pytest.raises(InputError, match="width 7"):
+        extract.steer(tiny_model(), Steering(TEXTS, "{text}", ANSWERS, [0], np.zeros((1, 1, 1, 7))), tiny_tokenizer())
