@@ -49,7 +49,7 @@ def clean_texts(name: str, rows: Rows, *, trim: bool) -> tuple[list[str], np.nda
     notes = _left_out(rows, ~filled, "a blank text")
     kept = [(text, short) for text, short in zip(rows.texts, trimmed, strict=True) if short]
     if trim and (count := sum(len(text) != len(short) for text, short in kept)):
-        notes.append(f"Trimmed the whitespace around {count:,} texts.")
+        notes.append(f"Texts trimmed of outer whitespace: {count:,}.")
     if not trim and (count := sum(text[-1].isspace() for text, _ in kept)):
         notes.append(
             f"{count:,} of {len(kept):,} texts end in whitespace, so their last token is a space or a line break. "
@@ -62,14 +62,18 @@ def clean_texts(name: str, rows: Rows, *, trim: bool) -> tuple[list[str], np.nda
 def to_dataset(name: str, rows: Rows, targets: Targets, *, trim: bool, deduplicate: bool) -> Dataset:
     texts, keep, notes = clean_texts(name, rows, trim=trim)
     unlabelled = keep & np.isnan(targets.values).all(axis=1)
-    notes += _left_out(rows, unlabelled, "no label")
+    notes += _left_out(rows, unlabelled, "a missing label")
     index = np.flatnonzero(keep & ~unlabelled)
     first, conflicting = _repeats([texts[i] for i in index], targets.values[index])
     if not first.all():
         notes.append(
-            f"{(~first).sum():,} rows repeat an earlier text, letter case and spacing aside; "
-            f"{(first & conflicting).sum():,} texts have conflicting labels. "
-            + ("The repeats and the conflicts were left out." if deduplicate else "All copies are kept, in one fold.")
+            f"Duplicate rows, letter case and spacing aside: {(~first).sum():,}. "
+            f"Texts with conflicting labels: {(first & conflicting).sum():,}. "
+            + (
+                "The duplicates and the conflicts were left out."
+                if deduplicate
+                else "All copies are kept, in one fold."
+            )
         )
     if deduplicate:
         index = index[first & ~conflicting]
@@ -112,7 +116,7 @@ def describe(targets: Targets) -> str:
 def _left_out(rows: Rows, mask: np.ndarray, cause: str) -> list[str]:
     if not mask.any():
         return []
-    return [f"Left out {mask.sum():,} rows with {cause} (the first: {rows.place(int(mask.argmax()))})."]
+    return [f"Rows left out for {cause}: {mask.sum():,} (the first is {rows.place(int(mask.argmax()))})."]
 
 
 def _repeats(texts: list[str], values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

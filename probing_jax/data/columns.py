@@ -16,19 +16,20 @@ from probing_jax.errors import InputError
 
 _INDEX_NAME = re.compile(r"|unnamed.*|_index_level.*|level_0|(.*[_.])?(id|idx|index)|row(_?(number|no))?|no\.?|nr\.?")
 _SPLITS = {"train": "train", "dev": "dev", "val": "dev", "valid": "dev", "validation": "dev", "test": "test"}
+_LIST_ITEM = re.compile(r"""'([^']*)'|"([^"]*)"|([^\s,\[\]]+)""")
 _NESTED = (list, tuple, np.ndarray)
 _SAMPLE = 2000
 
 
-def find_text_column(table: Table, name: str | None, taken: Sequence[str] = ()) -> int:
+def find_text_column(table: Table, name: str | None, taken: Sequence[int]) -> int:
     if name is not None:
         return table.find(name, "text_column")
-    free = _free_columns(table, [table.find(other) for other in taken])
+    free = _free_columns(table, taken)
     choices = (
-        _named(table, free, {"text"})
+        _named(table, [i for i in range(len(table.header)) if i not in taken], {"text"})
         or _named(table, free, TEXT_NAMES)
         or [i for i in free if _looks_like_text(table.columns[i])]
-        or free
+        or [i for i in free if not _looks_like_flags(table.columns[i])]
     )
     if len(choices) != 1:
         raise InputError(
@@ -78,15 +79,15 @@ def find_label_columns(table: Table, names: Sequence[str] | None, taken: Sequenc
     named = _named(table, free, {"label", "labels"}) or _named(table, free, LABEL_NAMES)
     if len(named) == 1 and (set(varied) <= set(named) or name_key(table.header[named[0]]).startswith("label")):
         return named
-    if varied and not named:
-        return flags if len(varied) > 1 else varied
+    if not named and (varied or len(flags) == len(free) > 0):
+        return varied if len(varied) == 1 else flags
     if len(free) == 1:
         return free
     choices = [table.header[i] for i in sorted({*named, *varied}) or free]
     if not choices:
         raise InputError(
-            f"{table.name} has no column of labels beside {listed(table.header)}. Add one, or check that the columns "
-            "are separated by commas, semicolons or tabs."
+            f"{table.name} has no filled column of labels among {listed(table.header)}. Add one, or check that "
+            "the columns are separated by commas, semicolons or tabs."
         )
     raise InputError(
         f"Cannot tell which columns of {table.name} hold the labels: {listed(choices)}. "
@@ -99,8 +100,8 @@ def read_targets(table: Table, columns: Sequence[int], task: str | None, positiv
     first = table.header[columns[0]]
     names = table.class_names.get(first) if len(columns) == 1 else None
     frame = pd.concat([pd.Series(table.columns[i], dtype=object, name=table.header[i]) for i in columns], axis=1)
-    if len(columns) == 1 and any(isinstance(cell, _NESTED) for cell in table.columns[columns[0]]):
-        frame, task = _spread(table, columns[0]), task or "multilabel"
+    if len(columns) == 1 and (lists := _lists(table.columns[columns[0]], task)):
+        frame, task = _spread(table, first, lists), task or "multilabel"
     elif names:
         frame = frame.where(frame != -1)  # Hugging Face's code for a missing label.
         positive = names.index(positive) if positive in names else positive
@@ -128,7 +129,8 @@ def _free_columns(table: Table, taken: Sequence[int]) -> list[int]:
 
 
 def _named(table: Table, columns: Sequence[int], names: set[str] | frozenset[str]) -> list[int]:
-    return [i for i in columns if name_key(table.header[i]).rpartition(".")[2] in names]
+    """The columns with one of the names. A nested key counts by its last part, unless that is a mere letter."""
+    return [i for i in columns if re.sub(r".*\.(?=..)", "", name_key(table.header[i])) in names]
 
 
 def _sample(cells: Sequence[Any]) -> list[Any]:
@@ -167,22 +169,30 @@ def _refuse_stray(table: Table, column: int) -> None:
         )
 
 
-def _spread(table: Table, column: int) -> pd.DataFrame:
+def _lists(cells: Sequence[Any], task: str | None) -> dict[int, Any]:
+    """Each filled row's list, if the column holds lists, or their spelling as in a CSV file: "['a', 'b']"."""
+    filled = {row: cell for row, cell in enumerate(cells) if not is_blank(cell)}
+    if any(isinstance(cell, _NESTED) for cell in filled.values()):
+        return {row: cell if isinstance(cell, _NESTED) else [cell] for row, cell in filled.items()}
+    if task in (None, "multilabel") and all(str(cell)[0] + str(cell)[-1] == "[]" for cell in filled.values()):
+        return {row: ["".join(item) for item in _LIST_ITEM.findall(cell)] for row, cell in filled.items()}
+    return {}
+
+
+def _spread(table: Table, name: str, lists: dict[int, Any]) -> pd.DataFrame:
     """A column of lists as one column per label: each list is a vector of 0 and 1, or names the labels that apply."""
-    cells = table.columns[column]
-    lists = {row: cell if isinstance(cell, _NESTED) else [cell] for row, cell in enumerate(cells) if not is_blank(cell)}
     for row, items in lists.items():
         if any(isinstance(item, (*_NESTED, dict)) for item in items):
             raise InputError(f"{table.place(row)}: the labels are nested too deeply. Give a flat list of names.")
     names = sorted({str(item) for items in lists.values() for item in items})
     lengths = {len(items) for items in lists.values()}
     if len(lengths) == 1 and all(is_flag(label_value(name)) or label_value(name) is None for name in names):
-        vectors = pd.DataFrame(list(lists.values()), index=list(lists)).add_prefix(f"{table.header[column]}_")
-        return vectors.reindex(range(len(cells)))
+        vectors = pd.DataFrame(list(lists.values()), index=list(lists)).add_prefix(f"{name}_")
+        return vectors.reindex(range(len(table)))
     if len(names) > MAX_LABELS:
         raise InputError(f"{table.name} has {len(names):,} labels, and the limit is {MAX_LABELS:,}.")
     position = {name: i for i, name in enumerate(names)}
-    values = np.full((len(cells), len(names)), np.nan, np.float32)
+    values = np.full((len(table), len(names)), np.nan, np.float32)
     for row, items in lists.items():
         values[row] = 0
         values[row, [position[str(item)] for item in items]] = 1

@@ -11,7 +11,7 @@ from typing import Any
 from probing_jax.data.table import HEADER_ROWS, Table, from_grid, known_names
 from probing_jax.errors import InputError
 
-_SEPARATORS = "\t,;|"
+_SEPARATORS = "\t;|,"  # On a tie the earlier wins, since texts are full of commas.
 _ONE_COLUMN = "\x1f"  # A separator that texts do not contain.
 _SAMPLE_CHARS = 2**21
 _SAMPLE_ROWS = 500

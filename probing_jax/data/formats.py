@@ -7,6 +7,7 @@ from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from probing_jax.data.delimited import read_delimited
@@ -31,7 +32,7 @@ def read_table(source: Any, wanted: Collection[str] = (), sheet: str | None = No
         table = parse_table(str(path), read_bytes(path), wanted, sheet)
     else:
         table = _from_object(source)
-    if not len(table):
+    if not len(table) or not table.header:
         raise InputError(f"{table.name} has no rows of data.")
     return table
 
@@ -52,7 +53,9 @@ def parse_table(name: str, data: bytes, wanted: Collection[str] = (), sheet: str
     text, encoding = decode(data, name)
     if text.startswith("version https://git-lfs"):
         raise InputError(f"{name} is a Git LFS pointer and not the data. Fetch it with `git lfs pull`.")
-    if re.search(r"[\x00-\x06]", text[:200]) or re.match(r"\s*<(!doctype|html|\?xml)", text[:200], re.IGNORECASE):
+    if len(re.findall(r"[\x00-\x06]", text[:200])) > 3 or re.match(
+        r"\s*<(!doctype|html|\?xml)", text[:200], re.IGNORECASE
+    ):
         raise InputError(f"{name} is not a table, but binary data or a web page. Save the data as {_FORMATS}.")
     if suffix in (".json", ".jsonl", ".ndjson") or re.match(r'\s*(\[\s*)?\{\s*"', text[:200]):
         table = read_json(name, text, lines=suffix != ".json")
@@ -91,10 +94,10 @@ def _from_object(source: Any) -> Table:
         raise InputError(
             f"This holds several splits ({', '.join(source)}). Pass one, as in data[{next(iter(source))!r}]."
         )
-    if isinstance(source, Mapping):
+    if isinstance(source, Mapping) and all(map(pd.api.types.is_list_like, source.values())):
         return _from_columns("the dict", [(key, list(cells)) for key, cells in source.items()])
-    if isinstance(source, list | tuple):
-        return from_records("the list", source, range(len(source)), "item")
+    if isinstance(source, list | tuple | pd.Series | np.ndarray):
+        return from_records("the list", list(source), range(len(source)), "item")
     raise InputError(
         f"Cannot read a {type(source).__name__}. Pass a built-in name, a path, a DataFrame or a Hugging Face dataset."
     )

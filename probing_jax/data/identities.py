@@ -93,7 +93,7 @@ def _words(text: str) -> tuple[str, ...]:
 
 def _read_lists(table: Table, column: str) -> dict[str, list[str]]:
     """Each group with the items that a column lists for it, parted by semicolons or commas."""
-    lists = defaultdict(list)
+    lists: dict[str, list[str]] = defaultdict(list)
     groups, cells = (read_text_column(table, table.find(name)) for name in ("group", column))
     for row, (group, cell) in enumerate(zip(groups, cells, strict=True)):
         if not group.strip():

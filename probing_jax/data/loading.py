@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -82,25 +82,28 @@ def load_dataset(
         trim, deduplicate = True, deduplicate or built_in.deduplicate
     else:
         name = _name(source)
-        others = [*label_columns, *([group_column] if group_column else [])]
-        table, text, rows = _read_own(source, text_column, others, sheet)
-        taken = [text]
-        if group_column:
+        table, taken, rows = _read_own(source, text_column, label_columns, group_column, sheet)
+        if group_column and grouped:
             rows.groups = columns.read_groups(table, group_column)
-            taken.append(table.find(group_column))
-            rows.notes.append(f"Rows with the same {table.header[taken[-1]]!r} share a fold." if grouped else "")
+            rows.notes.append(f"Rows with the same {group_column!r} share a fold.")
         if not identity_groups:
             chosen = columns.find_label_columns(table, label_columns, taken)
             rows.targets = columns.read_targets(table, chosen, task, positive)
             rows.notes.append(f"Labels come from {listed([table.header[i] for i in chosen])}.")
+            used = {*taken, *chosen}
+            if unused := [
+                other for i, other in enumerate(table.header) if i not in used and other not in ("", "split")
+            ]:
+                rows.notes.append(f"Not used: {listed(unused)}.")
 
     targets = rows.targets
-    if identity_groups and (targets is None or targets.task != "multilabel"):
-        targets = rows.identities
-        name += _GROUPS if rows.targets or not built_in else ""
+    labelled_by_groups = built_in and (targets is None or targets.task == "multilabel")
+    if identity_groups and not labelled_by_groups:
+        name, targets = name + _GROUPS, rows.identities
     if targets is None:
         targets = _from_lexicon(name, rows, lexicon, built_in)
-    rows = replace(rows, groups=rows.groups if grouped else None, notes=[note for note in rows.notes if note])
+    if not grouped:
+        rows.groups = None
     return to_dataset(name, rows, targets, trim=trim, deduplicate=deduplicate)
 
 
@@ -122,7 +125,7 @@ def load_texts(
         content, _ = decode(read_bytes(Path(source).expanduser()), str(source))
         rows = Rows(re.split(r"\r\n|\r|\n", content.rstrip("\r\n")), place=lambda row: f"{source}, line {row + 1}")
     else:
-        rows = _read_own(source, text_column, [], sheet)[2]
+        rows = _read_own(source, text_column, [], None, sheet)[2]
     texts, filled, notes = clean_texts(name, rows, trim=trim)
     index = np.flatnonzero(filled)
     positions = index if rows.positions is None else np.asarray(rows.positions)[index]
@@ -149,6 +152,8 @@ def _parse_source(source: Any) -> tuple[Any, bool]:
     for name in BUILT_IN:
         if name.replace("_", "") == name_key(base).replace("_", ""):
             return name, base != source
+    if "://" in base:
+        raise InputError(f"{source} is an address. Download the file, and pass its path.")
     if not os.path.exists(os.path.expanduser(base)) and not Path(base).suffix:
         names = [*BUILT_IN, *(name + _GROUPS for name in BUILT_IN if ":" in base)]
         raise InputError(
@@ -173,13 +178,19 @@ def _read_built_in(name: str, data_dir: Folder, cache_dir: Folder) -> Rows:
     return rows
 
 
-def _read_own(source: Any, text_column: str | None, others: list[str], sheet: str | None) -> tuple[Table, int, Rows]:
-    table = read_table(source, [*others, *([text_column] if text_column else [])], sheet)
-    text = columns.find_text_column(table, text_column, others)
+def _read_own(
+    source: Any, text_column: str | None, label_columns: Sequence[str], group_column: str | None, sheet: str | None
+) -> tuple[Table, list[int], Rows]:
+    """A user's table, the columns that its texts and groups take, and its texts."""
+    table = read_table(source, [name for name in (text_column, group_column, *label_columns) if name], sheet)
+    group = [table.find(group_column, "group_column")] if group_column else []
+    labels = [table.find(name, "label_columns") for name in label_columns]
+    text = columns.find_text_column(table, text_column, group + labels)
     notes = [*table.notes, f"Texts come from {table.header[text]!r}."]
     if split := columns.read_split(table):
         notes.append("The column 'split' gives the train and test parts.")
-    return table, text, Rows(columns.read_text_column(table, text), split=split, notes=notes, place=table.place)
+    rows = Rows(columns.read_text_column(table, text), split=split, notes=notes, place=table.place)
+    return table, [text, *group], rows
 
 
 def _from_lexicon(name: str, rows: Rows, lexicon: File, built_in: BuiltIn | None) -> Targets:

@@ -21,7 +21,8 @@ def read_json(name: str, text: str, *, lines: bool) -> Table:
 def parse_json(name: str, text: str) -> list[tuple[int, Any]]:
     """Each top-level value with its line. Numbers stay as they were spelt, since one may be a text."""
     decoder = json.JSONDecoder(parse_float=str, parse_int=str, object_pairs_hook=_without_repeats, strict=False)
-    documents, position, counted, line = [], 0, 0, 1
+    documents: list[tuple[int, Any]] = []
+    position, counted, line = 0, 0, 1
     while True:
         while position < len(text) and text[position] in " \t\r\n\ufeff":
             position += 1
@@ -47,7 +48,7 @@ def from_records(name: str, records: Sequence[Any], lines: Sequence[int], unit: 
     columns: dict[str, list[Any]] = {}
     spellings: dict[str, str] = {}
     for row, record in enumerate(records):
-        if isinstance(record, list):
+        if isinstance(record, list | tuple):
             record = {str(i + 1): cell for i, cell in enumerate(record)}
         cells = _flatten(name, record if isinstance(record, dict) else {"text": record}, "", 1)
         for key, cell in cells.items():
@@ -65,7 +66,7 @@ def from_records(name: str, records: Sequence[Any], lines: Sequence[int], unit: 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     values: dict[str, Any] = {}
     for key, value in pairs:
-        if values.setdefault(key, value) != value:
+        if values.setdefault(key, value) is not value and values[key] != value:
             raise KeyError(key)
     return values
 

@@ -97,13 +97,13 @@ def from_grid(name: str, grid: list[tuple[int, list[Any]]], wanted: Collection[s
         header = ["" if is_blank(cell) else str(cell).strip() for cell in first]
         kept = [row for row in body if row[1] != first or len(first) == 1]
         if len(kept) < len(body):
-            notes.append(f"Skipped {len(body) - len(kept):,} repeats of the header.")
+            notes.append(f"Repeats of the header skipped: {len(body) - len(kept):,}.")
         body = kept
         # R gives its row numbers no cell in the header.
         if all(len(cells) == len(header) + 1 and str(cells[0]).isdigit() and cells[-1] != "" for _, cells in body):
             header.insert(0, "")
     if empty := sum(first_line < line < rows[-1][0] for line, _ in grid) - max(len(rows) - start - 2, 0):
-        notes.append(f"Skipped {empty:,} empty rows.")
+        notes.append(f"Empty rows skipped: {empty:,}.")
 
     width = max(len(header), *(len(cells) for _, cells in body)) if unit == "row" and body else len(header)
     for line, cells in body:
@@ -137,8 +137,13 @@ def _header_position(rows: list[tuple[int, list[Any]]], wanted: Collection[str])
 def _is_data(row: list[Any], below: list[list[Any]], wanted: Collection[str]) -> bool:
     cells = [str(cell) for cell in row if not is_blank(cell)]
     numbered = len(row) > 1 and cells == [str(i) for i in range(len(cells))]  # The default header of pandas.
-    named = known_names(row, [name for name in wanted if not name.isdigit()])
-    return not numbered and not named and _has_values(row, below)
+    if numbered or known_names(row, [name for name in wanted if not name.isdigit() or int(name) > len(row)]):
+        return False
+    if len(row) == 1 and len(words := cells[0].split()) > 1:
+        return len(words) > 2 or not known_names(words, ())
+    # "remark,toxic" above whole sentences is a header, even though "toxic" is a class too.
+    phrases = sum(any(" " in str(cell) for cell in other) for other in below)
+    return _has_values(row, below) and not (all(map(str.isidentifier, cells)) and phrases > 0.9 * len(below))
 
 
 def _has_values(row: list[Any], below: list[list[Any]]) -> bool:
@@ -147,5 +152,5 @@ def _has_values(row: list[Any], below: list[list[Any]]) -> bool:
     return any(
         isinstance(label_value(cell), float) or any(cells[i : i + 1] == [cell] for cells in others or below)
         for i, cell in enumerate(row)
-        if not is_blank(cell)
+        if not is_blank(cell) and not known_names([cell], ())
     )

@@ -2,6 +2,7 @@
 
 import math
 import re
+import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -16,7 +17,7 @@ TASKS = ("binary", "multilabel", "multiclass", "regression")
 
 _YES = frozenset({"true", "t", "yes", "y", "positive", "pos"})
 _NO = frozenset({"false", "f", "no", "n", "negative", "neg"})
-_MISSING = frozenset({"", "na", "n/a", "#n/a", "nan", "null", "<na>"})
+_MISSING = frozenset({"", "na", "n/a", "nan", "null", "<na>", "#n/a", "#div/0!", "#name?", "#ref!", "#value!"})
 # The class that is looked for, where the two classes have names of their own.
 _SOUGHT = _YES | {"toxic", "hateful", "hate", "rude", "offensive", "abusive", "spam", "correct"}
 _NUMBER = re.compile(r"[+-]?(\d+([.,]\d*)?|[.,]\d+)(e[+-]?\d+)?|[+-]?inf")
@@ -83,7 +84,7 @@ def as_targets(labels: Any, task: str | None = None, *, positive: Any = None) ->
         if not ((values == 0).any(axis=0) & (values == 1).any(axis=0)).any():
             raise InputError(
                 f"Every label has one class only ({', '.join(names[:6])}), so a probe has nothing to tell apart. "
-                "At least one label needs both positive and negative examples."
+                "At least one label needs both positive and negative examples. An empty cell means unknown, not no."
             )
         return Targets(values, task, names)
     for column in columns:
@@ -102,7 +103,7 @@ def label_value(cell: Any) -> float | str | None:
         return None
     if isinstance(cell, bool | int | float | np.bool_ | np.number):
         return None if math.isnan(cell) else float(cell)
-    word = " ".join((cell.decode(errors="replace") if isinstance(cell, bytes) else str(cell)).casefold().split())
+    word = " ".join(unicodedata.normalize("NFKC", _text(cell)).casefold().split())
     if word in _MISSING:
         return None
     return float(word.replace(",", ".")) if _NUMBER.fullmatch(word) else word
@@ -142,6 +143,11 @@ def _read_column(name: str, cells: np.ndarray) -> _Column:
             f"The labels in {name!r} are lists or other nested values. Give one value per example and label."
         ) from None
     values = [label_value(cell) for cell in distinct]
+    commas = [cell.strip() for cell in distinct if isinstance(cell, str) and "," in cell]
+    if commas and all(re.fullmatch(r"-?[1-9]\d{0,2},\d{3}", cell) for cell in commas):
+        raise InputError(
+            f"{name!r} holds {commas[0]!r}, whose comma could mark thousands or decimals. Write the numbers without one."
+        )
     # 1, TRUE and yes are one class, however they are mixed.
     words = {value for value in values if value is not None}
     if len(words) > 2 and all(map(is_flag, words)) and not {0.0, -1.0} <= words:
@@ -159,7 +165,11 @@ def _read_column(name: str, cells: np.ndarray) -> _Column:
 def _spell(cell: Any, value: float | str) -> str:
     if isinstance(value, float) and value.is_integer() and not isinstance(cell, bool | np.bool_):
         return str(int(value))
-    return (cell.decode(errors="replace") if isinstance(cell, bytes) else str(cell)).strip()
+    return _text(cell).strip()
+
+
+def _text(cell: Any) -> str:
+    return cell.decode(errors="replace") if isinstance(cell, bytes) else str(cell)
 
 
 def _infer_task(columns: list[_Column], positive: Any) -> str:
@@ -197,7 +207,8 @@ def _require_variety(column: _Column) -> None:
     if len(column.levels) == 1:
         raise InputError(
             f"There is one class only: all {(column.codes >= 0).sum():,} labels in {column.name!r} are "
-            f"{column.shown()}. A probe needs at least two. If these are the first rows of a sorted file, use all rows."
+            f"{column.shown()}. A probe needs at least two. "
+            + ("An empty cell means unknown, not no." if (column.codes < 0).any() else "Is this part of a sorted file?")
         )
 
 

@@ -1,0 +1,173 @@
+import csv
+import gzip
+import io
+import json
+import random
+from types import SimpleNamespace
+
+import openpyxl
+import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from probing_jax.data.files import read_bytes
+from probing_jax.data.loading import load_dataset, load_texts
+from probing_jax.errors import InputError
+
+TEXTS = ["Fine, thanks", "café “closed”", "007", "NA", 'Say "no"; twice', "two\nlines", "1.50", "=SUM(A1)", "text"]
+LABELS = [0, 0, 1, 0, 1, 0, 1, 0, 1]
+FRAME = pd.DataFrame({"text": TEXTS, "toxic": LABELS})
+CSV = FRAME.to_csv(index=False)
+
+
+def assert_as_clean(source, **options):
+    data = load_dataset(source, **options)
+    assert (data.texts, data.labels.tolist(), data.rows.tolist()) == (TEXTS, LABELS, list(range(len(TEXTS))))
+    return data
+
+
+FILES = {
+    "plain.csv": CSV,
+    "semicolons.csv": FRAME.to_csv(sep=";", index=False),
+    "declared.csv": "sep=|\n" + FRAME.to_csv(sep="|", index=False),
+    "tabs.csv": FRAME.to_csv(sep="\t", index=False, lineterminator="\r\n"),
+    "mark.csv": CSV.encode("utf-8-sig"),
+    "windows.csv": CSV.encode("cp1252"),
+    "unicode.txt": FRAME.to_csv(sep="\t", index=False).encode("utf-16"),
+    "title.csv": "Reviews, second batch\nExported,2024-05-01\n\n" + CSV,
+    "empty_rows.csv": CSV.replace("\n007", "\n\n,\n007") + ",\n\n",
+    "index.csv": FRAME.to_csv(),
+    "headers.csv": CSV.replace("text,toxic", " Text ,TOXIC "),
+    "no_header.csv": FRAME.to_csv(index=False, header=False),
+    "numbered.csv": FRAME.to_csv(index=False, header=[0, 1]),
+    "joined.csv": FRAME[:4].to_csv(index=False) + FRAME[4:].to_csv(index=False),
+    "floats.csv": FRAME.astype({"toxic": float}).to_csv(sep=";", decimal=",", index=False),
+    "words.csv": FRAME.assign(toxic=["Yes" if label else "no" for label in LABELS]).to_csv(index=False),
+    "packed.csv.gz": gzip.compress(CSV.encode()),
+    "lines.jsonl": FRAME.to_json(orient="records", lines=True),
+    "lines.json": FRAME.to_json(orient="records", lines=True),
+    "wrapped.json": json.dumps({"version": 1, "data": FRAME.to_dict("records")}),
+    "lists.json": json.dumps(FRAME.to_dict("list")),
+    "nested.json": json.dumps([{"post": {"text": t}, "toxic": bool(y)} for t, y in zip(TEXTS, LABELS, strict=True)]),
+    "number.json": FRAME.to_json(orient="records").replace('"1.50"', "1.50"),
+    "table.parquet": FRAME.to_parquet(),
+    **{f"{orient}.json": FRAME.to_json(orient=orient) for orient in ("records", "columns", "index", "split", "table")},
+}
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_a_file_as_people_save_it_reads_as_a_clean_one(write, name):
+    assert_as_clean(write(name, FILES[name]))
+
+
+def test_objects_in_memory():
+    for source in (
+        FRAME.set_axis(range(5, 14)),
+        FRAME.set_index("text"),
+        FRAME.to_dict("list"),
+        FRAME.to_dict("records"),
+    ):
+        assert_as_clean(source)
+
+
+def test_hugging_face_class_names_keep_their_order(tmp_path):
+    columns = {"text": [*TEXTS, "unlabelled"], "label": [*LABELS, -1]}
+    features = {"text": object(), "label": SimpleNamespace(names=["ok", "bad"])}
+    view = type("View", (), {"__getitem__": lambda self, rows: columns})()
+    dataset = SimpleNamespace(features=features, num_rows=10, with_format=lambda kind: view)
+    metadata = {"huggingface": json.dumps({"info": {"features": {"label": {"names": ["ok", "bad"]}}}})}
+    pq.write_table(pa.table(columns, metadata=metadata), tmp_path / "a.parquet")
+
+    assert assert_as_clean(dataset).classes == assert_as_clean(tmp_path / "a.parquet").classes == ("ok", "bad")
+    assert load_dataset(dataset, positive="ok").classes == ("bad", "ok")
+    with pytest.raises(InputError, match=r"data\['train'\]"):
+        load_dataset({"train": dataset})
+
+
+def test_the_sheet_with_the_data_is_found_or_asked_for(tmp_path):
+    book, path = openpyxl.Workbook(), tmp_path / "a.xlsx"
+    book.active.append(["Read me first"])
+    sheet = book.create_sheet("Data")
+    for row in [["Reviews"], [], ["text", "toxic"], *zip(TEXTS, LABELS, strict=True)]:
+        sheet.append(row)
+    book.save(path)
+    assert "Read the sheet 'Data'." in assert_as_clean(path).notes
+
+    book.copy_worksheet(sheet)
+    book.save(path)
+    with pytest.raises(InputError, match=r"several sheets: 'Data', 'Data Copy'.*--sheet"):
+        load_dataset(path)
+    assert_as_clean(path, sheet="Data Copy")
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_any_text_survives_a_delimited_file(write, seed):
+    rng = random.Random(seed)
+    pieces = [*",;|\t\"'\n é#", "\r\n", "NA", "1", "text", "label", "word"]
+    texts = ["".join(rng.choices(pieces, k=rng.randrange(8))) + "x" for _ in range(rng.randrange(2, 30))]
+    rows = [("text", "label"), *((text, i % 2) for i, text in enumerate(texts))]
+    content = io.StringIO()
+    writer = csv.writer(content, delimiter=",;\t"[seed % 3], quoting=rng.choice([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]))
+    writer.writerows(row[:: 1 if seed % 2 else -1] for row in rows)
+    encoding = rng.choice(["utf-8", "utf-16", "cp1252"])
+    assert load_dataset(write("a.csv", content.getvalue().encode(encoding))).texts == texts
+
+
+@pytest.mark.parametrize("texts", [['"Nice" work', "plain"], ['"opens here', "between", 'closes here"']])
+def test_quotes_in_an_unquoted_tsv_stay_text(write, texts):
+    content = "text\tlabel\n" + "".join(f"{text}\t{i % 2}\n" for i, text in enumerate(texts))
+    assert load_dataset(write("a.tsv", content)).texts == texts
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.txt", "one, two\r\n\r\nthree, four\r\n"),
+        ("a.csv", "text\none, two\nthree, four\n"),
+        ("a.csv", 'id,body\n1,"one, two"\n2,"three, four"\n'),
+        ("a.csv", '"one, two"\n"three, four"\n'),
+        ("a.json", '["one, two", "three, four"]'),
+    ],
+)
+def test_texts_without_labels(write, name, content):
+    assert load_texts(write(name, content)).texts == ["one, two", "three, four"]
+
+
+@pytest.mark.parametrize("header", ["", "remark;toxic\n", "Satz;Wert\n"])
+def test_an_unknown_header_is_told_from_data(write, header):
+    data = load_dataset(write("a.csv", header + "go, fool;toxic\nyes, do;ok\nno, thanks;ok\nbe, gone;toxic\n"))
+    assert (data.texts[0], data.labels.tolist()) == ("go, fool", [1, 0, 0, 1])
+
+
+REFUSED = [
+    ("a.csv", "text,label\nfine,0\nwell, no,1\n", "line 3 has 3 cells"),
+    ("a.csv", 'text,label\nfine,0\n"cut off,1\nmore,0\n', "line 3: a cell opens with a double quote"),
+    ("a.csv", "text,label\ncafé é,0\n".encode() + b"\xff,1\n", "line 3: this is not text"),
+    ("a.csv", "", "is empty"),
+    ("a.csv", "text,label\n", "no rows"),
+    ("a.csv", "<!DOCTYPE html><p>Sign in", "web page"),
+    ("a.csv", "version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
+    ("a.csv", f"text,label\n{'x' * 1_000_001},0\ny,1", "line 2: .* limit is 1,000,000"),
+    ("a.csv.gz", gzip.compress(CSV.encode())[:-20], "Cannot read"),
+    ("a.jsonl", '{"text": "a", "label": 0}\n{"text": "b", "lab', "line 2, column"),
+    ("a.jsonl", '{"text": "\\ud83d", "label": 0}\n{"text": "b", "label": 1}', "line 1: .* half of a Unicode"),
+    ("a.json", '[{"text": "a", "label": 0, "label": 1}]', "'label' twice"),
+    ("a.json", "[" * 100_000, "limit of 32"),
+    ("a.jsonl", '{"a":' * 40 + "1" + "}" * 40, "limit of 32"),
+    ("a.parquet", FRAME.to_parquet()[:-30], "not a readable Parquet"),
+    ("a.xlsx", b"PK\x03\x04 cut short", "not a readable Excel"),
+    ("a.xls", b"\xd0\xcf\x11\xe0", r"\.xlsx or CSV"),
+    ("a.pkl", b"", "pickle"),
+]
+
+
+@pytest.mark.parametrize(("name", "content", "cause"), REFUSED, ids=[cause for _, _, cause in REFUSED])
+def test_a_broken_file_is_refused_with_the_cause(write, name, content, cause):
+    with pytest.raises(InputError, match=cause):
+        load_dataset(write(name, content))
+
+
+def test_the_size_limit_holds_after_unpacking(write):
+    with pytest.raises(InputError, match="limit of 1 MiB"):
+        read_bytes(write("a.csv.gz", gzip.compress(bytes(2**21))), limit=2**20)
