@@ -1,0 +1,1 @@
+"""Experiments: each writes a plan for the trainer and reads its scores."""

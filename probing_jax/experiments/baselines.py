@@ -1,0 +1,79 @@
+"""What can be predicted with no model: by the majority class, the text's length, or its words.
+
+They use the probes' own splits. Word counts are sparse, which scikit-learn fits faster than a dense trainer can.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from probing_jax.experiments.controls import code_length
+from probing_jax.solvers.fits import Task
+from probing_jax.train.plan import Fit
+
+_PENALTIES = (1.0, 10.0, 100.0)  # C, for TF-IDF rows of unit length.
+_ABSENT = -30.0  # The logit of a class that the training rows lack.
+
+
+def baseline_scores(
+    task: Task, targets: np.ndarray, fits: Sequence[Fit], texts: Sequence[str] | None
+) -> dict[str, np.ndarray]:
+    """Held-out logits [examples, outputs] of each baseline. Without texts there is only the majority."""
+    names = ["majority"] if texts is None else ["majority", "length", "bag_of_words"]
+    scores = {name: np.full((len(targets), task.labels, task.classes), np.nan, np.float32) for name in names}
+    for fit in fits:
+        features = {} if texts is None else _features(texts, fit.train)
+        for label, y in enumerate(targets.T):
+            train, validation = (rows[~np.isnan(y[rows])] for rows in (fit.train, fit.validation))
+            if len(np.unique(y[train])) < 2:
+                continue
+            scores["majority"][fit.test, label] = _prior(task, y[train])
+            for name, x in features.items():
+                c = _choose_penalty(task, x, y, train, validation) if name == "bag_of_words" else 1.0
+                scores[name][fit.test, label] = _predict(task, c, x[train], y[train], x[fit.test])
+    return {name: values.reshape(len(targets), -1) for name, values in scores.items()}
+
+
+def _features(texts: Sequence[str], train: np.ndarray) -> dict[str, Any]:
+    from sklearn.feature_extraction.text import TfidfVectorizer
+
+    lengths = np.log1p([[len(text), len(text.split())] for text in texts])
+    lengths = (lengths - lengths[train].mean(0)) / np.maximum(lengths[train].std(0), 1e-3)
+    words = TfidfVectorizer(token_pattern=r"\w+|[^\w\s]", sublinear_tf=True).fit([texts[row] for row in train])
+    return {"length": lengths, "bag_of_words": words.transform(texts)}
+
+
+def _prior(task: Task, y: np.ndarray) -> np.ndarray:
+    if task.kind == "regression":
+        return y.mean(keepdims=True)
+    logs = np.log(np.maximum(np.bincount(y.astype(int), minlength=task.classes) / len(y), np.exp(_ABSENT)))
+    return logs if task.kind == "multiclass" else np.diff(logs)
+
+
+def _choose_penalty(task: Task, x: Any, y: np.ndarray, train: np.ndarray, validation: np.ndarray) -> float:
+    inner = np.setdiff1d(train, validation)
+    if not len(validation) or len(np.unique(y[inner])) < 2:
+        return _PENALTIES[1]
+
+    def loss(c: float) -> float:
+        predicted = _predict(task, c, x[inner], y[inner], x[validation])
+        if task.kind == "regression":
+            return float(np.square(predicted[:, 0] - y[validation]).sum())
+        return code_length(predicted, y[validation])[0]
+
+    return min(_PENALTIES, key=loss)
+
+
+def _predict(task: Task, c: float, x: Any, y: np.ndarray, held_out: Any) -> np.ndarray:
+    from sklearn.linear_model import LogisticRegression, Ridge
+
+    if task.kind == "regression":
+        return Ridge(alpha=1 / c).fit(x, y).predict(held_out)[:, None]
+    model = LogisticRegression(C=c, max_iter=2000).fit(x, y)
+    decision = model.decision_function(held_out).reshape(held_out.shape[0], -1)
+    if task.kind == "binary":
+        return decision
+    logits = np.full((len(decision), task.classes), _ABSENT)
+    logits[:, model.classes_.astype(int)] = np.c_[np.zeros(len(decision)), decision][:, -len(model.classes_) :]
+    return logits

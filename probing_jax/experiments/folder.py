@@ -1,0 +1,80 @@
+"""An output folder's life: claimed by one run, resumed by the same settings, and never overwritten once finished."""
+
+import platform
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+from probing_jax.errors import InputError
+from probing_jax.files import read_versioned, require_same, write_json, writing_to
+from probing_jax.train.devices import is_primary, wait_for_hosts
+
+FORMAT_VERSION = 1
+RUN_FILE = "run.json"
+_LOCK_FILE = ".lock"
+_PACKAGES = ("probing-jax", "jax", "flax", "optax", "orbax-checkpoint", "numpy", "scipy", "torch", "transformers")
+
+
+class OutputFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path.expanduser()
+
+    @property
+    def record(self) -> dict[str, Any]:
+        """What run.json says; nothing for a folder that no run has claimed."""
+        file = self.path / RUN_FILE
+        return read_versioned(file, FORMAT_VERSION) if file.exists() else {}
+
+    @property
+    def finished(self) -> bool:
+        return bool(self.record.get("finished"))
+
+    def check(self, settings: Mapping[str, Any]) -> None:
+        """Refuses a folder that holds anything but a run with these settings."""
+        with writing_to(self.path):
+            held = [file.name for file in self.path.iterdir()] if self.path.exists() else []
+        if record := self.record:
+            require_same(record["settings"], settings, self.path)
+        elif visible := [name for name in held if not name.startswith(".")]:
+            raise InputError(
+                f"{self.path} already holds files ({visible[0]}, ...) that no run of ours wrote. Nothing was "
+                "overwritten. Give a new or empty folder (--output_dir)."
+            )
+
+    @contextmanager
+    def claimed(self, settings: Mapping[str, Any]) -> Iterator[None]:
+        self.check(settings)
+        wait_for_hosts("checked the folder")
+        with ExitStack() as stack:
+            if is_primary() and not self.finished:
+                with writing_to(self.path):
+                    self.path.mkdir(parents=True, exist_ok=True)
+                    self._lock(stack)
+                if not self.record:
+                    start = {"format_version": FORMAT_VERSION, "settings": settings, "versions": _versions()}
+                    write_json(self.path / RUN_FILE, start)
+            yield
+
+    def note(self, **fields: Any) -> None:
+        if is_primary():
+            write_json(self.path / RUN_FILE, self.record | fields)
+
+    def _lock(self, stack: ExitStack) -> None:
+        try:
+            stack.enter_context(filelock.FileLock(self.path / _LOCK_FILE, timeout=0))
+        except filelock.Timeout:
+            raise InputError(
+                f"Another run is writing to {self.path}. Wait for it, or choose another folder (--output_dir)."
+            ) from None
+
+
+def _versions() -> dict[str, str]:
+    versions = {"python": platform.python_version()}
+    for package in _PACKAGES:
+        with suppress(metadata.PackageNotFoundError):
+            versions[package] = metadata.version(package)
+    return versions

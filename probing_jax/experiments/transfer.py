@@ -1,0 +1,61 @@
+"""Transfer: train on one dataset, and score on its held-out part and on the others."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from probing_jax.data.dataset import text_key
+from probing_jax.errors import InputError
+from probing_jax.experiments.design import Design, Examples
+from probing_jax.experiments.trial import Split, Trial, View, own_view
+
+_HELD_OUT = 0.2
+_FEWEST_SHARED = 2  # Of identity groups, as in the concepts paper.
+
+
+def transfer(source: Examples, others: Sequence[Examples], design: Design) -> Trial:
+    """No text that is trained on is scored. A dataset that shares too few labels with `source` is left out."""
+    train, test = _train_and_test(source, design)
+    seen = {text_key((source.texts or ())[row]) for row in train}
+
+    def unseen(data: Examples, rows: np.ndarray) -> tuple[np.ndarray, list[str]]:
+        kept = rows[[text_key((data.texts or ())[row]) not in seen for row in rows]]
+        if not len(kept):
+            raise InputError(f"Every text of {data.name} is among the training texts of {source.name}. Remove one.")
+        note = f"{len(rows) - len(kept)} texts of {data.name} are not scored, since {source.name} trains on them."
+        return kept, [note] if len(kept) < len(rows) else []
+
+    test, notes = unseen(source, test)
+    datasets, views, scored = [source], [own_view(source, test, np.zeros_like(test), notes)], [test]
+    for data in others:
+        if labels := _shared_labels(source, data):
+            whole = design.recipe.eval_rows == "all"
+            rows, notes = unseen(data, np.arange(len(data)) if whole else _train_and_test(data, design)[1])
+            views.append(View(len(datasets), rows, np.zeros_like(rows), labels, notes))
+            scored.append(rows + sum(map(len, datasets)))
+            datasets.append(data)
+    return Trial("transfer", design, datasets, [Split(0, train, np.concatenate(scored))], views)
+
+
+def _train_and_test(data: Examples, design: Design) -> tuple[np.ndarray, np.ndarray]:
+    rows = np.arange(len(data))
+    if data.split is not None and {"train", "test"} <= set(data.split):
+        return rows[data.split == "train"], rows[data.split == "test"]
+    test = data.hold_out(rows, design.holdout or _HELD_OUT, design.recipe, design.seed)
+    return np.setdiff1d(rows, test), test
+
+
+def _shared_labels(source: Examples, data: Examples) -> list[tuple[int, int]]:
+    ours, theirs = source.targets, data.targets
+    swapped = ours.task == "binary" and ours.classes == theirs.classes[::-1]
+    if ours.task != theirs.task or swapped or (ours.task == "multiclass" and ours.classes != theirs.classes):
+        raise InputError(
+            f"A probe for {source.name} ({ours.task}: {', '.join(ours.classes or ours.label_names)}) cannot be scored "
+            f"on {data.name} ({theirs.task}: {', '.join(theirs.classes or theirs.label_names)}). Give datasets with "
+            "one kind of label; NAME:groups labels any dataset by its identity groups."
+        )
+    if ours.task != "multilabel" and len(ours.label_names) == len(theirs.label_names) == 1:
+        return [(0, 0)]
+    names = enumerate(theirs.label_names)
+    shared = [(i, ours.label_names.index(name)) for i, name in names if name in ours.label_names]
+    return shared if len(shared) >= _FEWEST_SHARED else []

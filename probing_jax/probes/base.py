@@ -1,0 +1,94 @@
+"""What the trainer asks of a kind of probe."""
+
+import math
+import numbers
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, NamedTuple, Self
+
+from jax import Array
+
+from probing_jax.errors import InputError
+from probing_jax.solvers.fits import Fits, Fitted
+
+KINDS: dict[str, type["Probe"]] = {}
+
+
+class Shape(NamedTuple):
+    examples: int
+    width: int
+    outputs: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Probe:
+    """The settings of a probe. `name` replaces the name of its kind in the results."""
+
+    kind: ClassVar[str]
+    linear: ClassVar[bool] = True
+    exact: ClassVar[bool] = True  # Solved to a tolerance, and so always in full float32.
+    tasks: ClassVar[tuple[str, ...]] = ("binary", "multiclass", "regression")
+
+    name: str | None = field(default=None, compare=False, repr=False)
+
+    def __init_subclass__(cls) -> None:
+        if "kind" in vars(cls):
+            KINDS[cls.kind] = cls
+
+    @classmethod
+    def fit(cls, probes: Sequence[Self], x: Array, fits: Fits) -> list[Fitted]:
+        """Fits probes with the same `shares_work` on one layer [examples, width]. A pure JAX function."""
+        raise NotImplementedError
+
+    def floats(self, shape: Shape) -> tuple[int, int]:
+        """About how many numbers `fit` holds besides `x`: once for the layer, and for each fit."""
+        raise NotImplementedError
+
+    def check_task(self, kind: str) -> None:
+        if kind not in self.tasks:
+            others = sorted(name for name, probe in KINDS.items() if kind in probe.tasks)
+            raise InputError(
+                f"The {self.kind} probe cannot fit {kind} targets. Choose probes (--probes) among {', '.join(others)}; "
+                "or, if the labels are classes, set task (--task) to multiclass."
+            )
+
+    @property
+    def shares_work(self) -> Hashable:
+        """Probes that agree on this are fitted in one call."""
+        return self
+
+    @property
+    def centring(self) -> str:
+        """What is subtracted before `fit`: "typical" (a row, for precision alone), "dataset" (its mean) or "none"."""
+        return "typical"
+
+    @property
+    def needs_validation(self) -> bool:
+        return False
+
+    @property
+    def fixed_steps(self) -> bool:
+        return False
+
+    @property
+    def one_per_core(self) -> bool:
+        """Whether a CPU fits these faster one at a time than in a batch."""
+        return False
+
+    def _require(self, setting: str, holds: bool, wanted: str) -> None:
+        if not holds:
+            value = getattr(self, setting)
+            raise InputError(f"{setting} (--{setting}) of the {self.kind} probe must be {wanted}, but it is {value!r}.")
+
+    def _require_choice(self, setting: str, *choices: Any) -> None:
+        self._require(setting, getattr(self, setting) in choices, f"one of {', '.join(map(repr, choices))}")
+
+    def _require_count(self, setting: str, least: int) -> None:
+        value = getattr(self, setting)
+        self._require(setting, isinstance(value, numbers.Integral) and value >= least, f"a whole number from {least}")
+
+    def _require_between(self, setting: str, low: float, high: float = math.inf, *, or_low: bool = False) -> None:
+        value = getattr(self, setting)
+        holds = isinstance(value, numbers.Real) and (low < float(value) < high or (or_low and value == low))
+        upper = f" and below {high}" if high < math.inf else ", and finite"
+        self._require(setting, holds, f"{'at least' if or_low else 'above'} {low}{upper}")

@@ -1,0 +1,42 @@
+"""Linear discriminant analysis."""
+
+from dataclasses import dataclass
+
+import jax.numpy as jnp
+from jax import Array
+
+from probing_jax.probes.closed_form import ClosedForm, as_logits, class_means
+from probing_jax.solvers.fits import Task
+from probing_jax.solvers.moments import Moments
+
+
+@dataclass(frozen=True)
+class LDA(ClosedForm):
+    """Scikit-learn's `LinearDiscriminantAnalysis("lsqr", shrinkage)` on features standardised by the training rows.
+
+    A `shrinkage` of None is chosen on the inner split.
+    """
+
+    kind = "lda"
+    tasks = ("binary", "multiclass")
+
+    shrinkage: float | None = None
+
+    def __post_init__(self) -> None:
+        if self.shrinkage is not None:
+            self._require_between("shrinkage", 0, 1)
+
+    @property
+    def penalties(self) -> tuple[float, ...]:
+        return (0.01, 0.03, 0.1, 0.3, 0.6, 0.9, 0.99) if self.shrinkage is None else (self.shrinkage,)
+
+    def solve(self, task: Task, rows: Moments, y: Array, penalty: Array) -> tuple[Array, Array]:
+        # The covariance within classes is the total, which all labels share, less that of the means. Woodbury's
+        # identity turns the inverse of the one into the inverse of the other.
+        average, shares = class_means(task, rows, y)
+        count, means = rows.mask.sum(), rows.x.T @ average
+        within = (jnp.square(rows.x).sum() / count - jnp.square(means).sum(0) @ shares) / len(means)
+        total = count * rows.ridge(average, count * penalty / (1 - penalty) * jnp.maximum(within, 1e-4))
+        correction = jnp.eye(len(shares), dtype=y.dtype) - shares[:, None] * (means.T @ total)
+        kernel = total @ jnp.linalg.inv(correction) / (1 - penalty)
+        return as_logits(task, kernel, -(means * kernel).sum(0) / 2, shares)

@@ -1,0 +1,33 @@
+"""The difference of the class means, from Marks and Tegmark, "The Geometry of Truth"."""
+
+from dataclasses import dataclass
+
+import jax.numpy as jnp
+from jax import Array
+
+from probing_jax.probes.closed_form import ClosedForm, as_logits, class_means
+from probing_jax.solvers.fits import Task
+from probing_jax.solvers.losses import one_hot
+from probing_jax.solvers.moments import Moments
+
+
+@dataclass(frozen=True)
+class MassMean(ClosedForm):
+    """Points along mean(positives) - mean(negatives) of the raw activations; for many classes, the nearest mean.
+
+    The spread of the classes along that direction sets its length, so that the scores are logits.
+    """
+
+    kind = "mass_mean"
+    tasks = ("binary", "multiclass")
+
+    def solve(self, task: Task, rows: Moments, y: Array, penalty: Array) -> tuple[Array, Array]:
+        average, shares = class_means(task, rows, y)
+        variances = jnp.where(rows.scale.inverse > 0, rows.scale.inverse**-2, 0)
+        means = rows.x.T @ average
+        kernel = means * (variances / jnp.maximum(variances.max(), 1e-30))[:, None]  # Undoes the standardising.
+        products = means.T @ kernel
+        spread = jnp.square(rows.x @ kernel - one_hot(task, y).T @ products).sum(0) / rows.mask.sum()
+        between = shares @ jnp.diag(products)
+        precision = between / (shares @ spread + 1e-6 * between**2 + 1e-30)
+        return as_logits(task, precision * kernel, -precision * jnp.diag(products) / 2, shares)

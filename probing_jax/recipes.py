@@ -1,0 +1,132 @@
+"""Named sets of settings: the sound default, and what each paper did."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields, replace
+from typing import Any
+
+from probing_jax.errors import InputError
+from probing_jax.probes.base import KINDS, Probe
+from probing_jax.probes.gradient import GradientProbe
+from probing_jax.probes.linear import Linear
+from probing_jax.probes.logistic import Logistic
+from probing_jax.probes.mlp import MLP
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recipe:
+    """Attributes:
+    logistic, mlp: what those names stand for.
+    validation: the share of the training rows that forms the inner split.
+    keep_groups, balance, site, pooling, eval_rows: how the command line prepares datasets. `sweep` is handed arrays,
+        and takes rows and groups as they come.
+    """
+
+    logistic: Probe
+    mlp: Probe
+    folds: int = 5
+    validation: float = 0.15
+    stratify: bool = True
+    keep_groups: bool = True
+    balance: bool = False
+    site: str = "residual"
+    pooling: str = "last"
+    eval_rows: str = "held_out"
+
+
+_TOXICITY: dict[str, Any] = {"scaling": "centre", "patience": 0}
+_CONCEPTS: dict[str, Any] = {
+    "scaling": "none",
+    "optimizer": "salsa",
+    "weight_decay": 0.0,
+    "epochs": 50,
+    "batch_size": 64,
+    "patience": 10,
+    "min_delta": 0.01,
+    "keep_best": False,
+    "loss": "double_sigmoid",
+    "class_weight": "folds",
+}
+
+RECIPES = {
+    "default": Recipe(logistic=Logistic(), mlp=MLP()),
+    "toxicity": Recipe(
+        logistic=Linear(bias=False, learning_rate=1e-3, weight_decay=0.1, epochs=1000, batch_size=0, **_TOXICITY),
+        mlp=MLP(512, dropout=0.1, learning_rate=1e-4, weight_decay=1e-4, epochs=20, batch_size=32, **_TOXICITY),
+        keep_groups=False,
+        balance=True,
+        eval_rows="all",
+    ),
+    "concepts": Recipe(
+        logistic=Linear(**_CONCEPTS),
+        mlp=MLP(0, **_CONCEPTS),
+        folds=4,
+        validation=0.1,
+        stratify=False,
+        keep_groups=False,
+        site="final",
+        pooling="mean",
+    ),
+}
+
+
+def get_recipe(name: str) -> Recipe:
+    if name not in RECIPES:
+        raise InputError(f"Unknown recipe {name!r}. Set recipe (--recipe) to one of {', '.join(RECIPES)}.")
+    return RECIPES[name]
+
+
+def choose_probes(recipe: Recipe, probes: Sequence[str | Probe] | str | Probe | None, task: str) -> dict[str, Probe]:
+    """The probes by the names that they have in the results. Those of one kind are told apart by what differs."""
+    if probes is None:
+        probes = ["ridge" if task == "regression" else "logistic", "mlp"]
+    given = [probes] if isinstance(probes, str | Probe) else list(probes)
+    specs = [probe if isinstance(probe, Probe) else named_probe(recipe, probe) for probe in given]
+    if not specs:
+        raise InputError("probes (--probes) is empty. Name at least one, such as logistic.")
+    chosen: dict[str, Probe] = {}
+    for spec in specs:
+        base = spec.name or spec.kind
+        namesakes = [other for other in specs if (other.name or other.kind) == base]
+        differing = [
+            f"{field.name}={getattr(spec, field.name)}"
+            for field in fields(spec)
+            if field.compare and len({getattr(other, field.name, None) for other in namesakes}) > 1
+        ]
+        name = f"{base}({', '.join(differing)})" if differing else base
+        if name in chosen:
+            raise InputError(f"probes (--probes) lists {name} twice. Remove one, or give them different names.")
+        chosen[name] = spec
+    return chosen
+
+
+def named_probe(recipe: Recipe, name: str) -> Probe:
+    if name in ("logistic", "mlp"):
+        return replace(getattr(recipe, name), name=name)
+    if not isinstance(name, str) or name not in KINDS:
+        raise InputError(f"Unknown probe {name!r}. Choose probes (--probes) among {', '.join(sorted(KINDS))}.")
+    return KINDS[name]()
+
+
+def with_solver(recipe: Recipe, solver: str) -> Recipe:
+    """The recipe with its logistic probe solved to the optimum ("exact"), or trained as its MLP is ("gradient")."""
+    if (solver == "exact") == isinstance(recipe.logistic, Logistic):
+        return recipe
+    training = {field.name: getattr(recipe.mlp, field.name) for field in fields(GradientProbe)}
+    return replace(recipe, logistic=Logistic() if solver == "exact" else Linear(**training))
+
+
+def override(probes: Sequence[Probe], settings: Mapping[str, Sequence[Any]]) -> list[Probe]:
+    """Gives each setting to the probes that have it. Several values make as many probes."""
+    for setting, values in settings.items():
+        if not any(hasattr(probe, setting) for probe in probes):
+            kinds = sorted(kind for kind, probe in KINDS.items() if hasattr(probe, setting))
+            raise InputError(
+                f"--{setting} applies to none of the chosen probes. Remove it, or add one of {', '.join(kinds)} to "
+                "--probes."
+            )
+        probes = [
+            changed
+            for probe in probes
+            for changed in ([replace(probe, **{setting: v}) for v in values] if hasattr(probe, setting) else [probe])
+        ]
+    return list(probes)

@@ -1,0 +1,1 @@
+"""The numerical methods behind the probes: pure JAX functions over one layer's activations."""

@@ -1,0 +1,228 @@
+"""Preconditioned conjugate gradients for many penalised logistic regressions on one `x`.
+
+Each problem minimises, over weights w on its own standardised features and an unpenalised bias b,
+
+    sum_i weight_i loss(w . scale(x_i) + b, y_i) + strength / 2 |w|^2.
+
+A step costs two products with `x`, for all problems together; the line search works on the logits alone. The
+Hessian is close to `curvature * correlation + strength`, so the leading eigenvectors of one correlation matrix
+precondition every fold, label and penalty. That matrix sees held-out rows, but it only sets the path: the objective,
+and so the optimum, is a function of the training rows.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from probing_jax.solvers.fits import Task
+from probing_jax.solvers.losses import one_hot
+from probing_jax.solvers.ops import Scaling, project, scaling, select
+
+RANK = 192  # A full eigendecomposition saves a tenth of the steps and costs more than they do.
+SAMPLE = 8192  # Rows that the correlations are estimated from.
+_LINE_SEARCH_STEPS = 40
+
+
+class Preconditioner(NamedTuple):
+    vectors: Array  # [rank, width]
+    values: Array  # [rank]
+    floor: Array  # Stands for every eigenvalue beyond the rank.
+
+
+class Problems(NamedTuple):
+    """The leading axes, written `...`, are the same for every field, or of length one."""
+
+    y: Array  # [..., examples]
+    weight: Array  # [..., examples], zero outside the training rows
+    scale: Scaling  # [..., 1, width]
+    strength: Array  # [...]
+
+
+class Point(NamedTuple):
+    w: Array  # [..., classes, width]
+    b: Array  # [..., classes]
+
+
+class Solution(NamedTuple):
+    point: Point
+    logits: Array  # [..., classes, examples], for held-out rows too
+    converged: Array
+    steps: Array
+
+
+def preconditioner(x: Array) -> Preconditioner:
+    """The leading eigenpairs of the correlation matrix, by a randomised range finder."""
+    x = x[:: -(-len(x) // SAMPLE)]
+    examples, width = x.shape
+    x = scaling(x, jnp.ones(examples, x.dtype))(x) / examples**0.5
+    if width <= RANK:
+        basis = jnp.eye(width, dtype=x.dtype)
+    else:
+        # Rows of `x` serve as the random test matrix; they lie in the range that is sought.
+        sketch = x[:: max(1, examples // RANK)][:RANK]
+        basis = jnp.linalg.qr((project(sketch, x) @ x).T)[0].T
+    projected = project(basis, x)
+    values, rotation = jnp.linalg.eigh(projected @ projected.T)
+    rest = (jnp.square(x).sum() - values.sum()) / max(width - len(basis), 1)
+    floor = jnp.maximum(rest, 1e-5 * jnp.maximum(values[-1], 1))  # Keeps it positive definite in float32.
+    return Preconditioner(rotation.T @ basis, jnp.maximum(values, floor), floor)
+
+
+def intercept_only(task: Task, problems: Problems, shape: tuple[int, ...]) -> Point:
+    """The optimum under an infinite penalty, as a start for problems with the leading axes `shape`."""
+    counts = (one_hot(task, problems.y) * problems.weight[..., None, :]).sum(-1)
+    logs = jnp.log(jnp.maximum(counts, 1e-12))
+    b = logs - logs.max(-1, keepdims=True) if task.kind == "multiclass" else logs[..., 1:] - logs[..., :1]
+    width = problems.scale.mean.shape[-1]
+    return Point(jnp.zeros((*shape, task.classes, width), b.dtype), jnp.broadcast_to(b, (*shape, task.classes)))
+
+
+def unscale(point: Point, scale: Scaling) -> Point:
+    """The same probe on the features as they are stored."""
+    w = point.w * scale.inverse
+    return Point(w, point.b - (w * scale.mean).sum(-1))
+
+
+def solve(
+    task: Task,
+    x: Array,
+    shared: Preconditioner,
+    problems: Problems,
+    start: Point,
+    *,
+    wanted: Array,
+    tolerance: Array | float,
+    max_steps: int,
+) -> Solution:
+    """Solves the `wanted` problems until a Newton step would move their logits by about `tolerance`.
+
+    A problem that has converged or gone non-finite stands still, so no answer depends on the rest of the batch.
+    """
+    weight, strength = problems.weight[..., None, :], problems.strength[..., None, None]
+    total = jnp.maximum(problems.weight.sum(-1), 1e-30)
+
+    def logits_of(point: Point) -> Array:
+        w, b = unscale(point, problems.scale)
+        return project(w.reshape(-1, x.shape[1]), x).reshape(*b.shape, -1) + b[..., None]
+
+    def step(state: _State) -> _State:
+        weighted = weight * state.residual
+        sums = weighted.sum(-1)
+        raw = (weighted.reshape(-1, len(x)) @ x).reshape(state.point.w.shape)
+        centred = raw - sums[..., None] * problems.scale.mean
+        gradient = Point(centred * problems.scale.inverse + strength * state.point.w, sums)
+
+        # Half the mean of p (1 - p): confident examples flatten most directions more than the mean says.
+        size = jnp.abs(state.residual)
+        curvature = jnp.maximum((weight * size * (1 - size)).sum(-1).mean(-1) / 2, 1e-12 * total)
+        descent = _precondition(shared, gradient, curvature, problems.strength)
+        decrement = _dot(gradient, descent)
+        converged = jnp.where(state.active, decrement <= tolerance**2 * curvature, state.converged)
+        active = state.active & ~converged & jnp.isfinite(decrement) & (state.steps < max_steps)
+
+        # Polak-Ribiere, which tolerates a changing preconditioner; restarted when it would not lead downhill.
+        beta = jnp.maximum((decrement - _dot(state.gradient, descent)) / state.decrement, 0)
+        beta = jnp.where(beta * _dot(gradient, state.direction) < decrement / 2, beta, 0)
+        direction = _move(jax.tree.map(jnp.negative, descent), beta, state.direction)
+        direction = select(active, direction, jax.tree.map(jnp.zeros_like, direction))
+
+        change = logits_of(direction)
+        line = _Line(
+            state.logits,
+            change,
+            slope=_dot(gradient, direction),
+            penalty_slope=(strength * state.point.w * direction.w).sum((-2, -1)),
+            penalty_curvature=(strength * jnp.square(direction.w)).sum((-2, -1)),
+        )
+        length, residual = _line_search(task, problems, line, state.residual, active)
+        point, logits = _move(state.point, length, direction), state.logits + length[..., None, None] * change
+        steps = state.steps + active.astype(jnp.int32)
+        return _State(point, logits, residual, gradient, direction, decrement, active, converged, steps)
+
+    logits, zero = logits_of(start), jax.tree.map(jnp.zeros_like, start)
+    state = _State(
+        start,
+        logits,
+        _residual(task, logits, problems.y),
+        gradient=zero,
+        direction=zero,
+        decrement=jnp.ones(wanted.shape, x.dtype),
+        active=wanted,
+        converged=jnp.zeros_like(wanted),
+        steps=jnp.zeros(wanted.shape, jnp.int32),
+    )
+    state = lax.while_loop(lambda state: state.active.any(), step, state)
+    return Solution(state.point, state.logits, state.converged, state.steps)
+
+
+class _State(NamedTuple):
+    point: Point
+    logits: Array
+    residual: Array
+    gradient: Point
+    direction: Point
+    decrement: Array
+    active: Array
+    converged: Array
+    steps: Array
+
+
+class _Line(NamedTuple):
+    logits: Array
+    change: Array
+    slope: Array
+    penalty_slope: Array
+    penalty_curvature: Array
+
+
+def _dot(a: Point, b: Point) -> Array:
+    return (a.w * b.w).sum((-2, -1)) + (a.b * b.b).sum(-1)
+
+
+def _move(point: Point, length: Array, direction: Point) -> Point:
+    return Point(point.w + length[..., None, None] * direction.w, point.b + length[..., None] * direction.b)
+
+
+def _precondition(shared: Preconditioner, gradient: Point, curvature: Array, strength: Array) -> Point:
+    flat = gradient.w.reshape(-1, gradient.w.shape[-1])
+    h, ridge = (jnp.broadcast_to(a[..., None], gradient.b.shape).reshape(-1, 1) for a in (curvature, strength))
+    beyond = 1 / (h * shared.floor + ridge)
+    within = project(flat, shared.vectors) * (1 / (h * shared.values[None] + ridge) - beyond)
+    return Point((within @ shared.vectors + beyond * flat).reshape(gradient.w.shape), gradient.b / curvature[..., None])
+
+
+def _residual(task: Task, logits: Array, y: Array) -> Array:
+    """p - y, without subtracting from one: on separable data the digits that this would lose are all there is."""
+    if task.kind == "binary":
+        sign = jnp.where(y == 1, -1.0, 1.0).astype(logits.dtype)[..., None, :]
+        return sign * jax.nn.sigmoid(sign * logits)
+    truth = one_hot(task, y)
+    others = jax.nn.softmax(logits, axis=-2) * (1 - truth)
+    return others - truth * others.sum(-2, keepdims=True)
+
+
+def _line_search(task: Task, problems: Problems, line: _Line, residual: Array, active: Array) -> tuple[Array, Array]:
+    """Newton's method on the step length, bisecting where it would leave the bracket. One pass is usually enough."""
+    change = line.change
+    if task.kind == "multiclass":
+        change -= (one_hot(task, problems.y) * change).sum(-2, keepdims=True)
+
+    def refine(state: tuple[Array, ...]) -> tuple[Array, ...]:
+        count, searching, length, low, high, slope, residual = state
+        bend = (jnp.abs(residual) * jnp.square(change)).sum(-2) - jnp.square((residual * change).sum(-2))
+        curvature = (problems.weight * bend).sum(-1) + line.penalty_curvature
+        newton = length - slope / jnp.maximum(curvature, 1e-6 * jnp.abs(line.slope))
+        length = jnp.where(searching, jnp.where((low < newton) & (newton < high), newton, (low + high) / 2), length)
+        residual = _residual(task, line.logits + length[..., None, None] * line.change, problems.y)
+        slope = (problems.weight * (residual * change).sum(-2)).sum(-1)
+        slope += line.penalty_slope + length * line.penalty_curvature
+        searching &= jnp.abs(slope) > 0.1 * jnp.abs(line.slope)
+        low, high = jnp.where(slope < 0, length, low), jnp.where(slope < 0, high, length)
+        return count + 1, searching, length, low, high, slope, residual
+
+    zero = jnp.zeros_like(line.slope)
+    state = (jnp.int32(0), active, zero, zero, zero + 1e7, line.slope, residual)
+    state = lax.while_loop(lambda state: state[1].any() & (state[0] < _LINE_SEARCH_STEPS), refine, state)
+    return state[2], state[-1]

@@ -1,0 +1,82 @@
+"""Array operations that every solver shares."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+
+class Scaling(NamedTuple):
+    """Standardises features as `(x - mean) * inverse`. `inverse` is zero where a feature is constant."""
+
+    mean: Array
+    inverse: Array
+
+    def __call__(self, x: Array) -> Array:
+        return (x - self.mean[None]) * self.inverse[None]
+
+    def fold(self, kernel: Array, bias: Array) -> tuple[Array, Array]:
+        """The kernel [width, outputs] and bias that give on raw features what these give on standardised ones."""
+        kernel = kernel * self.inverse[:, None]
+        return kernel, bias - self.mean @ kernel
+
+
+def scaling(x: Array, mask: Array) -> Scaling:
+    """The mean and spread of the rows of `x` under each mask [..., examples].
+
+    Two passes, because E[x^2] - E[x]^2 has no digits left in float32 when the rows lie far from the origin.
+    """
+
+    def one(mask: Array) -> Scaling:
+        count = jnp.maximum(mask.sum(), 1)
+        mean = mask @ x / count
+        deviation = jnp.sqrt(mask @ jnp.square(x - mean[None]) / count)
+        varies = deviation > 1e-5 * jnp.abs(mean)  # Anything less is the rounding of the mean.
+        return Scaling(mean, jnp.where(varies, 1 / deviation, 0))
+
+    if mask.ndim == 1:
+        return one(mask)
+    flat = lax.map(one, mask.reshape(-1, len(x)))  # In turn: each pass takes as much memory as `x`.
+    return jax.tree.map(lambda a: a.reshape(*mask.shape[:-1], -1), flat)
+
+
+def typical_row(x: Array) -> Array:
+    """A median over a sample of rows. Subtracting it removes offsets that would use up float32's digits."""
+    sample = x[:: max(1, len(x) // 15)]
+    return jnp.sort(sample, axis=0)[len(sample) // 2]
+
+
+@jax.custom_vjp
+def project(weights: Array, x: Array) -> Array:
+    """`weights @ x.T` for a few rows of weights and a constant `x`.
+
+    On a CPU, XLA's own layout for these thin products and their gradient is up to five times slower. Taking the
+    product as `x @ weights.T`, and its gradient as `residuals @ x`, reads `x` in the order in which it is stored.
+    """
+    return lax.optimization_barrier(x @ weights.T).T
+
+
+project.defvjp(lambda weights, x: (project(weights, x), x), lambda x, cotangent: (cotangent @ x, None))
+
+
+def batched(function: Callable[..., Any], *arguments: Any) -> Any:
+    """`vmap(function)(*arguments)`. A batch of one is unwrapped, which spares its loops the masking of finished fits."""
+    if len(jax.tree.leaves(arguments)[0]) > 1:
+        return jax.vmap(function)(*arguments)
+    return add_axis(function(*jax.tree.map(lambda a: a[0], arguments)))
+
+
+def add_axis(tree: Any) -> Any:
+    return jax.tree.map(lambda a: a[None], tree)
+
+
+def select(condition: Array, new: Any, old: Any) -> Any:
+    """`where` over two trees, with the condition's axes leading."""
+    return jax.tree.map(lambda a, b: jnp.where(expand(condition, a.ndim), a, b), new, old)
+
+
+def expand(a: Array, ndim: int) -> Array:
+    """Appends axes of length one."""
+    return a.reshape(a.shape + (1,) * (ndim - a.ndim))

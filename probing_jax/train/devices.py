@@ -1,0 +1,111 @@
+"""The devices and hosts of a run, and moving arrays to and from them."""
+
+import os
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+import psutil
+from jax.experimental import multihost_utils
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from probing_jax.errors import InputError
+from probing_jax.train.chunks import Machine
+
+
+def join_hosts(coordinator: str | None, processes: int | None, process_id: int | None) -> None:
+    """Starts `jax.distributed`. What is None is detected by JAX, under Slurm or on a TPU pod."""
+    explicit = None not in (coordinator, processes, process_id)
+    try:
+        jax.distributed.initialize(
+            coordinator,
+            processes,
+            process_id,
+            cluster_detection_method="deactivate" if explicit else None,
+            # It would listen on every interface otherwise.
+            coordinator_bind_address=coordinator if explicit else None,
+        )
+    except (ValueError, RuntimeError) as error:
+        raise InputError(
+            f"Cannot join the other hosts: {error} Outside Slurm and TPU pods, give --coordinator=HOST:PORT, "
+            "--processes and --process_id."
+        ) from None
+
+
+def is_primary() -> bool:
+    """Whether this process is the one that writes. Starts no backend in a run on one host."""
+    return not jax.distributed.is_initialized() or jax.process_index() == 0
+
+
+def wait_for_hosts(name: str) -> None:
+    if jax.distributed.is_initialized():
+        multihost_utils.sync_global_devices(name)
+
+
+def describe_backend() -> list[str]:
+    """The backend in use, and a warning if it leaves a GPU idle."""
+    devices, hosts = jax.devices(), jax.process_count()
+    lines = [
+        f"JAX backend: {jax.default_backend()} ({len(devices)} x {devices[0].device_kind}"
+        + (f" on {hosts} hosts)" if hosts > 1 else ")")
+    ]
+    if jax.default_backend() == "cpu" and _gpu_present():
+        lines.append(
+            "Warning: this machine has a GPU, but JAX is training on the CPU. For an NVIDIA card, install the cuda "
+            'extra (pip install ".[cuda]") and check that JAX_PLATFORMS is not set to cpu.'
+        )
+    return lines
+
+
+def this_machine() -> Machine:
+    device, count = jax.local_devices()[0], jax.device_count()
+    if device.platform != "cpu":
+        return Machine(count, 0, (device.memory_stats() or {}).get("bytes_limit", 16e9))
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return Machine(count, cores, _host_memory() / jax.local_device_count())
+
+
+def agreed(machine: Machine) -> Machine:
+    """The first host's view, since all hosts must cut the work alike."""
+    if jax.process_count() == 1:
+        return machine
+    memory = multihost_utils.broadcast_one_to_all(np.float32(machine.memory))
+    return machine._replace(memory=float(memory))
+
+
+def make_mesh(shape: tuple[int, int]) -> Mesh:
+    return Mesh(np.reshape(jax.devices(), shape), ("layers", "fits"))
+
+
+def place(mesh: Mesh, axis: str | None, shape: tuple[int, ...], read: Callable[[slice], np.ndarray]) -> jax.Array:
+    """An array split along its first dimension. Each host reads only the slices that its devices hold."""
+    sharding = NamedSharding(mesh, PartitionSpec(axis))
+    slices = {device: index[0] for device, index in sharding.addressable_devices_indices_map(shape).items()}
+    parts = {(part.start, part.stop): None for part in slices.values()}
+    values = {bounds: read(slice(*bounds)) for bounds in parts}
+    shards = [jax.device_put(values[part.start, part.stop], device) for device, part in slices.items()]
+    return jax.make_array_from_single_device_arrays(shape, sharding, shards)
+
+
+def place_all(mesh: Mesh, axis: str | None, tree: Any) -> Any:
+    return jax.tree.map(lambda a: place(mesh, axis, a.shape, a.__getitem__), tree)
+
+
+def fetch(tree: Any) -> Any:
+    """As NumPy arrays, whole, on every host."""
+    return jax.device_get(tree) if jax.process_count() == 1 else multihost_utils.process_allgather(tree, tiled=True)
+
+
+def _gpu_present() -> bool:
+    return any(Path("/dev").glob("nvidia[0-9]*")) or Path("/dev/kfd").exists()
+
+
+def _host_memory() -> int:
+    """The total and not what is free at the moment, so that a command cuts its work the same way every time."""
+    total = psutil.virtual_memory().total
+    with suppress(OSError, ValueError):
+        total = min(total, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return total

@@ -1,0 +1,102 @@
+"""A plan of fits. Folds, hold-outs, transfer, controls and learning curves differ only in rows and targets."""
+
+import hashlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from probing_jax.probes.base import Probe
+from probing_jax.solvers.fits import Task
+
+SAVED_ROLES = ("real", "refit")
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Fit:
+    """Rows and a target, on which every probe is fitted at every layer.
+
+    Attributes:
+        role: what the experiment wants it for. Weights are kept for the `SAVED_ROLES`.
+        validation: the part of `train` that forms the inner split.
+        target: an index into the plan's targets.
+        fold, seed: with the layer and the kind of probe, they determine the random stream.
+    """
+
+    role: str = "real"
+    train: np.ndarray
+    validation: np.ndarray
+    test: np.ndarray
+    target: int = 0
+    fold: int = 0
+    seed: int = 0
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Plan:
+    """Probes x fits, for any number of layers.
+
+    Attributes:
+        targets: float32 [targets, examples, labels], NaN where missing.
+        folds: each example's fold, for class weights that are averaged over folds.
+    """
+
+    probes: Mapping[str, Probe]
+    fits: Sequence[Fit]
+    targets: np.ndarray
+    task: Task
+    folds: np.ndarray
+
+    def with_role(self, *roles: str) -> list[int]:
+        return [i for i, fit in enumerate(self.fits) if fit.role in roles]
+
+    @cached_property
+    def training_rows(self) -> np.ndarray:
+        """The rows that some fit trains on. The solvers never see the others."""
+        return np.unique(np.concatenate([fit.train for fit in self.fits]))
+
+    @cached_property
+    def learnable(self) -> np.ndarray:
+        """[fits, labels]: whether a label takes more than one value on the training rows."""
+        seen = (self.targets[fit.target, fit.train] for fit in self.fits)
+        return np.array([np.fmax.reduce(y) > np.fmin.reduce(y) for y in seen])
+
+    @cached_property
+    def arrays(self) -> dict[str, np.ndarray]:
+        """What differs between fits, padded and stacked for the device."""
+        rows, fits = self.training_rows, self.fits
+
+        def positions(lists: list[np.ndarray]) -> np.ndarray:
+            return _stack([np.searchsorted(rows, each) for each in lists], len(rows))
+
+        return {
+            "train": positions([fit.train for fit in fits]),
+            "inner": positions([np.setdiff1d(fit.train, fit.validation) for fit in fits]),
+            "validation": positions([fit.validation for fit in fits]),
+            "test": _stack([fit.test for fit in fits], 0),
+            "target": np.array([fit.target for fit in fits], np.int32),
+            "identity": np.array([(fit.seed, fit.fold) for fit in fits]).astype(np.uint32),
+            "positive_weight": np.array([self._positive_weight(fit) for fit in fits], np.float32),
+        }
+
+    def fingerprints(self) -> dict[str, str]:
+        """Hashes of the labels and of the splits, by which a resumed run knows that they are the same."""
+        splits = [self.training_rows, *self.arrays.values()]
+        return {"labels": _hash([np.nan_to_num(self.targets, nan=np.inf)]), "splits": _hash(splits)}
+
+    def _positive_weight(self, fit: Fit) -> np.ndarray:
+        y, folds = self.targets[fit.target, fit.train], self.folds[fit.train]
+        counts = [[(y[folds == fold] == value).sum(0) for value in (0, 1)] for fold in np.unique(folds)]
+        return np.mean([np.where(yes < 5, 0, no / np.maximum(yes, 1)) for no, yes in counts], axis=0)
+
+
+def _stack(lists: Sequence[np.ndarray], padding: int) -> np.ndarray:
+    stacked = np.full((len(lists), max(1, *map(len, lists))), padding, np.int32)
+    for row, values in zip(stacked, lists, strict=True):
+        row[: len(values)] = values
+    return stacked
+
+
+def _hash(arrays: Sequence[np.ndarray]) -> str:
+    return hashlib.sha256(b"".join(array.tobytes() for array in arrays)).hexdigest()[:16]

@@ -1,0 +1,78 @@
+"""The compiled program: fit some probes on a chunk of layers and fits, and score their held-out rows."""
+
+import zlib
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.sharding import Mesh
+from jax.sharding import PartitionSpec as P
+
+from probing_jax.probes.base import Probe
+from probing_jax.solvers.fits import Fits, Task, forward
+from probing_jax.solvers.ops import batched, typical_row
+
+# For one probe: "centre" [width], and with a leading axis of fits "weights", "logits" and the other fields of `Fitted`.
+Outcome = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Program:
+    """All that a compilation depends on, besides shapes. `sizes` are those of the datasets, the training one first."""
+
+    probes: tuple[Probe, ...]
+    task: Task
+    sizes: tuple[int, ...]
+    precision: str
+
+    def one_layer(self, x: Array, layer: Array, shared: dict[str, Array], each: dict[str, Array]) -> list[Outcome]:
+        """`shared` has the training rows and their targets; `each` is a chunk of `Plan.arrays`."""
+        first = self.probes[0]
+        x, centre = self._centre(x)
+        fits = Fits(
+            y=shared["targets"][each["target"]],
+            train=each["train"],
+            inner=each["inner"],
+            validation=each["validation"],
+            positive_weight=each["positive_weight"],
+            key=batched(lambda identity: _stream(first, layer, *identity), each["identity"]),
+            task=self.task,
+        )
+        rows = shared["rows"]
+        # Accelerators multiply in less than float32 unless told otherwise, and no solver converges on that.
+        with jax.default_matmul_precision("float32" if first.exact else self.precision):
+            fitted = first.fit(self.probes, x if len(rows) == len(x) else x[rows], fits)
+        with jax.default_matmul_precision("float32"):
+            logits = [batched(lambda w, test: forward(w, x[test]), f.weights, each["test"]) for f in fitted]
+        centres = jnp.broadcast_to(centre, (len(fits.y), len(centre)))
+        return [{**f._asdict(), "logits": z, "centre": centres} for f, z in zip(fitted, logits, strict=True)]
+
+    def _centre(self, x: Array) -> tuple[Array, Array]:
+        centring = self.probes[0].centring
+        if centring == "none":
+            return x, jnp.zeros_like(x[0])
+        if centring == "typical":
+            centre = typical_row(x[: self.sizes[0]])
+            return x - centre[None], centre
+        parts = jax.lax.split(x, self.sizes)
+        return jnp.concatenate([part - part.mean(0, keepdims=True) for part in parts]), parts[0].mean(0)
+
+
+@lru_cache(maxsize=64)
+def jitted(program: Program, mesh: Mesh) -> Any:
+    """`one_layer` with a leading axis of layers, sharded over the mesh. The shards never wait for one another."""
+
+    def chunk(x: Array, layers: Array, shared: dict[str, Array], each: dict[str, Array]) -> list[Outcome]:
+        return batched(lambda x, layer: program.one_layer(x, layer, shared, each), x, layers)
+
+    specs = (P("layers"), P("layers"), P(), P("fits"))
+    return jax.jit(jax.shard_map(chunk, mesh=mesh, in_specs=specs, out_specs=P("layers", "fits"), check_vma=False))
+
+
+def _stream(probe: Probe, layer: Array, seed: Array, fold: Array) -> Array:
+    """A key from the fit's identity alone, so that chunk sizes, devices and resumes change no result."""
+    key = jax.random.wrap_key_data(jnp.stack([seed, fold]), impl="threefry2x32")
+    return jax.random.fold_in(key, layer ^ jnp.uint32(zlib.crc32(type(probe).__name__.encode())))
