@@ -24,7 +24,7 @@ _SAMPLE = 2000
 def find_text_column(table: Table, name: str | None, taken: Sequence[int]) -> int:
     if name is not None:
         return table.find(name, "text_column")
-    free = _free_columns(table, taken)
+    free = _free_columns(table, [*taken, *_named(table, range(len(table.header)), LABEL_NAMES)])
     choices = (
         _named(table, [i for i in range(len(table.header)) if i not in taken], {"text"})
         or _named(table, free, TEXT_NAMES)
@@ -48,7 +48,7 @@ def read_text_column(table: Table, column: int) -> list[str]:
                 f"{table.place(row)}: {table.header[column]!r} holds a {type(cell).__name__}, not a text. "
                 "Name the column of texts with text_column (--text_column)."
             )
-        texts.append(cell if isinstance(cell, str) else "" if is_blank(cell) else str(cell))
+        texts.append(str(cell) if isinstance(cell, str) or not is_blank(cell) else "")
     return texts
 
 

@@ -146,7 +146,7 @@ def _read_column(name: str, cells: np.ndarray) -> _Column:
     commas = [cell.strip() for cell in distinct if isinstance(cell, str) and "," in cell]
     if commas and all(re.fullmatch(r"-?[1-9]\d{0,2},\d{3}", cell) for cell in commas):
         raise InputError(
-            f"{name!r} holds {commas[0]!r}, whose comma could mark thousands or decimals. Write the numbers without one."
+            f"{name!r} holds {commas[0]!r}, whose comma could mark thousands or decimals. Write it without one."
         )
     # 1, TRUE and yes are one class, however they are mixed.
     words = {value for value in values if value is not None}
