@@ -65,7 +65,8 @@ class _Sample:
             parts = [getattr(ranking, name)(influence) for ranking in self.rankings]
             if not parts:
                 return undefined
-            return sum(part[0] for part in parts) / len(parts), sum(part[1] for part in parts) / len(parts)
+            values, influences = zip(*parts, strict=True)
+            return np.mean(values, axis=0), np.mean(influences, axis=0)
         terms = self._terms(name)
         mean = terms.mean(axis=-1)
         if name != "r2":

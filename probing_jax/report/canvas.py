@@ -8,6 +8,7 @@ from collections.abc import Iterable, Sequence
 import matplotlib as mpl
 import numpy as np
 import pandas as pd
+from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
@@ -63,15 +64,13 @@ def name_axes(ax: Axes, x: str, y: str) -> None:
 
 def legend(figure: Figure) -> None:
     """One legend below all panels, with each name once."""
-    found = {}
+    found: dict[str, Artist] = {}
     for ax in figure.axes:
         handles, names = ax.get_legend_handles_labels()
         found.update(zip(names, handles, strict=True))
     if found:
-        fit = int(figure.get_figwidth() / (0.6 + 0.065 * max(map(len, found))))
-        figure.legend(
-            list(found.values()), list(found), loc="outside lower center", ncols=max(fit, 1), fontsize=8, frameon=False
-        )
+        fit = int(figure.get_figwidth() / (0.6 + 0.055 * max(map(len, found))))
+        figure.legend(handles=found.values(), loc="outside lower center", ncols=max(fit, 1), fontsize=8, frameon=False)
 
 
 def entry(text: object) -> str:

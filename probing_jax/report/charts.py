@@ -20,7 +20,7 @@ from probing_jax.stats.table import group_by
 T = TypeVar("T")
 # The figure's kind, what sets it apart from others of its kind, and how to draw it.
 Found = Iterator[tuple[str, str, Callable[[], Figure]]]
-PANELS, ROWS = 12, 40
+PANELS, ROWS, COSINE_MODELS = 12, 40, 4
 
 KINDS = {
     "layers": (
@@ -62,7 +62,7 @@ KINDS = {
     "pca": ("Principal components", "The two directions of most variance, which need not be those a probe uses."),
     "cosines": (
         "Cosines between probe directions",
-        "Values near 1 or -1 mean that two probes read the same direction.",
+        f"Values near 1 or -1 mean that two probes read the same direction. Up to {COSINE_MODELS} models are shown.",
     ),
     "intervention": (
         "Intervention",
@@ -132,8 +132,8 @@ def _scores(run: Run, evaluations: list[Evaluation], metric: str | None) -> Foun
         for subject, page in _by_dataset([e for e in deep if len(e.probes) > 1]):
             yield "differences", subject, partial(score_plots.differences, run, page)
     flat = [e for e in evaluations if len(e.layers) == 1]
-    in_domain = [e for e in flat if e.train == e.eval]
-    for subject, page in _by_dataset(in_domain if len(flat) > ROWS and in_domain else flat, ROWS):
+    # A large transfer is left to its matrices.
+    for subject, page in _by_dataset([] if crossed and len(flat) > ROWS else flat, ROWS):
         yield "layers", subject, partial(score_plots.by_model, run, page, metric)
     if slotted := [e for e in evaluations if set(e.slots) & set(e.layers)]:
         yield "layer_groups", "", partial(score_plots.by_slot, run, slotted)
@@ -146,6 +146,8 @@ def _matrices(fits: pd.DataFrame, evaluations: list[Evaluation]) -> Found:
     if all(e.train == e.eval for e in evaluations):
         if len(evaluations) > 1:
             yield "models", "", partial(matrix_plots.models_by_datasets, fits, evaluations)
+        for dataset, name in short_names(e.eval for e in evaluations if e.task == "multilabel").items():
+            yield "labels", name, partial(score_plots.by_label, name, fits[fits["eval"] == dataset])
     elif all(len(e.layers) == 1 for e in evaluations):
         if len(models) > 1:
             yield "transfer", "mean", partial(matrix_plots.transfer, fits, evaluations, {"mean over models": {}})
@@ -160,11 +162,6 @@ def _matrices(fits: pd.DataFrame, evaluations: list[Evaluation]) -> Found:
                 models[model],
                 partial(matrix_plots.transfer, fits[fits["model"] == model], members, shown),
             )
-    for dataset, name in short_names(
-        e.eval for e in evaluations if e.task == "multilabel" and e.train == e.eval
-    ).items():
-        own = fits[(fits["train"] == dataset) & (fits["eval"] == dataset)]
-        yield "labels", name, partial(score_plots.by_label, name, own)
 
 
 def _few_layers(e: Evaluation) -> dict[str, int]:
@@ -185,7 +182,7 @@ def _evidence(run: Run) -> Found:
         subject = f"the first {PANELS} of {len(projected)} evaluations" if len(projected) > PANELS else ""
         yield "pca", subject, partial(evidence_plots.projections, projected[:PANELS])
     models = short_names(e.model for e in run.real)
-    for model, members in group_by(run.real, lambda e: e.model).items():
+    for model, members in list(group_by(run.real, lambda e: e.model).items())[:COSINE_MODELS]:
         if cosines := matrix_plots.cosine_tables(members):
             yield "cosines", models[model], partial(matrix_plots.cosines, models[model], cosines)
     if run.interventions:

@@ -39,7 +39,8 @@ def _curve(evaluations: Sequence[Evaluation], probe: str, metric: str, by_slot: 
             scores = estimate(e, probe, metric)
             for position, layer in enumerate(e.layers):
                 # One layer may fill several slots of a shallow model, as in "a,b".
-                for x in [s for s in e.slots.get(layer, "") if s.isalpha()] if by_slot else [layer]:
+                places: list[object] = [*filter(str.isalpha, e.slots.get(layer, ""))] if by_slot else [layer]
+                for x in places:
                     points.setdefault(x, []).append((e, scores.at(position)))
     rows = {}
     for x, members in points.items():

@@ -4,7 +4,7 @@ import pandas as pd
 
 from probing_jax.report.words import METRICS, data_name, plain, short_names, with_interval
 from probing_jax.results.records import Run
-from probing_jax.stats.comparison import compare
+from probing_jax.stats.comparison import compare, training_note
 from probing_jax.stats.selection import best_layer
 from probing_jax.stats.table import probe_pairs, studies
 
@@ -15,6 +15,7 @@ _TERMINAL_ROWS = 24
 def summary_table(run: Run) -> pd.DataFrame:
     """Text cells, one row per evaluation and probe."""
     models, rows = short_names(e.model for e in run.real), []
+    over = ", mean over layers" if any(len(e.layers) > 1 for e in run.real) else ""
     for e in run.real:
         pairs = dict(probe_pairs(e))
         for probe in e.probes:
@@ -29,8 +30,8 @@ def summary_table(run: Run) -> pd.DataFrame:
             }
             if probe in pairs:
                 c = compare([e], probe, pairs[probe])
-                over = ", mean over layers" if len(e.layers) > 1 else ""
-                row[f"vs {c.b}{over}"] = f"{c.verdict}, {c.difference:+.3f} {METRICS[c.metric]}"
+                outcome = f"{c.verdict}, {c.difference:+.3f} {METRICS[c.metric]}"
+                row[f"vs {c.b}{over}"] = outcome if pd.notna(c.difference) else "not scored"
             rows.append(row)
     table = pd.DataFrame(rows).fillna("")
     return table.drop(columns="experiment") if rows and table["experiment"].nunique() == 1 else table
@@ -56,9 +57,15 @@ def closing_table(run: Run) -> str:
             c = compare(evaluations, a, b)
             difference = with_interval(c.difference, c.interval, "+")
             lines.append(f"Whole {experiment}, {a} vs {b}: {c.verdict}, {difference} {METRICS[metric]}")
+    lines += filter(None, training_notes(run))
     lines += [line for _, line in (*patching_findings(run), *intervention_findings(run))][:_TERMINAL_ROWS]
     lines += [f"Skipped {failure.name}: {failure.reason}" for failure in run.failures]
     return "\n".join(plain(line, 400) for line in lines)
+
+
+def training_notes(run: Run) -> list[str]:
+    probes = dict.fromkeys(probe for e in run.real for probe in e.probes)
+    return [training_note([e for e in run.real if probe in e.probes], probe) for probe in probes]
 
 
 def patching_findings(run: Run) -> list[tuple[str, str]]:

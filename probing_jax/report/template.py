@@ -19,7 +19,8 @@ MACROS = """\
 {% endmacro %}
 {% macro opening() %}
 <dl id="answer">
-{% for question, paragraphs in answer.items() %}<dt><b>{{ question }}</b></dt>{{ some(paragraphs, 4, "dd") }}{% endfor %}
+{% for question, paragraphs in answer.items() %}
+<dt><b>{{ question }}</b></dt>{{ some(paragraphs, 4, "dd") }}{% endfor %}
 <dt><b>What weakens this?</b></dt>
 <dd>{% if caveats %}<ul>{{ some(caveats, 8, "li") }}</ul>
 {% else %}Nothing that this run checked. That a probe can read a concept does not show that the model uses it.

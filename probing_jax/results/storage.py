@@ -46,6 +46,8 @@ def save_run(run: Run, folder: Path) -> None:
     def encode_field(value: Any, name: str) -> Any:
         if name == "texts" and value is not None:
             return texts.setdefault(tuple(value), len(texts))
+        if name == "settings":
+            return [[key, str(setting)] for key, setting in value.items()]
         return encode(value, name)
 
     index = {"format_version": FORMAT_VERSION, "run": encode(run, "run"), "texts": list(texts)}
@@ -59,6 +61,8 @@ def load_run(folder: str | os.PathLike[str]) -> Run:
         raise InputError(f"{folder} holds no {SCORES_FILE}. Give the output folder of a run that has finished.")
     try:
         with path.open("rb") as file, np.load(file, allow_pickle=False) as archive:
+            if archive.zip.testzip():
+                raise zipfile.BadZipFile("wrong checksum")
             index = json.loads(archive["index"].tobytes())
             if index["format_version"] > FORMAT_VERSION:
                 raise InputError(

@@ -49,7 +49,7 @@ def _probe_table(e: Evaluation, probe: str) -> pd.DataFrame:
     def flat(array: np.ndarray) -> np.ndarray:
         return array.transpose(1, 3, 2, 0).ravel()
 
-    seed, layer, folds, labels = map(flat, np.indices(shape))
+    seed, layer, folds, labels = (flat(np.asarray(index)) for index in np.indices(shape))
     columns: dict[str, Any] = {
         "experiment": e.experiment,
         "model": e.model,

@@ -83,7 +83,7 @@ def fits_converged(e: Evaluation, probe: str) -> tuple[np.ndarray, np.ndarray]:
     logits = e.probes[probe].logits
     fitted = np.stack([np.isfinite(logits[:, :, np.argmax(e.folds == fold)]) for fold in e.fold_ids], axis=2)
     if e.task == "multiclass":
-        fitted = fitted.all(axis=-1, keepdims=True)
+        fitted = np.asarray(fitted.all(axis=-1, keepdims=True))
     return (e.per_fit(probe, "converged").astype(bool) & fitted).sum(axis=(0, 2, 3)), fitted.sum(axis=(0, 2, 3))
 
 
@@ -108,10 +108,12 @@ def _judge(
 ) -> dict[str, np.ndarray]:
     size = np.where(np.abs(d.value) < _ROUNDING, 0, np.abs(d.value))
     uncorrected = 2 * stdtr(d.df, -size / np.maximum(d.error, _ROUNDING))
+    # Groups that all show the same difference have no spread, but may still agree in sign by luck.
+    uncorrected[(d.error < _ROUNDING) & (size > 0)] = 0.5 ** (d.influence.shape[1] - 1)
     pvalue, alpha = _correct(d, uncorrected)
     low, high = d.interval(alpha)
     gain = -d.value if metric in metrics.LOWER_IS_BETTER else d.value
-    significant = (low > 0) | (high < 0)
+    significant = ((low > 0) | (high < 0)) & (uncorrected < ALPHA)
     verdict = np.select(
         [
             significant & (gain > margin) & ~stalled_b,

@@ -54,11 +54,12 @@ def default_metric(e: Evaluation) -> str:
     """What probes are compared on. AUROC ignores scale and threshold, so calibration cannot pose as non-linearity."""
     if e.task == "regression":
         return "r2"
-    for fold in e.fold_ids:
-        y = e.labels[e.folds == fold]
-        if (np.fmax.reduce(y) > np.fmin.reduce(y)).any():
-            return "auroc"
-    return "accuracy"
+    return "auroc" if any(varies(e.labels[e.folds == fold]).any() for fold in e.fold_ids) else "accuracy"
+
+
+def varies(labels: np.ndarray) -> np.ndarray:
+    """[labels]: whether each column of [examples, labels] holds two values."""
+    return np.fmax.reduce(labels) > np.fmin.reduce(labels)
 
 
 def headline_metric(e: Evaluation) -> str:

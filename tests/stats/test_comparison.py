@@ -1,0 +1,185 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from scipy import stats
+from sklearn.linear_model import LogisticRegression
+from sklearn.metrics import roc_auc_score
+from sklearn.model_selection import PredefinedSplit, cross_val_predict
+from sklearn.svm import SVC
+
+from benchmarks import calibration
+from probing_jax.errors import InputError
+from probing_jax.results.records import ProbeScores
+from probing_jax.results.tables import results_table
+from probing_jax.stats.comparison import compare
+from probing_jax.stats.estimates import difference, estimate
+from probing_jax.stats.selection import best_layer
+from tests.results.examples import evaluation, with_scores
+
+
+def mlp_against_logistic(*evaluations, **options):
+    return compare(evaluations, "mlp", "logistic", **options)
+
+
+def test_null_trials_are_rejected_at_the_stated_rate_and_wilcoxon_is_not():
+    rates = calibration.rates(calibration.drawn, "auroc", trials=500)
+    assert 0.03 <= rates["overall"] <= 0.07
+    assert 0.02 <= rates["any layer"] <= 0.07
+    assert rates["pooled Wilcoxon"] > 0.4
+
+
+def test_the_error_is_that_of_a_bootstrap_over_groups():
+    rng = np.random.default_rng(0)
+    e = calibration.drawn(rng, groups=100)
+    e = replace(e, folds=0 * e.folds)
+    a, b = (e.probes[probe].logits[0, 0, :, 0] for probe in "ab")
+    y, draws = e.labels[:, 0] == 1, []
+    wins = (a[y, None] > a[~y]).astype(float) - (b[y, None] > b[~y])
+    for _ in range(2000):
+        weight = np.bincount(rng.integers(100, size=100), minlength=100)[e.groups]
+        draws.append(weight[y] @ wins @ weight[~y] / (weight[y].sum() * weight[~y].sum()))
+    ours = difference(e, "a", "b", "auroc")
+    assert ours.value[0] == pytest.approx(roc_auc_score(y, a) - roc_auc_score(y, b))
+    assert ours.error[0] == pytest.approx(np.std(draws), rel=0.06)
+
+
+def test_when_each_group_is_a_fold_it_is_the_t_test_over_folds():
+    e = evaluation(layers=1, folds=6, group_size=50, skill={"logistic": 2, "mlp": 2.2})
+    by_fold = results_table([e]).pivot_table("auroc", "fold", "probe")
+    expected = stats.ttest_rel(by_fold["mlp"], by_fold["logistic"]).pvalue
+    assert mlp_against_logistic(e).pvalue == pytest.approx(expected)
+
+
+def test_copies_of_layers_seeds_examples_and_models_are_no_more_evidence():
+    e = evaluation(layers=1, skill={"logistic": 2, "mlp": 2.1})
+    rows = np.tile(np.arange(300), 3)
+    copied = replace(
+        e,
+        layers=range(5),
+        seeds=range(2),
+        **{name: getattr(e, name)[rows] for name in ("rows", "labels", "groups", "folds")},
+        probes={
+            name: ProbeScores(logits=np.tile(s.logits, (2, 5, 3, 1)), linear=s.linear) for name, s in e.probes.items()
+        },
+    )
+    once = mlp_against_logistic(e)
+    assert mlp_against_logistic(copied).interval == pytest.approx(once.interval)
+    np.testing.assert_allclose(mlp_against_logistic(copied).by_layer["pvalue"], once.pvalue, atol=0.015)
+    twin = replace(e, model="twin", groups=1000 - e.groups)
+    assert mlp_against_logistic(e, twin).interval == pytest.approx(once.interval)
+    elsewhere = mlp_against_logistic(e, replace(e, eval="other"))
+    assert np.ptp(elsewhere.interval) == pytest.approx(np.ptp(once.interval) / np.sqrt(2), rel=0.01)
+
+
+@pytest.mark.parametrize(
+    ("n", "gap", "verdict"),
+    [(600, 3, "better"), (600, 1, "worse"), (6000, 2.04, "equivalent"), (40, 2, "inconclusive")],
+)
+def test_verdicts(n, gap, verdict):
+    e = evaluation(n=n, skill={"logistic": 2, "mlp": gap})
+    c = mlp_against_logistic(e)
+    assert c.verdict == verdict
+    assert (c.pvalue < 0.05) == (verdict != "inconclusive")
+    if verdict in ("better", "worse"):
+        assert mlp_against_logistic(e, metric="log_loss").verdict == verdict
+    if verdict == "equivalent":
+        assert mlp_against_logistic(e, margin=0).verdict == "better"
+
+
+@pytest.mark.parametrize(("task", "labels"), [("multilabel", 3), ("multiclass", 1), ("regression", 2)])
+def test_every_task_finds_the_one_layer_that_differs(task, labels):
+    e = evaluation(task, n=900, labels=labels, layers=[3, 5, 9], skill={"logistic": 1, "mlp": [1, 2, 1]})
+    by_layer = mlp_against_logistic(e).by_layer
+    assert list(by_layer.query("verdict == 'better'")["layer"]) == [5]
+    assert (by_layer["pvalue"] >= by_layer["pvalue_uncorrected"]).all()
+
+
+@pytest.mark.parametrize(("concept", "better"), [("xor", True), ("ring", True), ("linear", False), ("noise", False)])
+def test_planted_geometry(concept, better):
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(300, 4))
+    side = {
+        "xor": x[:, 0] * x[:, 1],
+        "ring": np.hypot(x[:, 0], x[:, 1]) - 1.2,
+        "linear": x[:, 0],
+        "noise": rng.normal(size=300),
+    }
+    y, e = side[concept] > 0, evaluation(layers=1, group_size=1)
+    for name, model in (("logistic", LogisticRegression()), ("mlp", SVC())):
+        scores = cross_val_predict(model, x, y, cv=PredefinedSplit(e.folds), method="decision_function")
+        e = with_scores(e, name, logits=scores[None, None, :, None])
+    assert (mlp_against_logistic(replace(e, labels=y[:, None].astype(float))).verdict == "better") == better
+
+
+def test_a_missing_bias_or_a_small_scale_is_not_non_linearity():
+    e = evaluation()
+    e = with_scores(e, "logistic", logits=e.probes["mlp"].logits.astype(float) / 100 + 1)
+    assert mlp_against_logistic(e).verdict == "equivalent"
+    assert mlp_against_logistic(e, metric="accuracy").verdict == "better"
+
+
+def test_a_win_over_an_unfinished_linear_probe_is_withheld_or_qualified():
+    e = with_scores(evaluation(skill={"logistic": 1, "mlp": 2}), "logistic", converged=np.array(False))
+    c = mlp_against_logistic(e)
+    assert {c.verdict, *c.by_layer["verdict"]} == {"inconclusive"} and "9 of 9 logistic fits" in c.note
+    assert compare([e], "logistic", "mlp").verdict == "inconclusive"
+    c = mlp_against_logistic(with_scores(e, "logistic", fixed_steps=True))
+    assert c.verdict == "better" and "fixed number of steps" in c.note
+
+
+def test_a_diverged_fit_is_left_out_for_both_probes():
+    e = evaluation()
+    e = with_scores(e, "mlp", logits=e.probes["logistic"].logits.copy())
+    e.probes["mlp"].logits[:, 0, e.folds == 1] = np.nan
+    e.probes["mlp"].logits[:, 2] = np.nan
+    c = mlp_against_logistic(e)
+    np.testing.assert_array_equal(c.by_layer["difference"], [0, 0, np.nan])
+    assert (c.difference, c.pvalue, c.by_layer["verdict"][2]) == (0, 1, "inconclusive")
+
+
+def test_one_group_gives_no_p_value():
+    c = mlp_against_logistic(evaluation(folds=1, group_size=300, skill={"logistic": 0, "mlp": 3}))
+    assert np.isnan(c.pvalue) and c.verdict == "inconclusive" and "Too few groups" in c.note
+
+
+def test_three_groups_that_agree_exactly_prove_nothing():
+    e = evaluation(layers=1, group_size=100, skill={"logistic": 0, "mlp": 50})
+    c = mlp_against_logistic(with_scores(e, "logistic", logits=0 * e.probes["logistic"].logits))
+    assert (c.difference, c.pvalue, c.verdict) == (0.5, 0.25, "inconclusive")
+
+
+def test_folds_of_one_class_are_compared_on_accuracy():
+    e = evaluation()
+    folds = (e.labels[:, 0] * (1 + e.groups % 2)).astype(int)
+    assert mlp_against_logistic(replace(e, folds=folds)).metric == "accuracy"
+
+
+def test_only_cross_validated_scores_at_chance_are_widened():
+    def ratio(gap):
+        e = evaluation(n=3000, layers=1, skill={"p": gap})
+        single = replace(e, folds=0 * e.folds, probes={"p": ProbeScores(logits=e.probes["p"].logits, linear=True)})
+        return estimate(e, "p", "auroc").error[0] / estimate(single, "p", "auroc").error[0]
+
+    assert (ratio(0), ratio(1)) == pytest.approx((np.sqrt(2), 1), rel=0.02)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [({"a": "svm"}, "no probe 'svm'"), ({"metric": "r2"}, "no metric 'r2'"), ({"margin": -1}, "margin")],
+)
+def test_bad_requests_are_named(options, message):
+    with pytest.raises(InputError, match=message):
+        compare([evaluation()], **{"a": "mlp", "b": "logistic", **options})
+
+
+def test_each_fold_is_scored_at_the_layer_that_its_inner_split_chose():
+    loss = np.array([[1, 3, np.nan], [2, 1, 1], [3, 2, 2]])[None, :, :, None]
+    e = with_scores(evaluation(layers=[4, 6, 8], skill={"p": [1, 1.5, 3]}), "p", inner_loss=loss)
+    best = best_layer(e, "p")
+    accuracy = results_table([e]).set_index(["fold", "layer"])["accuracy"]
+    assert (best.layer, best.by_fold, best.chosen_on) == (6, (4, 6, 6), "inner split")
+    assert best.score == pytest.approx(accuracy[[(0, 4), (1, 6), (2, 6)]].mean())
+
+    guessed = best_layer(with_scores(e, "p", inner_loss=np.array(np.nan)), "p")
+    assert (guessed.layer, guessed.chosen_on) == (8, "test scores")
