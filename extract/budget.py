@@ -38,10 +38,11 @@ class Budget:
 
 
 def tolerance(dtype: torch.dtype) -> float:
-    """The relative error that a sound fast path stays under."""
+    """The relative error that a sound fast path stays under. A wrong mask or position gives far more."""
     if dtype.itemsize < 4:
         return 0.1  # eight bits of precision, compounded over the layers
-    return 1e-2 if torch.backends.cuda.matmul.fp32_precision == "tf32" else 1e-4
+    # Most models stay near 1e-6 in float32, but rounding alone takes Pythia's last layers close to 1e-4.
+    return 1e-2 if torch.backends.cuda.matmul.fp32_precision == "tf32" else 1e-3
 
 
 def _is_out_of_memory(error: BaseException) -> bool:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from extract.anatomy import Anatomy
 from extract.budget import Budget, tolerance
+from extract.kernels import fast_products
 from extract.masks import follows_tree_mask
 from extract.prompts import starts_with_bos
 from extract.tree import shared_length
@@ -85,9 +86,11 @@ class LanguageModel:
         if not self._may_pack:
             return None
         try:
-            grid = fast()
+            with fast_products(self._model):
+                grid = fast()
             error = np.abs(grid[cell] - plain(*cell)).max()
-            if error <= 10 * tolerance(self.anatomy.dtype):  # logits are of the order of ten
+            # A narrow dtype also rounds the logits themselves, which are of the order of ten.
+            if error <= tolerance(self.anatomy.dtype) * (10 if self.anatomy.dtype.itemsize < 4 else 1):
                 return grid
             problem = f"differs from a plain one by {error:.1e}"
         except InputError:

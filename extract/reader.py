@@ -16,6 +16,7 @@ from torch import Tensor
 
 from extract.anatomy import Anatomy
 from extract.budget import Budget, tolerance
+from extract.kernels import fast_products
 from extract.masks import KeysAndValues, Memory, follows_tree_mask, tree_inputs
 from extract.pooling import Pooler
 from extract.prompts import Prompt, Prompter
@@ -70,7 +71,9 @@ class Reader:
         prompts = self._prompts(texts)
         while self.method != "single":
             try:
-                vectors = self._run(self.method, prompts, outputs, progress)
+                with fast_products(self._anatomy.stack):
+                    vectors = self._run(self.method, prompts, outputs, progress)
+                self._redo_non_finite(prompts, vectors)
                 problem = self._disagreement(prompts, vectors)
             except InputError:
                 raise
@@ -97,14 +100,23 @@ class Reader:
                 )
         return prompts
 
+    def _redo_non_finite(self, prompts: Sequence[Prompt], vectors: Vectors) -> None:
+        """A NaN gets through a mask to every text in its pass. Run alone, only the text at fault keeps it."""
+        finite = np.logical_and.reduce([np.isfinite(x).all(axis=(0, 2)) for x in vectors.values()])
+        if rows := np.flatnonzero(~finite).tolist():
+            for output, alone in self._alone(prompts, rows, vectors).items():
+                vectors[output][:, rows] = alone
+
+    def _alone(self, prompts: Sequence[Prompt], rows: Sequence[int], vectors: Vectors) -> Vectors:
+        return self._run("single", [prompts[row] for row in rows], list(vectors), _no_progress)
+
     def _disagreement(self, prompts: Sequence[Prompt], vectors: Vectors) -> str | None:
         """Compares a few texts with the plain path: in the first shard, and again when longer texts turn up."""
         lengths = [len(prompt.ids) for prompt in prompts]
         if max(lengths) <= self._checked_length:
             return None
         rows = sorted({int(np.argmin(lengths)), int(np.argmax(lengths)), len(prompts) // 2, len(prompts) - 1})
-        plain = self._run("single", [prompts[row] for row in rows], list(vectors), _no_progress)
-        for output, expected in plain.items():
+        for output, expected in self._alone(prompts, rows, vectors).items():
             if not np.isfinite(expected).all():
                 continue  # the model's own fault, which the caller reports
             size = np.linalg.norm(expected.astype(float), axis=-1).clip(1e-12)

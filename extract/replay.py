@@ -6,12 +6,12 @@ them and to each other. Many branches share a row, and the rows of a batch are d
 """
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
-from torch import Tensor, nn
+from torch import Tensor
 
+from extract.kernels import replaced_forward
 from extract.language_model import Edit, LanguageModel
 from extract.masks import Memory, tree_inputs
 from extract.tree import grow
@@ -66,7 +66,8 @@ class Branches:
             return edit(layer, self.unedited(layer) if layer == first_layer else output)
 
         model = self._recording.model
-        with _bypassed(model.anatomy.blocks[: first_layer + 1]):
+        # Earlier blocks pass their input on. The model's own loop, final norm and head run as they always do.
+        with replaced_forward(dict.fromkeys(model.anatomy.blocks[: first_layer + 1], _identity)):
             return model.logits(self._inputs, self._lasts, resume)
 
 
@@ -82,20 +83,5 @@ def in_rows(lengths: Sequence[int], tokens: int) -> Iterator[range]:
         yield range(start, len(lengths))
 
 
-@contextmanager
-def _bypassed(blocks: Sequence[nn.Module]) -> Iterator[None]:
-    """Makes blocks pass their input on. The model's own loop, final norm and head then run as they always do."""
-
-    def identity(hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        return hidden_states
-
-    own = {block: vars(block).get("forward") for block in blocks}  # accelerate sets one on the instance
-    try:
-        for block in own:
-            vars(block)["forward"] = identity
-        yield
-    finally:
-        for block, forward in own.items():
-            vars(block).pop("forward", None)
-            if forward is not None:
-                vars(block)["forward"] = forward
+def _identity(hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    return hidden_states

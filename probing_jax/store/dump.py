@@ -105,7 +105,7 @@ class Dump(np.lib.mixins.NDArrayOperatorsMixin):
             found.append(f"{about.truncated} of {about.examples} texts were truncated to {about.max_length} {limit}.")
         if about.untrimmed:
             found.append(
-                f"{about.untrimmed} of {about.examples} texts end in whitespace, which is then the pooled last "
+                f"{about.untrimmed} of {about.examples} texts end in whitespace, which can be the pooled last "
                 "token. Trim them with trim=True (--trim)."
             )
         return found
@@ -124,7 +124,9 @@ class Dump(np.lib.mixins.NDArrayOperatorsMixin):
 
     def __getitem__(self, index: Any) -> np.ndarray:
         first, *rest = index if isinstance(index, tuple) and index else (index,)
-        if isinstance(first, int | np.integer):
+        # NumPy puts the last axis first in x[0, :, [1, 2]], which reading one layer would not.
+        reorders = len(rest) > 1 and np.ndim(rest[-1]) > 0
+        if isinstance(first, int | np.integer) and not reorders:
             return self._read(self._offsets[first], tuple(rest))
         if isinstance(first, slice) or (not rest and np.ndim(first) == 1):
             offsets = self._offsets[first]
