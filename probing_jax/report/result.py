@@ -58,7 +58,7 @@ class Result:
         return np.array(logits[..., 0] if logits.shape[-1] == 1 and e.task != "multilabel" else logits)
 
     def compare(
-        self, a: str = "mlp", b: str = "logistic", *, metric: str | None = None, margin: float = comparison.MARGIN
+        self, a: str, b: str, *, metric: str | None = None, margin: float = comparison.MARGIN
     ) -> comparison.Comparison:
         """Whether probe `a` is better than probe `b`; by default on AUROC, or on r2 for regression."""
         return comparison.compare(self._evaluations(), a, b, metric, margin)

@@ -1,6 +1,5 @@
 """Writing a file whole or not at all, and CSVs that are safe to open in a spreadsheet."""
 
-import errno
 import os
 import uuid
 from collections.abc import Iterator
@@ -10,7 +9,7 @@ from typing import BinaryIO
 
 import pandas as pd
 
-from probing_jax.errors import InputError
+from probing_jax.files import writing_to
 
 _FORMULA_STARTS = ("=", "+", "-", "@")
 
@@ -20,18 +19,13 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
     """A file that takes the place of `path` once it is complete."""
     partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with partial.open("wb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    except OSError as error:
-        full = error.errno in (errno.ENOSPC, errno.EDQUOT)
-        cause = "the disk is full. Free some space" if full else f"{error.strerror or error}. Check the folder"
-        raise InputError(
-            f"Cannot write {path}: {cause}, or choose another (--output_dir). Files written earlier are intact."
-        ) from error
+        with writing_to(path.parent):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with partial.open("wb") as file:
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            partial.replace(path)
     finally:
         with suppress(OSError):
             partial.unlink()
