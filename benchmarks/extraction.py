@@ -18,7 +18,7 @@ import torch
 import extract
 from benchmarks.extraction_common import add_model_flags, load, random_words, timed
 from extract.kernels import fast_products
-from probing_jax.data import load_dataset
+from probing_jax.data.loading import load_dataset
 from probing_jax.store import DEFAULT_PAIR
 
 BATCH, MAX_LENGTH, PREFIX_TOKENS = 32, 512, 100

@@ -26,7 +26,8 @@ class Memory(DynamicCache):
         self._known, self._record = known, record
         self._seen: KeysAndValues = {}
 
-    def update(self, keys: Tensor, values: Tensor, layer: int, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+    def update(self, key_states: Tensor, value_states: Tensor, layer_idx: int, *args: Any, **kwargs: Any) -> Any:
+        keys, values, layer = key_states, value_states, layer_idx
         if layer in self._known:
             keys, values = (
                 torch.cat([old.expand(len(new), -1, -1, -1), new], dim=2)

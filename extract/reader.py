@@ -26,8 +26,9 @@ from probing_jax.errors import InputError
 from probing_jax.store.settings import BLOCK_SITES, Extraction, Output
 
 # A packed token attends over its whole pass, so passes are only as long as efficient matrix products need.
-_TOKENS = {"cpu": {"packed": 384, "sorted": 1024}, "accelerator": {"packed": 2048, "sorted": 16384}}
-_FALLBACK = {"packed": "sorted", "sorted": "single"}
+_TOKENS = {"cpu": {"packed": 192, "sorted": 512}, "accelerator": {"packed": 2048, "sorted": 16384}}
+# Among many texts, sorting leaves little padding. Packing then pays for its wider attention only by sharing this much.
+_MANY_TEXTS, _LEAST_SHARED = 256, 0.15
 _log = logging.getLogger(__name__)
 
 Step = Callable[[Sequence[Prompt], int], tuple[int, Vectors]]
@@ -46,14 +47,15 @@ class Reader:
         self._layers = {site: sorted(settings.layers_at(site, self.depth)) for site in settings.sites}
         anatomy.measure(settings.sites, {i for site in BLOCK_SITES for i in self._layers.get(site, ())})
         self._causal = follows_tree_mask(anatomy)
-        self.method = "packed" if settings.pack and self._causal else "sorted"
+        self._trusted = ["packed", "sorted", "single"] if settings.pack and self._causal else ["sorted", "single"]
+        self.method = self._trusted[0]  # the latest used
         defaults = _TOKENS["cpu" if anatomy.device.type == "cpu" else "accelerator"]
         self._budgets = {method: Budget(settings.batch_tokens or tokens) for method, tokens in defaults.items()}
         self._budgets["single"] = Budget(1)
-        self._checked_length = 0
+        self._checked_length: dict[str, int] = {}
 
     def start(self, texts: Sequence[str]) -> None:
-        self._checked_length = 0
+        self._checked_length.clear()
         for row, text in enumerate(texts):
             if not text.strip() and not self._prompter([text])[0].ids:
                 raise refuse_empty(row)
@@ -69,6 +71,7 @@ class Reader:
 
     def read(self, texts: Sequence[str], outputs: Sequence[Output], progress: Progress) -> tuple[Vectors, list[bool]]:
         prompts = self._prompts(texts)
+        self.method = self._choose_method(prompts)
         while self.method != "single":
             try:
                 with fast_products(self._anatomy.stack):
@@ -81,11 +84,19 @@ class Reader:
                 problem = f"failed ({error!r})"
             if not problem:
                 break
-            _log.warning("The %s method %s; falling back to %s.", self.method, problem, _FALLBACK[self.method])
-            self.method, self._checked_length, progress = _FALLBACK[self.method], 0, _no_progress
+            self._trusted.remove(failed := self.method)
+            self.method, progress = self._trusted[0], _no_progress
+            _log.warning("The %s method %s; falling back to %s.", failed, problem, self.method)
         else:
             vectors = self._run("single", prompts, outputs, progress)
         return vectors, [prompt.truncated for prompt in prompts]
+
+    def _choose_method(self, prompts: Sequence[Prompt]) -> str:
+        if self._trusted[:2] == ["packed", "sorted"] and len(prompts) >= _MANY_TEXTS:
+            sequences = sorted(prompt.ids for prompt in prompts)
+            if sum(map(shared_length, sequences, sequences[1:])) < _LEAST_SHARED * sum(map(len, sequences)):
+                return "sorted"
+        return self._trusted[0]
 
     def _prompts(self, texts: Sequence[str]) -> list[Prompt]:
         prompts = self._prompter(texts)
@@ -113,7 +124,7 @@ class Reader:
     def _disagreement(self, prompts: Sequence[Prompt], vectors: Vectors) -> str | None:
         """Compares a few texts with the plain path: in the first shard, and again when longer texts turn up."""
         lengths = [len(prompt.ids) for prompt in prompts]
-        if max(lengths) <= self._checked_length:
+        if max(lengths) <= self._checked_length.get(self.method, 0):
             return None
         rows = sorted({int(np.argmin(lengths)), int(np.argmax(lengths)), len(prompts) // 2, len(prompts) - 1})
         for output, expected in self._alone(prompts, rows, vectors).items():
@@ -123,7 +134,7 @@ class Reader:
             error = (np.linalg.norm(vectors[output][:, rows].astype(float) - expected, axis=-1) / size).max()
             if not error <= tolerance(self._anatomy.dtype):
                 return f"differs from one text at a time by a relative {error:.1e}"
-        self._checked_length = max(lengths)
+        self._checked_length[self.method] = max(lengths)
         return None
 
     def _run(self, method: str, prompts: Sequence[Prompt], outputs: Sequence[Output], progress: Progress) -> Vectors:
@@ -164,7 +175,7 @@ class Reader:
         return len(batch), pooler.vectors()
 
     def _pad_id(self) -> int:
-        pad = getattr(self._anatomy.config, "pad_token_id", None)
+        pad = getattr(self._anatomy.config, "pad_token_id", 0) or 0
         return pad if pad in range(self._anatomy.stack.get_input_embeddings().weight.shape[0]) else 0
 
 

@@ -117,7 +117,7 @@ def _metadata(request: Request, output: Output, source: Source) -> Metadata:
 
 def _check_finite(vectors: np.ndarray, about: Metadata, rows: Sequence[Sequence[int]]) -> None:
     for layer, values in zip(about.layers, vectors, strict=True):
-        if len(bad := np.flatnonzero(~np.isfinite(values).all(-1))):
+        if bad := np.flatnonzero(~np.isfinite(values).all(-1)).tolist():
             raise InputError(
                 f"{about.model} gave a non-finite value (NaN or infinity) at layer {layer}, site {about.site}, for "
                 f"row {min(rows[i][0] for i in bad)} of the texts, computing in {about.dtype}. Check the weights and "

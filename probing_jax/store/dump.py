@@ -140,6 +140,11 @@ class Dump(np.lib.mixins.NDArrayOperatorsMixin):
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return np.asarray(self[:], dtype)
 
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
+        if any(isinstance(target, Dump) for target in kwargs.get("out", ())):
+            raise TypeError("A dump is read-only. Work on np.asarray(dump).")
+        return getattr(ufunc, method)(*(x[:] if isinstance(x, Dump) else x for x in inputs), **kwargs)
+
     def __repr__(self) -> str:
         about = self.metadata
         return f"Dump({about.model!r}, site={about.site!r}, pooling={about.pooling!r}, shape={self.shape})"

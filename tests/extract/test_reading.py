@@ -63,6 +63,12 @@ def test_a_shared_prefix_and_identical_texts_are_computed_once():
     assert sum(counts) < 6 * length + 120  # the prefix, the texts' ends, and four texts checked alone
 
 
+@pytest.mark.parametrize(("template", "method"), [("{text}", "sorted"), ("this is a good change: {text}", "packed")])
+def test_many_texts_are_packed_only_if_they_share_enough(template, method):
+    texts = [f"{i}{' the cat sat' * 10}" for i in range(300)]
+    assert extract.activations(tiny_model(), texts, tiny_tokenizer(), template=template).metadata.method == method
+
+
 def test_the_pass_stops_at_the_deepest_layer_asked_for():
     model, tokenizer = tiny_model(), tiny_tokenizer()
     expected = one_at_a_time(model, tokenizer, TEXTS)

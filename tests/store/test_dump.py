@@ -110,7 +110,7 @@ def test_a_disk_that_fills_keeps_finished_rows_and_shows_no_dump(tmp_path, monke
 
     writer = writer_in(tmp_path)
     writer.write([[0], [3]], VALUES[:, [0, 3]], [False, False])
-    with monkeypatch.context() as patch, pytest.raises(InputError, match="No space left.*Free some space"):
+    with monkeypatch.context() as patch, pytest.raises(InputError, match=r"No space left.*Free some space"):
         patch.setattr(os, "fsync", full)
         writer.write([[1]], VALUES[:, [0]], [False])
     assert request_in(tmp_path).missing() == [OUTPUT]
@@ -135,7 +135,7 @@ def test_a_read_only_cache_serves_what_it_has_and_refuses_more(tmp_path, monkeyp
     write_all(writer_in(tmp_path))
     monkeypatch.setattr(os, "mkdir", read_only)
     np.testing.assert_array_equal(request_in(tmp_path).dumps()[OUTPUT], VALUES)
-    with pytest.raises(InputError, match="Read-only file system.*--cache_dir"):
+    with pytest.raises(InputError, match=r"Read-only file system.*--cache_dir"):
         writer_in(tmp_path, "another")
 
 
