@@ -49,7 +49,9 @@ class ProbeClassifier(ClassifierMixin, BaseEstimator):
         rows, none = examples.rows, examples.rows[:0]
         validation = examples.hold_out(rows, recipe.validation, recipe, seed) if probe.needs_validation else none
         fit = Fit(train=rows, validation=validation, test=none, seed=seed)
-        plan = Plan(probes={name: probe}, fits=[fit], targets=targets.values[None], task=task_of(targets), folds=0 * rows)
+        plan = Plan(
+            probes={name: probe}, fits=[fit], targets=targets.values[None], task=task_of(targets), folds=0 * rows
+        )
         [(_, outcomes)] = train(x, plan, x.layers, Compute(progress=False))
         layers = merge_fits(outcomes[name], [0])
         if np.isnan(layers[-1][1]).any():

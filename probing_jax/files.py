@@ -14,9 +14,10 @@ from probing_jax.store.files import write_atomically
 @contextmanager
 def writing_to(folder: Path, also: tuple[type[Exception], ...] = ()) -> Iterator[None]:
     """Turns a failure to write into advice. `also` names the errors in which a library wraps the system's."""
+    failures: tuple[type[Exception], ...] = (OSError, *also)
     try:
         yield
-    except (OSError, *also) as error:
+    except failures as error:
         full = getattr(error, "errno", 0) in (errno.ENOSPC, errno.EDQUOT) or "No space left" in str(error)
         cause = "the disk is full. Free some space" if full else f"{str(error)[:200]}. Check the folder"
         raise InputError(
@@ -50,16 +51,20 @@ def read_versioned(path: Path, known_version: int) -> dict[str, Any]:
     )
 
 
+def differences(stored: Mapping[str, Any], asked: Mapping[str, Any]) -> list[str]:
+    asked = json.loads(json.dumps(asked))
+
+    def shown(values: Mapping[str, Any], name: str) -> str:
+        return repr(values[name]) if name in values else "not set"
+
+    names = [name for name in {**stored, **asked} if stored.get(name) != asked.get(name)]
+    return [f"{name} was {shown(stored, name)} and is now {shown(asked, name)}" for name in names]
+
+
 def require_same(stored: Mapping[str, Any], asked: Mapping[str, Any], folder: Path) -> None:
     """Refuses to mix two runs in one folder, naming what differs."""
-    asked = json.loads(json.dumps(asked))
-    differences = [
-        f"{name} was {stored.get(name)!r} and is now {asked.get(name)!r}"
-        for name in {**stored, **asked}
-        if stored.get(name) != asked.get(name)
-    ]
-    if differences:
+    if found := differences(stored, asked):
         raise InputError(
-            f"{folder} already holds a run with different settings: {'; '.join(differences[:8])}. Nothing was "
-            "overwritten. Use the same settings to resume it, or choose another folder (--output_dir)."
+            f"{folder} already holds a run with different settings: {'; '.join(found[:8])}. Nothing was overwritten. "
+            "Use the same settings to resume it, or choose another folder (--output_dir)."
         )

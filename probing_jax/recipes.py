@@ -75,12 +75,18 @@ def get_recipe(name: str) -> Recipe:
     return RECIPES[name]
 
 
-def choose_probes(recipe: Recipe, probes: Sequence[str | Probe] | str | Probe | None, task: str) -> dict[str, Probe]:
+def choose_probes(
+    recipe: Recipe,
+    probes: Sequence[str | Probe] | str | Probe | None,
+    task: str,
+    overrides: Mapping[str, Sequence[Any]] | None = None,
+) -> dict[str, Probe]:
     """The probes by the names that they have in the results. Those of one kind are told apart by what differs."""
     if probes is None:
         probes = ["ridge" if task == "regression" else "logistic", "mlp"]
     given = [probes] if isinstance(probes, str | Probe) else list(probes)
     specs = [probe if isinstance(probe, Probe) else named_probe(recipe, probe) for probe in given]
+    specs = _override(specs, overrides or {})
     if not specs:
         raise InputError("probes (--probes) is empty. Name at least one, such as logistic.")
     chosen: dict[str, Probe] = {}
@@ -115,7 +121,7 @@ def with_solver(recipe: Recipe, solver: str) -> Recipe:
     return replace(recipe, logistic=Logistic() if solver == "exact" else Linear(**training))
 
 
-def override(probes: Sequence[Probe], settings: Mapping[str, Sequence[Any]]) -> list[Probe]:
+def _override(probes: Sequence[Probe], settings: Mapping[str, Sequence[Any]]) -> list[Probe]:
     """Gives each setting to the probes that have it. Several values make as many probes."""
     for setting, values in settings.items():
         if not any(hasattr(probe, setting) for probe in probes):

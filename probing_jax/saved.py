@@ -29,7 +29,7 @@ class FittedProbe:
         return f"FittedProbe({self.name!r}, layer={self.layer}, task={self.task!r})"
 
     def decision_function(self, x: Any) -> np.ndarray:
-        """Logits (or predictions, for regression): [examples], or [examples, labels or classes] if there are several."""
+        """Logits, or predictions for regression: [examples], or [examples, labels or classes] if there are several."""
         values = self._check(x)
         for i, (kernel, bias) in enumerate(self._layers):
             values = (np.maximum(values, 0) if i else values) @ kernel + bias
@@ -127,7 +127,7 @@ def read_probe(store: Checkpoints, layer: int | str, name: str, fold: int | None
     names, layers = about["settings"]["probes"], about["settings"]["layers"]
     if name not in names:
         raise InputError(f"There is no probe {name!r} in {store.folder}. It has {', '.join(names)}.")
-    number = about.get("best_layers", {}).get(name) if layer == "best" else layer
+    number: Any = about.get("best_layers", {}).get(name) if layer == "best" else layer
     if isinstance(number, int | np.integer) and -len(layers) <= number < 0:
         number = sorted(layers)[number]
     if number is not None and number not in layers:
@@ -148,7 +148,9 @@ def read_probe(store: Checkpoints, layer: int | str, name: str, fold: int | None
 
 def merge_fits(outcome: Mapping[str, np.ndarray], chosen: list[int]) -> list[tuple[np.ndarray, np.ndarray]]:
     """One network on raw activations whose logits are the mean of those of the chosen fits that succeeded."""
-    weights = {name: value[chosen].astype(np.float64) for name, value in outcome.items() if name.endswith(("kernel", "bias"))}
+    weights = {
+        name: value[chosen].astype(np.float64) for name, value in outcome.items() if name.endswith(("kernel", "bias"))
+    }
     sound = np.isfinite(weights["bias"])
     share = sound / np.maximum(sound.sum(0), 1)
     kernel, bias = np.nan_to_num(weights["kernel"]) * share[:, None], (np.nan_to_num(weights["bias"]) * share).sum(0)

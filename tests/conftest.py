@@ -2,7 +2,8 @@ from pathlib import Path
 
 import pytest
 
-SHARED = Path(__file__).resolve().parents[2] / "shared"
+CHECKOUT = Path(__file__).resolve().parents[1]
+SHARED = CHECKOUT.parent / "shared"
 
 
 def _shared(name):
@@ -19,3 +20,21 @@ def data_dir():
 @pytest.fixture(scope="session")
 def reference_dir():
     return _shared("reference")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_caches(tmp_path_factory):
+    """Tests leave the user's cache alone, and their subprocesses share one of compiled programs and dumps."""
+    root = tmp_path_factory.getbasetemp()
+    root = root.parent if root.name.startswith("popen-gw") else root
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PROBING_JAX_CACHE", str(root / "cache"))
+        patch.setenv("PYTHONPATH", str(CHECKOUT))
+        yield
+
+
+@pytest.fixture(scope="session")
+def tiny_qwen(tmp_path_factory):
+    from tests.tiny_models import save_tiny_model
+
+    return save_tiny_model(tmp_path_factory.mktemp("models") / "tiny-qwen3", num_hidden_layers=5)

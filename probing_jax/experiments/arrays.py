@@ -91,8 +91,8 @@ def sweep(
     from probing_jax.report.output import write_output  # Matplotlib is slow to import.
 
     folder, plan = OutputFolder(Path(output_dir)), trial.plans["probes"]
-    identity = {"model": source.model, "controls": sorted(design.controls), "activations": activations.fingerprint}
-    with folder.claimed(settings | identity | plan.fingerprints()):
+    identity = {"model": source.model, "controls": sorted(design.controls), "layers": activations.layers}
+    with folder.claimed(settings | identity, {"activations": activations.fingerprint, **plan.fingerprints()}):
         run = replace(execute(trial, activations, source, compute, folder.path), settings=settings)
         if is_primary() and not folder.finished:
             write_output(run, folder.path)

@@ -1,6 +1,6 @@
 """What an experiment is asked to do, and on which examples."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from numbers import Integral
 from typing import Any
@@ -23,6 +23,7 @@ class Design:
 
     recipe: Recipe
     probes: Sequence[str | Probe] | None = None
+    overrides: Mapping[str, Sequence[Any]] = field(default_factory=dict)  # Settings of the probes that have them.
     folds: Any = None
     holdout: float | None = None
     seed: int = 0
@@ -60,7 +61,7 @@ class Examples:
     rows: np.ndarray
     texts: Sequence[str] | None = None
     split: np.ndarray | None = None
-    notes: Sequence[str] = field(default=())
+    notes: Sequence[str] = ()
 
     def __len__(self) -> int:
         return len(self.targets)

@@ -13,8 +13,7 @@ from probing_jax.experiments.controls import code_length
 from probing_jax.experiments.trial import Trial, View
 from probing_jax.probes.ridge import Ridge
 from probing_jax.results.records import BASELINE_LAYER, Evaluation, OnlineBlock, ProbeScores, Projection, Run
-from probing_jax.stats.selection import best_layer
-from probing_jax.stats.table import reference_probe
+from probing_jax.stats.selection import BestLayer, best_layer
 from probing_jax.store.files import digest
 from probing_jax.train.activations import Activations
 from probing_jax.train.checkpoints import Checkpoints
@@ -52,11 +51,11 @@ def execute(trial: Trial, x: Activations, source: Source, compute: Compute, outp
         outcomes = _outcomes(x, plan, compute, store, title)
         found = list(_evaluations(trial, plan, outcomes, x.layers, source))
         if purpose == "probes":
-            best = {name: best_layer(found[0], name).layer for name in plan.probes} if store else {}
-            found[0] = replace(found[0], projection=_project(x, found[0], trial.views[0].rows))
+            best = [best_layer(found[0], name) for name in plan.probes]
+            found[0] = replace(found[0], projection=_project(x, best, trial.views[0].rows))
             online = list(_online(trial, plan, outcomes, x.layers, source))
             if store:
-                store.annotate(best_layers=best)
+                store.annotate(best_layers={each.probe: each.layer for each in best})
         evaluations += found
     if "baselines" in trial.design.controls:
         evaluations += [_baseline(trial, view, source) for view in trial.views]
@@ -93,7 +92,9 @@ def _about(trial: Trial, plan: Plan, source: Source) -> dict[str, Any]:
     }
 
 
-def _outcomes(x: Activations, plan: Plan, compute: Compute, store: Checkpoints | None, title: str) -> list[LayerOutcome]:
+def _outcomes(
+    x: Activations, plan: Plan, compute: Compute, store: Checkpoints | None, title: str
+) -> list[LayerOutcome]:
     """In the order of the layers. Of the weights only a linear probe's mean direction stays in memory."""
     real = [i for i, index in enumerate(plan.with_role(*SAVED_ROLES)) if plan.fits[index].role == "real"]
 
@@ -221,11 +222,11 @@ def _online(
                     )
 
 
-def _project(x: Activations, evaluation: Evaluation, rows: np.ndarray) -> Projection | None:
+def _project(x: Activations, best: Sequence[BestLayer], rows: np.ndarray) -> Projection | None:
     """The best layer on its first two principal components, standardised so that no massive dimension is both."""
     if min(len(rows), x.width) < 3:
         return None
-    layer = best_layer(evaluation, reference_probe(evaluation)).layer
+    layer = max(best, key=lambda each: np.nan_to_num(each.score, nan=-np.inf)).layer
     values = x.read(layer)
     sample = values[rows[:: -(-len(rows) // _PCA_ROWS)]].astype(np.float64)
     mean, spread = sample.mean(0), sample.std(0)

@@ -10,7 +10,7 @@ from typing import Any
 import filelock
 
 from probing_jax.errors import InputError
-from probing_jax.files import read_versioned, require_same, write_json, writing_to
+from probing_jax.files import differences, read_versioned, require_same, write_json, writing_to
 from probing_jax.train.devices import is_primary, wait_for_hosts
 
 FORMAT_VERSION = 1
@@ -45,23 +45,32 @@ class OutputFolder:
                 "overwritten. Give a new or empty folder (--output_dir)."
             )
 
+    def agrees(self, fingerprints: Mapping[str, Any]) -> bool:
+        return not differences(*self._comparable(fingerprints))
+
     @contextmanager
-    def claimed(self, settings: Mapping[str, Any]) -> Iterator[None]:
+    def claimed(self, settings: Mapping[str, Any], fingerprints: Mapping[str, Any]) -> Iterator[None]:
+        """`fingerprints` stand for the content of the inputs. One that was missing before may be added."""
         self.check(settings)
+        require_same(*self._comparable(fingerprints), self.path)
         wait_for_hosts("checked the folder")
         with ExitStack() as stack:
             if is_primary() and not self.finished:
                 with writing_to(self.path):
                     self.path.mkdir(parents=True, exist_ok=True)
                     self._lock(stack)
-                if not self.record:
-                    start = {"format_version": FORMAT_VERSION, "settings": settings, "versions": _versions()}
-                    write_json(self.path / RUN_FILE, start)
+                known = {**self.record.get("fingerprints", {}), **fingerprints}
+                self.note(format_version=FORMAT_VERSION, settings=settings, fingerprints=known, versions=_versions())
             yield
 
     def note(self, **fields: Any) -> None:
         if is_primary():
             write_json(self.path / RUN_FILE, self.record | fields)
+
+    def _comparable(self, fingerprints: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+        stored = self.record.get("fingerprints", {})
+        shared = [name for name in fingerprints if name in stored]
+        return {name: stored[name] for name in shared}, {name: fingerprints[name] for name in shared}
 
     def _lock(self, stack: ExitStack) -> None:
         try:

@@ -55,11 +55,17 @@ class Trial:
         splits: Sequence[Split],
         views: Sequence[View],
     ) -> None:
-        self.experiment, self.design, self.datasets, self.splits, self.views = experiment, design, datasets, splits, views
+        self.experiment, self.design, self.datasets, self.splits, self.views = (
+            experiment,
+            design,
+            datasets,
+            splits,
+            views,
+        )
         self.train, self.starts = datasets[0], np.cumsum([0, *map(len, datasets)])
         targets = self.train.targets
         self.task = task_of(targets)
-        self.probes = choose_probes(design.recipe, design.probes, targets.task)
+        self.probes = choose_probes(design.recipe, design.probes, targets.task, design.overrides)
         for probe in self.probes.values():
             probe.check_task(self.task.kind)
         folds = np.zeros(self.starts[-1], np.int64)

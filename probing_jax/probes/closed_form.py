@@ -87,7 +87,9 @@ def _fit_labels(probes: Sequence[ClosedForm], x: Array, fit: Fits, y: Array) -> 
             losses = jax.vmap(trial)(penalties)
             best = jnp.where(jnp.isnan(losses).all(), len(penalties) // 2, jnp.nanargmin(losses))
             kernel, bias = train.scale.fold(*probe.solve(fit.task, train, train_y, penalties[best]))
-            return Fitted({"kernel": kernel, "bias": bias}, jnp.array(True), jnp.int32(0), losses[best], penalties[best])
+            return Fitted(
+                {"kernel": kernel, "bias": bias}, jnp.array(True), jnp.int32(0), losses[best], penalties[best]
+            )
 
         return jax.vmap(fit_label)(inner_y, train_y, validation_y)
 

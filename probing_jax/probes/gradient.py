@@ -28,6 +28,9 @@ class GradientProbe(Probe):
             or "none".
         optimizer: "adamw", or "salsa", which finds its own step size and takes only the weight decay's rate from
             `learning_rate`.
+        learning_rate: by default 2.5 / width, and at most 0.005.
+        weight_decay: by default such that the weights forget in two epochs, and in no fewer than 40 steps. Decay this
+            strong is what lets an MLP find a few useful dimensions among many before it memorises the rest.
         epochs: the most passes over the training rows.
         batch_size: zero takes all training rows in each step.
         patience: stop after this many epochs in which the loss on the inner split has not fallen by `min_delta`.
@@ -42,11 +45,11 @@ class GradientProbe(Probe):
 
     scaling: str = "standardise"
     optimizer: str = "adamw"
-    learning_rate: float = 1e-3
-    weight_decay: float = 1.0
+    learning_rate: float | None = None
+    weight_decay: float | None = None
     epochs: int = 300
     batch_size: int = 128
-    patience: int = 10
+    patience: int = 20
     min_delta: float = 1e-3
     keep_best: bool = True
     loss: str = "standard"
@@ -57,9 +60,11 @@ class GradientProbe(Probe):
         self._require_choice("optimizer", "adamw", "salsa")
         self._require_choice("loss", "standard", "double_sigmoid")
         self._require_choice("class_weight", None, "balanced", "folds")
-        self._require_between("learning_rate", 0)
-        for setting in ("weight_decay", "min_delta"):
-            self._require_between(setting, 0, or_low=True)
+        if self.learning_rate is not None:
+            self._require_between("learning_rate", 0)
+        if self.weight_decay is not None:
+            self._require_between("weight_decay", 0, or_low=True)
+        self._require_between("min_delta", 0, or_low=True)
         for setting, least in (("epochs", 1), ("batch_size", 0), ("patience", 0)):
             self._require_count(setting, least)
 
@@ -97,10 +102,14 @@ class GradientProbe(Probe):
     def fit(cls, probes: Sequence[Self], x: Array, fits: Fits) -> list[Fitted]:
         return [batched(lambda fit: probes[0]._fit_one(x, fit), fits)] * len(probes)
 
-    def _optimizer(self) -> optax.GradientTransformation:
+    def _optimizer(self, width: int, batches: Array | int) -> optax.GradientTransformation:
+        rate = self.learning_rate or min(5e-3, 2.5 / width)
+        decay = (
+            1 / (rate * jnp.float32(jnp.maximum(2 * batches, 40))) if self.weight_decay is None else self.weight_decay
+        )
         if self.optimizer == "adamw":
-            return optax.adamw(self.learning_rate, weight_decay=self.weight_decay)
-        return optax.chain(salsa(), optax.add_decayed_weights(-self.learning_rate * self.weight_decay))
+            return optax.adamw(rate, weight_decay=decay)
+        return optax.chain(salsa(), optax.add_decayed_weights(-rate * decay))
 
     def _fit_one(self, x: Array, fit: Fits) -> Fitted:
         task, (examples, width) = fit.task, x.shape
@@ -122,8 +131,9 @@ class GradientProbe(Probe):
             weights = mask * (weight if batch is None else jnp.take(weight, batch, axis=1, mode="clip"))
             return (weights * example_loss(task, z, labels)).sum() / jnp.maximum(mask.sum(), 1)
 
+        batches = -(-(rows < examples).sum(dtype=jnp.int32) // self.batch_size) if self.batch_size else 1
         init_key, train_key = jax.random.split(fit.key)
-        model, optimizer = self.module(width, task.outputs, init_key), self._optimizer()
+        model, optimizer = self.module(width, task.outputs, init_key), self._optimizer(width, batches)
         epoch = descent.epoch_function(loss, optimizer, rows, examples, self.batch_size, train_key)
         start = model, optimizer.init(model)
         inner_loss = undefined = jnp.full(task.labels, jnp.nan, jnp.float32)
@@ -148,7 +158,6 @@ class GradientProbe(Probe):
             weights[kernel], weights[bias] = scale.fold(weights[kernel], weights[bias])
         if task.kind == "regression":
             weights.update(kernel=weights["kernel"] * spread[None], bias=weights["bias"] * spread + offset)
-        batches = -(-(rows < examples).sum(dtype=jnp.int32) // self.batch_size) if self.batch_size else 1
         converged, steps = (jnp.full(task.labels, value) for value in (trained.converged, trained.epochs * batches))
         return Fitted(weights, converged, steps, inner_loss, undefined)
 
@@ -165,7 +174,7 @@ def uniform(fan_in: int) -> jax.nn.initializers.Initializer:
 
     def initialise(key: Array, shape: Sequence[int], dtype: Any = jnp.float32, out_sharding: Any = None) -> Array:
         # Drawn flat: the CPU compiler takes several times as long over random numbers in two dimensions.
-        return jax.random.uniform(key, math.prod(shape), dtype, -(fan_in**-0.5), fan_in**-0.5).reshape(shape)
+        return jax.random.uniform(key, [math.prod(shape)], dtype, -(fan_in**-0.5), fan_in**-0.5).reshape(shape)
 
     return initialise
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
+from operator import itemgetter
 from typing import NamedTuple, Self
 
 import jax
@@ -19,7 +20,7 @@ from probing_jax.solvers.ops import Scaling, scaling, select
 _PATH = np.logspace(-4, 3, 15, dtype=np.float32)
 _FALLBACK = 8  # C = 1, for a label whose validation rows are too few to choose by.
 _FEWEST_TO_CHOOSE = 5
-_TOLERANCE = 5e-5
+_TOLERANCE = 1e-4
 _PATH_TOLERANCE = 5e-3  # Enough to rank penalties.
 
 
@@ -64,101 +65,105 @@ class Logistic(Probe):
     @classmethod
     def fit(cls, probes: Sequence[Self], x: Array, fits: Fits) -> list[Fitted]:
         setup = _Setup(probes[0], x, fits)
-        if probes[0].C is None:
-            return [setup.choose_penalty()] * len(probes)
-        return setup.with_penalties([probe.C for probe in probes])
+        if penalties := [probe.C for probe in probes if probe.C is not None]:
+            return setup.with_penalties(penalties)
+        return [setup.choose_penalty()] * len(probes)
+
+
+class _Best(NamedTuple):
+    point: Point
+    loss: Array
+    stage: Array
 
 
 class _Path(NamedTuple):
     stage: Array
     solution: Solution
-    best: Point
-    best_loss: Array
-    best_stage: Array
+    best: _Best
     walking: Array
     done: Array
 
 
 class _Setup:
-    """The problems of a batch, with leading axes [penalties, fits, labels]."""
+    """The problems of a batch, with leading axes [fits, labels]."""
 
     def __init__(self, probe: Logistic, x: Array, fits: Fits) -> None:
-        self.probe, self.x, self.fits, self.task = probe, x, fits, fits.task
-        self.y = fits.y[None]
-        self.train = self._mask(fits.train)
-        scale = scaling(x, self.train if self.task.missing else self.train[:, :, :1])
+        self.probe, self.x, self.fits, self.task, self.y = probe, x, fits, fits.task, fits.y
+        self.shape, self.train = fits.y.shape[:2], self._mask(fits.train)
+        scale = scaling(x, self.train if self.task.missing else self.train[:, :1])
         self.scale = Scaling(scale.mean[..., None, :], scale.inverse[..., None, :])
         self.shared = conjugate.preconditioner(x)
-        self.solvable = (self._class_counts(self.train) > 0).sum(-1) > 1
+        self.solvable = self._has_two_classes(self.train, 1)
+        self.start = conjugate.intercept_only(self.task, self.y, self._weigh(self.train, self.train), x.shape[1])
 
-    def with_penalties(self, penalties: list[float | None]) -> list[Fitted]:
-        shape = (len(penalties), *self.y.shape[1:3])
-        c = jnp.broadcast_to(jnp.array(penalties, jnp.float32)[:, None, None], shape)
-        problems = self._problems(self.train, c)
-        start = conjugate.intercept_only(self.task, problems, shape)
-        solution = self._solve(problems, start, jnp.broadcast_to(self.solvable, shape), _TOLERANCE)
-        return self._unstack(solution, jnp.full(shape, jnp.nan, jnp.float32), c)
+    def with_penalties(self, penalties: Sequence[float]) -> list[Fitted]:
+        """From the strongest to the weakest, each starting at the last solution."""
+
+        def advance(start: Point, c: Array) -> tuple[Point, Fitted]:
+            c = jnp.full(self.shape, c)
+            solution = self._solve(self.train, c, start, self.solvable, _TOLERANCE)
+            return solution.point, self._fitted(solution, jnp.full_like(c, jnp.nan), c)
+
+        rising = sorted(set(penalties))
+        fitted = lax.scan(advance, self.start, jnp.array(rising, jnp.float32))[1]
+        return [jax.tree.map(itemgetter(rising.index(c)), fitted) for c in penalties]
 
     def choose_penalty(self) -> Fitted:
-        """Walks from strong penalties to weak ones, each from the last solution, then refits the best on all rows.
+        """Walks from strong penalties to weak ones on the inner split, then refits the best on all training rows.
 
         A problem leaves the path once two penalties in a row were worse, which spares it the weak ones, the slowest
         to solve. The refit is the last turn of the same loop, so that the solver is compiled once.
         """
-        shape, grid = self.solvable.shape, jnp.asarray(_PATH)
-        inner, validation = self._mask(self.fits.inner), self._mask(self.fits.validation)
-        enough = (self._class_counts(validation) >= _FEWEST_TO_CHOOSE).sum(-1) > 1
+        grid, inner, validation = jnp.asarray(_PATH), self._mask(self.fits.inner), self._mask(self.fits.validation)
+        enough = self._has_two_classes(validation, _FEWEST_TO_CHOOSE)
         validation = self._weigh(validation, self.train)
 
         def advance(path: _Path) -> _Path:
             refit = ~path.walking.any()
-            problems = self._problems(
-                jnp.where(refit, self.train, inner), grid[jnp.where(refit, path.best_stage, path.stage)]
-            )
             solution = self._solve(
-                problems,
-                select(refit, path.best, path.solution.point),
+                jnp.where(refit, self.train, inner),
+                grid[jnp.where(refit, path.best.stage, path.stage)],
+                select(refit, path.best.point, path.solution.point),
                 jnp.where(refit, self.solvable, path.walking),
-                jnp.where(refit, jnp.float32(_TOLERANCE), _PATH_TOLERANCE),
+                jnp.where(refit, _TOLERANCE, _PATH_TOLERANCE),
             )
             loss = mean_loss(self.task, solution.logits, self.y, validation)
-            better = path.walking & (~enough | (loss < path.best_loss - 1e-6))
-            best = select(better, (solution.point, loss, jnp.full(shape, path.stage)), path[2:5])
-            going = jnp.where(enough, (path.stage - best[2] < 2) & (path.stage < len(grid) - 1), path.stage < _FALLBACK)
-            return _Path(path.stage + 1, solution, best[0], best[1], best[2], path.walking & going, refit)
+            better = path.walking & (~enough | (loss < path.best.loss - 1e-6))
+            best = select(better, _Best(solution.point, loss, jnp.full(self.shape, path.stage)), path.best)
+            hopeful = (path.stage - best.stage < 2) & (path.stage < len(grid) - 1)
+            walking = path.walking & jnp.where(enough, hopeful, path.stage < _FALLBACK)
+            return _Path(path.stage + 1, solution, best, walking, done=refit)
 
-        start = conjugate.intercept_only(self.task, self._problems(self.train, jnp.ones(shape, jnp.float32)), shape)
-        zero = jnp.zeros(shape, jnp.int32)
-        empty = Solution(start, jnp.zeros((*start.b.shape, len(self.x)), jnp.float32), zero > 0, zero)
-        walking = (self._class_counts(inner) > 0).sum(-1) > 1
-        infinite = jnp.full(shape, jnp.inf, jnp.float32)
-        path = _Path(jnp.int32(0), empty, start, infinite, jnp.where(enough, zero, _FALLBACK), walking, jnp.array(False))
+        zero = jnp.zeros(self.shape, jnp.int32)
+        path = _Path(
+            jnp.int32(0),
+            Solution(self.start, jnp.zeros((*self.start.b.shape, len(self.x))), zero > 0, zero),
+            _Best(self.start, jnp.full(self.shape, jnp.inf, jnp.float32), zero + _FALLBACK),
+            walking=self._has_two_classes(inner, 1),
+            done=jnp.array(False),
+        )
         path = lax.while_loop(lambda path: ~path.done, advance, path)
-        loss = jnp.where(jnp.isfinite(path.best_loss), path.best_loss, jnp.nan)
-        return self._unstack(path.solution, loss, grid[path.best_stage])[0]
+        loss = jnp.where(jnp.isfinite(path.best.loss), path.best.loss, jnp.nan)
+        return self._fitted(path.solution, loss, grid[path.best.stage])
 
     def _mask(self, rows: Array) -> Array:
-        return row_mask(rows, len(self.x))[None, :, None] * known(self.y)
+        return row_mask(rows, len(self.x))[:, None] * known(self.y)
 
-    def _class_counts(self, mask: Array) -> Array:
-        return (one_hot(self.task, self.y) * mask[..., None, :]).sum(-1)
+    def _has_two_classes(self, mask: Array, examples_each: int) -> Array:
+        return ((one_hot(self.task, self.y) * mask[..., None, :]).sum(-1) >= examples_each).sum(-1) > 1
 
     def _weigh(self, mask: Array, counted: Array) -> Array:
         return mask * balanced_weights(self.task, self.y, counted) if self.probe.class_weight else mask
 
-    def _problems(self, mask: Array, c: Array) -> Problems:
-        count = jnp.maximum(mask.sum(-1), 1)
-        return Problems(self.y, self._weigh(mask, mask) / count[..., None], self.scale, 1 / (c * count))
-
-    def _solve(self, problems: Problems, start: Point, wanted: Array, tolerance: Array | float) -> Solution:
-        limit = self.probe.max_steps
+    def _solve(self, mask: Array, c: Array, start: Point, wanted: Array, tolerance: Array | float) -> Solution:
+        count, limit = jnp.maximum(mask.sum(-1), 1), self.probe.max_steps
+        problems = Problems(self.y, self._weigh(mask, mask) / count[..., None], self.scale, 1 / (c * count))
         return conjugate.solve(
             self.task, self.x, self.shared, problems, start, wanted=wanted, tolerance=tolerance, max_steps=limit
         )
 
-    def _unstack(self, solution: Solution, inner_loss: Array, c: Array) -> list[Fitted]:
+    def _fitted(self, solution: Solution, inner_loss: Array, c: Array) -> Fitted:
         w, b = conjugate.unscale(solution.point, self.scale)
-        shape = (*c.shape[:2], self.task.outputs)
-        weights = {"kernel": w.reshape(*shape, -1).swapaxes(-1, -2), "bias": b.reshape(shape)}
-        fitted = Fitted(weights, solution.converged, solution.steps, inner_loss, c)
-        return [jax.tree.map(lambda a, i=i: a[i], fitted) for i in range(len(c))]
+        shape = (len(c), self.task.outputs)
+        weights = {"kernel": w.reshape(*shape, -1).swapaxes(1, 2), "bias": b.reshape(shape)}
+        return Fitted(weights, solution.converged, solution.steps, inner_loss, c)

@@ -1,5 +1,6 @@
 """A probe with one hidden layer."""
 
+import math
 from dataclasses import KW_ONLY, dataclass
 
 import jax
@@ -23,7 +24,7 @@ class _Network(nnx.Module):
     def __call__(self, x: Array, scale: Scaling | None, key: Array | None) -> Array:
         hidden = jax.nn.relu(self.hidden(x if scale is None else scale(x)))
         if self.dropout and key is not None:
-            kept = jax.random.bernoulli(key, jnp.float32(1 - self.dropout), hidden.shape)
+            kept = _random_bits(key, hidden.shape) >= jnp.uint32(self.dropout * 2**32)
             hidden = jnp.where(kept, hidden / (1 - self.dropout), 0)
         return self.output(hidden).T
 
@@ -60,3 +61,12 @@ class MLP(GradientProbe):
         hidden = self.hidden or width
         activations = examples * (width + hidden * (1 if self.batch_size else 4) + 6 * outputs)
         return 0, activations + 8 * hidden * (width + outputs)
+
+
+def _random_bits(key: Array, shape: tuple[int, ...]) -> Array:
+    """MurmurHash3's finaliser over a counter. Dropout by JAX's own generator takes an eighth of a step on a CPU."""
+    bits = jnp.arange(math.prod(shape), dtype=jnp.uint32).reshape(shape)
+    for word in jax.random.key_data(key):
+        bits = (bits ^ word ^ (bits >> 16)) * jnp.uint32(0x85EBCA6B)
+        bits = (bits ^ (bits >> 13)) * jnp.uint32(0xC2B2AE35)
+    return bits ^ (bits >> 16)

@@ -70,13 +70,12 @@ def preconditioner(x: Array) -> Preconditioner:
     return Preconditioner(rotation.T @ basis, jnp.maximum(values, floor), floor)
 
 
-def intercept_only(task: Task, problems: Problems, shape: tuple[int, ...]) -> Point:
-    """The optimum under an infinite penalty, as a start for problems with the leading axes `shape`."""
-    counts = (one_hot(task, problems.y) * problems.weight[..., None, :]).sum(-1)
+def intercept_only(task: Task, y: Array, weight: Array, width: int) -> Point:
+    """The optimum under an infinite penalty, as a start."""
+    counts = (one_hot(task, y) * weight[..., None, :]).sum(-1)
     logs = jnp.log(jnp.maximum(counts, 1e-12))
     b = logs - logs.max(-1, keepdims=True) if task.kind == "multiclass" else logs[..., 1:] - logs[..., :1]
-    width = problems.scale.mean.shape[-1]
-    return Point(jnp.zeros((*shape, task.classes, width), b.dtype), jnp.broadcast_to(b, (*shape, task.classes)))
+    return Point(jnp.zeros((*b.shape, width), b.dtype), b)
 
 
 def unscale(point: Point, scale: Scaling) -> Point:
@@ -128,7 +127,7 @@ def solve(
         direction = _move(jax.tree.map(jnp.negative, descent), beta, state.direction)
         direction = select(active, direction, jax.tree.map(jnp.zeros_like, direction))
 
-        change = logits_of(direction)
+        change = lax.optimization_barrier(logits_of(direction))  # Or each of its readers transposes it anew.
         line = _Line(
             state.logits,
             change,
@@ -223,6 +222,6 @@ def _line_search(task: Task, problems: Problems, line: _Line, residual: Array, a
         return count + 1, searching, length, low, high, slope, residual
 
     zero = jnp.zeros_like(line.slope)
-    state = (jnp.int32(0), active, zero, zero, zero + 1e7, line.slope, residual)
+    state: tuple[Array, ...] = (jnp.int32(0), active, zero, zero, zero + 1e7, line.slope, residual)
     state = lax.while_loop(lambda state: state[1].any() & (state[0] < _LINE_SEARCH_STEPS), refine, state)
     return state[2], state[-1]

@@ -62,7 +62,7 @@ project.defvjp(lambda weights, x: (project(weights, x), x), lambda x, cotangent:
 
 
 def batched(function: Callable[..., Any], *arguments: Any) -> Any:
-    """`vmap(function)(*arguments)`. A batch of one is unwrapped, which spares its loops the masking of finished fits."""
+    """`vmap(function)(*arguments)`. A batch of one is unwrapped, which spares its loops all masking."""
     if len(jax.tree.leaves(arguments)[0]) > 1:
         return jax.vmap(function)(*arguments)
     return add_axis(function(*jax.tree.map(lambda a: a[0], arguments)))

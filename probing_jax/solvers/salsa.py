@@ -37,7 +37,7 @@ def salsa() -> optax.GradientTransformationExtraArgs:
     """
 
     def init(params: Any) -> SalsaState:
-        zeros, number = optax.tree.zeros_like(params), jnp.float32
+        zeros, number = optax.tree.zeros_like(params), jnp.result_type(jnp.float32, *jax.tree.leaves(params)).type
         return SalsaState(
             jnp.int32(0), zeros, zeros, number(1), number(0), number(0), number(_TINY), number(_TINY), jnp.int32(100)
         )
@@ -67,7 +67,7 @@ def salsa() -> optax.GradientTransformationExtraArgs:
             accepted = enough | (fall == 0)
             return count + 1, ~accepted, jnp.where(accepted, size, 0.8 * size), jnp.where(enough, smoothed, decrease)
 
-        trial = (jnp.int32(0), search, jnp.where(due & flat, 1, jnp.float32(1.1)) * state.step_size, state.decrease)
+        trial: tuple[Array, ...] = (jnp.int32(0), search, jnp.where(due & flat, 1, 1.1) * state.step_size, state.decrease)
         _, failed, size, decrease = lax.while_loop(lambda trial: trial[1] & (trial[0] < _TRIALS), attempt, trial)
 
         updates = jax.tree.map(lambda p, m: jnp.where(failed, 0, -size * jnp.where(search, p, m)), plain, with_momentum)

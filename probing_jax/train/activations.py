@@ -21,13 +21,20 @@ class Activations:
         sizes: the examples of each dataset.
     """
 
-    def __init__(self, *datasets: Any, layers: Sequence[int] | None = None, numbers: Sequence[int] = ()) -> None:
-        """`numbers` are the block numbers along the first axis, for arrays that do not say."""
+    def __init__(
+        self,
+        *datasets: Any,
+        layers: Sequence[int] | None = None,
+        numbers: Sequence[int] = (),
+        rows: np.ndarray | None = None,
+    ) -> None:
+        """`numbers` name the layers of an array that does not. `rows` are the examples to keep of a single dataset."""
         self._datasets = [_with_layer_axis(x) for x in datasets]
         first = self._datasets[0]
         self._held = [int(layer) for layer in numbers or getattr(first, "layers", range(len(first)))]
         self.layers = tuple(self._held) if layers is None else self._resolve(layers)
-        self.sizes = tuple(_shape(x)[1] for x in self._datasets)
+        self._rows = rows if rows is not None and len(rows) < _shape(first)[1] else None
+        self.sizes = tuple(_shape(x)[1] if rows is None else len(rows) for x in self._datasets)
         self.examples, self.width = sum(self.sizes), _shape(first)[2]
         self.shape = (len(self._held), self.examples, self.width)
 
@@ -36,6 +43,7 @@ class Activations:
         out = _aligned((self.examples, self.width))
         for x, part in zip(self._datasets, np.split(out, np.cumsum(self.sizes)[:-1]), strict=True):
             values = x[self._held.index(layer)]
+            values = values if self._rows is None else values[self._rows]
             with np.errstate(over="ignore"):
                 part[...] = values.detach().cpu().float() if hasattr(values, "detach") else values
             _release(x)
@@ -46,7 +54,7 @@ class Activations:
         """A hash of the numbers. Reads every layer, and refuses values that are not finite."""
         digest = hashlib.sha256()
         for layer in self.layers:
-            digest.update(self._read_finite(layer))
+            digest.update(self._read_finite(layer).data)
         return digest.hexdigest()[:16]
 
     def check_finite(self) -> None:
@@ -57,6 +65,7 @@ class Activations:
         x = self.read(layer)
         if not np.isfinite(x).all():
             rows = np.flatnonzero(~np.isfinite(x).all(1))
+            rows = rows if self._rows is None else self._rows[rows]
             raise InputError(
                 f"The activations are not finite: layer {layer}, row {rows[0]} holds NaN or infinity ({len(rows)} such "
                 "rows in this layer). Remove those rows, or compute them again in float32 or bfloat16, not float16."

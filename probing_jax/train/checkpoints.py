@@ -83,6 +83,9 @@ def _orbax() -> Iterator[Any]:
     """Orbax, set up for this process alone. Imported here because that takes seconds."""
     from orbax.checkpoint import v1 as orbax
 
-    me = jax.process_index()
-    with orbax.Context(multiprocessing_options=orbax.options.MultiprocessingOptions(me, {me})):
+    context = orbax.Context()
+    if jax.process_count() > 1:
+        context.multiprocessing.primary_host = jax.process_index()
+        context.multiprocessing.active_processes = {jax.process_index()}
+    with context:
         yield orbax

@@ -60,8 +60,8 @@ def plan_chunks(
 def _cost(group: Sequence[Probe], shape: Shape) -> tuple[int, int]:
     """Bytes for a layer and for each fit. The layer's centred copy and a fit's held-out rows come on top of `fit`."""
     shared, each = zip(*(probe.floats(shape) for probe in group), strict=True)
-    layer = shape.examples * shape.width
-    return 4 * (max(shared) + layer), 4 * (sum(each) + layer // 4)
+    layer, held = shape.examples * shape.width, len(group) * shape.outputs * (shape.examples + shape.width)
+    return 4 * (max(shared) + layer), 4 * (max(each) + held + layer // 4)
 
 
 def _even(total: int, most: int) -> int:

@@ -83,10 +83,10 @@ def make_mesh(shape: tuple[int, int]) -> Mesh:
 def place(mesh: Mesh, axis: str | None, shape: tuple[int, ...], read: Callable[[slice], np.ndarray]) -> jax.Array:
     """An array split along its first dimension. Each host reads only the slices that its devices hold."""
     sharding = NamedSharding(mesh, PartitionSpec(axis))
-    slices = {device: index[0] for device, index in sharding.addressable_devices_indices_map(shape).items()}
-    parts = {(part.start, part.stop): None for part in slices.values()}
-    values = {bounds: read(slice(*bounds)) for bounds in parts}
-    shards = [jax.device_put(values[part.start, part.stop], device) for device, part in slices.items()]
+    indices = sharding.addressable_devices_indices_map(shape)
+    bounds = {device: index[0].indices(shape[0]) for device, index in indices.items() if index}
+    values = {part: read(slice(*part)) for part in set(bounds.values())}
+    shards = [jax.device_put(values[part], device) for device, part in bounds.items()]
     return jax.make_array_from_single_device_arrays(shape, sharding, shards)
 
 

@@ -2,7 +2,7 @@
 
 import zlib
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any
 
 import jax
@@ -17,6 +17,12 @@ from probing_jax.solvers.ops import batched, typical_row
 
 # For one probe: "centre" [width], and with a leading axis of fits "weights", "logits" and the other fields of `Fitted`.
 Outcome = dict[str, Any]
+
+_CPU_OPTIONS = {
+    "xla_cpu_prefer_vector_width": 512,
+    # YNNPACK has the fastest products, but its sums over a batch of logits take longer than those products.
+    "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
+}
 
 
 @dataclass(frozen=True)
@@ -61,15 +67,30 @@ class Program:
         return jnp.concatenate([part - part.mean(0, keepdims=True) for part in parts]), parts[0].mean(0)
 
 
-@lru_cache(maxsize=64)
-def jitted(program: Program, mesh: Mesh) -> Any:
+def sharded(program: Program, mesh: Mesh) -> Any:
     """`one_layer` with a leading axis of layers, sharded over the mesh. The shards never wait for one another."""
 
     def chunk(x: Array, layers: Array, shared: dict[str, Array], each: dict[str, Array]) -> list[Outcome]:
         return batched(lambda x, layer: program.one_layer(x, layer, shared, each), x, layers)
 
     specs = (P("layers"), P("layers"), P(), P("fits"))
-    return jax.jit(jax.shard_map(chunk, mesh=mesh, in_specs=specs, out_specs=P("layers", "fits"), check_vma=False))
+    return jax.shard_map(chunk, mesh=mesh, in_specs=specs, out_specs=P("layers", "fits"), check_vma=False)
+
+
+@lru_cache(maxsize=64)
+def jitted(program: Program, mesh: Mesh) -> Any:
+    on_cpu = mesh.devices.flat[0].platform == "cpu"
+    return jax.jit(sharded(program, mesh), compiler_options=_cpu_options() if on_cpu else None)
+
+
+@cache
+def _cpu_options() -> dict[str, Any] | None:
+    """XLA's option names change between versions, and these only add speed, so they are tried first."""
+    try:
+        jax.jit(jnp.negative, compiler_options=_CPU_OPTIONS).lower(jax.ShapeDtypeStruct((), jnp.float32)).compile()
+    except jax.errors.JaxRuntimeError:
+        return None
+    return _CPU_OPTIONS
 
 
 def _stream(probe: Probe, layer: Array, seed: Array, fold: Array) -> Array:

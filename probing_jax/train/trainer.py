@@ -120,7 +120,7 @@ class _Calls:
         results = [[future.result() for future in group] for group in futures]
         count = len(self.plan.fits)
         for i, layer in enumerate(layers):
-            outcomes = {}
+            outcomes: LayerOutcome = {}
             for names, parts in zip(self.groups, results, strict=True):
                 joined = jax.tree.map(lambda *arrays, i=i: np.concatenate([a[i] for a in arrays])[:count], *parts)
                 outcomes.update(zip(names, joined, strict=True))

@@ -1,0 +1,155 @@
+"""The four things that the flags can ask for: probing models, probing arrays, scoring texts and combining runs."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+from absl.flags import FlagValues
+
+from probing_jax.cli import settings
+from probing_jax.data.arrays import read_activations, read_labels
+from probing_jax.data.loading import is_built_in, load_texts, missing_files
+from probing_jax.errors import InputError
+from probing_jax.experiments import forecast
+from probing_jax.experiments.arrays import array_examples
+from probing_jax.experiments.cross_validation import cross_validation
+from probing_jax.experiments.execute import Source, execute
+from probing_jax.experiments.inputs import Say, chosen_rows, unique_name
+from probing_jax.experiments.score import find_scorers, score
+from probing_jax.experiments.study import ModelRun
+from probing_jax.results.records import Run
+from probing_jax.results.storage import load_runs
+from probing_jax.store.files import digest
+from probing_jax.train.activations import Activations
+from probing_jax.train.devices import describe_backend
+
+
+class Job:
+    """Making one checks its input and does no long work."""
+
+    @property
+    def incomplete(self) -> bool:
+        """Whether a model or dataset was skipped."""
+        return False
+
+    def fingerprints(self) -> dict[str, Any]:
+        return {}
+
+    def forecast(self) -> Iterable[str]:
+        return ["The input is sound."]
+
+    def extract(self, output: Path) -> None:
+        """The part that the ranks of torchrun share."""
+
+    def compute(self, output: Path) -> Run | pd.DataFrame:
+        raise NotImplementedError
+
+
+def make_job(f: FlagValues, say: Say) -> Job:
+    if {"score", "combine"} & set(f.experiment):
+        if len(f.experiment) > 1 or not f.runs:
+            raise InputError("--experiment=score and combine each run alone, on the output folders given by --runs.")
+        return _Score(f, say) if f.experiment == ["score"] else _Combine(f)
+    if f.runs:
+        raise InputError("--runs is for --experiment=score or --experiment=combine. Add one, or remove it.")
+    return _Arrays(f, say) if f.activations or f.labels else _Models(f, say)
+
+
+class _Models(Job):
+    def __init__(self, f: FlagValues, say: Say) -> None:
+        study = settings.study(f)
+        self.downloads = []
+        if f.dry_run:  # It downloads no dataset, so it plans for those that are here.
+            data, folders = study.data, settings.given(f, "data_dir", "cache_dir")
+            absent = {name: missing_files(name, **folders) for name in [*data.train, *data.evaluate]}
+            self.downloads = [(name, file) for name, files in absent.items() for file in files]
+            train, evaluate = ([name for name in names if not absent[name]] for names in (data.train, data.evaluate))
+            study = replace(study, data=replace(data, train=train, evaluate=evaluate))
+        self.run = ModelRun(study, say)
+
+    @property
+    def incomplete(self) -> bool:
+        return bool(self.run.failures)
+
+    def fingerprints(self) -> dict[str, Any]:
+        return self.run.fingerprints
+
+    def forecast(self) -> Iterable[str]:
+        for name, file in self.downloads:
+            how = "must be fetched by hand from" if file.by_hand else "will be downloaded from"
+            size = f" ({forecast.size(file.size)})" if file.size else ""
+            yield f"{name} is not here, and is left out of the figures below: {file.path}{size} {how} {file.url}"
+        yield from forecast.describe_models(self.run)
+
+    def extract(self, output: Path) -> None:
+        self.run.extract(output)
+
+    def compute(self, output: Path) -> Run:
+        return self.run.train(output)
+
+
+class _Arrays(Job):
+    def __init__(self, f: FlagValues, say: Say) -> None:
+        if not (f.activations and f.labels) or f.models or f.datasets:
+            raise InputError("--activations and --labels go together, and take the place of --models and --datasets.")
+        if f.experiment != ["sweep"]:
+            raise InputError("With --activations there is no model or second dataset, so --experiment must be sweep.")
+        stored, design = read_activations(f.activations), settings.design(f)
+        columns = settings.given(f, "label_columns", "group_column", "task", "positive", "sheet")
+        labels = read_labels(f.labels, stored, **columns)
+        say(f"Activations of shape {list(stored.values.shape)}. {' '.join(labels.notes)}")
+        rows = chosen_rows(labels.targets, design, f.max_examples or None)
+        self.x = Activations(stored.values, layers=settings.listed_layers(f), numbers=stored.layers, rows=rows)
+        targets = replace(labels.targets, values=labels.targets.values[rows])
+        groups = None if labels.groups is None else labels.groups[rows]
+        examples = replace(array_examples(Path(f.labels).name, self.x, targets, groups, None), rows=rows)
+        if f.keep_groups is False:
+            examples = replace(examples, together=rows)
+        self.trial, self.source = cross_validation(examples, design), Source(model=Path(f.activations).name)
+        self.limits, self.say = settings.compute(f), say
+
+    def fingerprints(self) -> dict[str, Any]:
+        return {"activations": self.x.fingerprint, **self.trial.plans["probes"].fingerprints()}
+
+    def forecast(self) -> Iterable[str]:
+        line, disk = forecast.describe_trial(self.trial, len(self.x.layers), self.x.width, self.limits)
+        return [f"{line}; disk for probes {forecast.size(disk)}"]
+
+    def compute(self, output: Path) -> Run:
+        self.say("\n".join(describe_backend()))
+        return execute(self.trial, self.x, self.source, self.limits, output)
+
+
+class _Score(Job):
+    def __init__(self, f: FlagValues, say: Say) -> None:
+        if not f.datasets:
+            raise InputError("--experiment=score needs texts to score. Give them with --datasets.")
+        self.datasets, self.cache_dir, self.local = [], settings.cache_dir(f), settings.extraction(f)
+        for source in f.datasets:
+            columns = {} if is_built_in(source) else settings.given(f, "text_column", "sheet")
+            data = load_texts(source, **columns, **settings.given(f, "trim", "data_dir", "cache_dir"))
+            self.datasets.append(replace(data, name=unique_name(data.name, source, f.datasets)))
+            say(f"{data.name}: {len(data.texts):,} texts. {' '.join(data.notes)}")
+        self.scorers = find_scorers(f.runs, f.models, f.probes, settings.listed_layers(f) or (), self.cache_dir)
+        self.say = say
+
+    def fingerprints(self) -> dict[str, Any]:
+        return {f"dataset {data.name}": digest(data.texts)[:16] for data in self.datasets}
+
+    def compute(self, output: Path) -> pd.DataFrame:
+        return pd.concat(
+            [score(scorer, self.datasets, self.local, self.cache_dir, self.say) for scorer in self.scorers]
+        )
+
+
+class _Combine(Job):
+    def __init__(self, f: FlagValues) -> None:
+        self.run = load_runs(f.runs)
+
+    def fingerprints(self) -> dict[str, Any]:
+        return {"evaluations": digest([evaluation.key for evaluation in self.run.evaluations])[:16]}
+
+    def compute(self, output: Path) -> Run:
+        return self.run

@@ -1,0 +1,83 @@
+"""The entry point: flags in, exit status out, and no traceback for anything that a user can mend."""
+
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+
+from absl.flags import FlagValues
+
+from probing_jax.cli.flagfiles import Argument, expand
+from probing_jax.cli.flags import EXPERIMENTS
+from probing_jax.cli.parsing import help_text, parse
+from probing_jax.errors import InputError
+
+_HELP = {"help", "h", "helpshort", "helpfull", "?"}
+_INTERRUPTED = 130
+
+
+def main(argv: Sequence[str]) -> int:
+    """Returns 0; 1 if a model or dataset was skipped; 2 for bad input; 130 after Ctrl-C."""
+    try:
+        arguments = expand(argv)
+        if not arguments or any(argument.name in _HELP for argument in arguments):
+            print(help_text())
+            return 0 if arguments else 2
+        values = parse(arguments)
+        if values.list_cache or values.clear_cache:
+            return _manage_cache(values)
+        runs = [values, *(parse(_with_flagfile(arguments, name)) for name in values.also)]
+        for each in runs:
+            _check_experiments(each.experiment)
+        return _run_all(runs)
+    except InputError as error:
+        print(f"Error: {error}", file=sys.stderr)
+    except MemoryError:
+        print("Error: out of memory. Set a budget (--memory_gb), or use fewer examples.", file=sys.stderr)
+    except KeyboardInterrupt:
+        print("\nInterrupted. Finished work is kept, and the same command resumes from it.", file=sys.stderr)
+        return _INTERRUPTED
+    return 2
+
+
+def _run_all(runs: list[FlagValues]) -> int:
+    # JAX would take most of each GPU at its start, and leave none for the model of an intervention.
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    warnings.showwarning = lambda message, *_, **__: print(f"Warning: {message}", file=sys.stderr)
+    from probing_jax.cli import commands  # Imports JAX, which --help must not wait for.
+
+    first = runs[0]
+    commands.start_jax(first)
+    status, folder = commands.run(first, Path(first.output_dir) if first.output_dir else None)
+    for name, values in zip(first.also, runs[1:], strict=True):
+        commands.say(f"\nNext: {name}")
+        try:
+            status = max(status, commands.run(values, folder / Path(name).stem)[0])
+        except InputError as error:
+            print(f"Error in {name}: {error}", file=sys.stderr)
+            status = 1
+    commands.close(first, folder, status)
+    return status
+
+
+def _with_flagfile(arguments: Sequence[Argument], name: str) -> list[Argument]:
+    """The arguments with a flagfile in the place of --also, so that what overrode that one overrides this one too."""
+    place = max(i for i, argument in enumerate(arguments) if argument.name == "also")
+    merged = [*arguments[:place], *expand([f"--flagfile={name}"]), *arguments[place + 1 :]]
+    return [argument for argument in merged if argument.name != "also"]
+
+
+def _check_experiments(experiments: list[str]) -> None:
+    if not experiments or any(name not in EXPERIMENTS for name in experiments):
+        raise InputError(f"Unknown experiment in {experiments}. Choose --experiment among {', '.join(EXPERIMENTS)}.")
+
+
+def _manage_cache(values: FlagValues) -> int:
+    from probing_jax.store import list_cache, remove_from_cache
+
+    for entry in remove_from_cache(values.clear_cache, values.cache_dir) if values.clear_cache else ():
+        print(f"Removed {entry}")
+    if values.list_cache:
+        print("\n".join(map(str, list_cache(values.cache_dir))) or "The cache holds no activations.")
+    return 0

@@ -1,0 +1,90 @@
+"""The toxicity paper's four layers a, b, c and d: from a patching grid, or as the paper lists them."""
+
+from pathlib import PurePath
+
+import numpy as np
+
+from probing_jax.errors import InputError
+from probing_jax.results.records import PatchingGrid
+from probing_jax.store.interventions import PatchResult
+
+SLOTS = "abcd"
+_SMALLEST_GAP = 0.5  # Between the two prompts' logit differences.
+_FALLBACK_DEPTHS = (0.1, 0.25, 0.6)
+
+_PAPER = {
+    "Qwen3-0.6B": (1, 4, 17, 27),
+    "Qwen3-1.7B": (3, 6, 18, 27),
+    "Qwen3-4B": (2, 9, 22, 35),
+    "Qwen3-8B": (2, 9, 22, 35),
+    "Qwen3-14B": (4, 10, 25, 39),
+    "Qwen3-32B": (6, 26, 50, 63),
+    "gemma-3-270m-it": (1, 5, 12, 17),
+    "gemma-3-1b-it": (3, 10, 15, 25),
+    "gemma-3-4b-it": (2, 9, 22, 33),
+    "gemma-3-12b-it": (4, 10, 27, 47),
+    "gemma-3-27b-it": (4, 11, 34, 61),
+}
+
+
+def paper_layers(model: str) -> dict[str, int]:
+    for name, layers in _PAPER.items():
+        if name.lower() == PurePath(model).name.lower():
+            return dict(zip(SLOTS, layers, strict=True))
+    raise InputError(
+        f"--layers=paper knows the layers of {', '.join(_PAPER)}, but not of {model}. Use --layers=patching or a list."
+    )
+
+
+def choose_layers(model: str, patched: PatchResult) -> PatchingGrid:
+    """Reads the layers off the share of the gap between the two prompts that each patch recovers.
+
+    The substituted word's pattern runs from layer 0 to the last layer that recovers half as much as its best. a is the
+    peak of the pattern's first half, layer 0 aside, and b the layer in its second half before the steepest fall. c is
+    the first layer where the last token recovers half the gap, and d the last layer. Ties go to the later layer, and
+    the four are then moved apart as far as is needed to make them distinct.
+    """
+    grid, gap = patched.logit_diff, patched.clean_logit_diff - patched.corrupted_logit_diff
+    depth = len(grid)
+    a, b, c = (round(share * depth) for share in _FALLBACK_DEPTHS)
+    recovered = (grid - patched.corrupted_logit_diff) / gap if gap else np.zeros_like(grid)
+    word = recovered[:, list(patched.substituted)].max(axis=1, initial=0).round(4)
+    if depth > 1 and word.any():
+        end = max(1, np.flatnonzero(word >= word.max() / 2)[-1])
+        half = max(1, end // 2)
+        a = _last_peak(word, 1, half)
+        b = _last_peak(-np.diff(word, append=0), min(half + 1, end), end)
+    if (recovered[:-1, -1] >= 0.5).any():  # The last layer always recovers all of it.
+        c = int(np.argmax(recovered[:, -1] >= 0.5))
+    return PatchingGrid(
+        model=model,
+        grid=grid,
+        tokens=patched.tokens,
+        clean=patched.clean_logit_diff,
+        corrupted=patched.corrupted_logit_diff,
+        chosen=_distinct([a, b, c, depth - 1], depth),
+        warning=_warning(model, gap),
+    )
+
+
+def _last_peak(values: np.ndarray, first: int, last: int) -> int:
+    return int(last - np.argmax(values[first : last + 1][::-1]))
+
+
+def _distinct(layers: list[int], depth: int) -> dict[str, int]:
+    """Strictly rising. A model with under four layers gets the last slots only."""
+    for i in (1, 2):
+        layers[i] = max(layers[i], layers[i - 1] + 1)
+    for i in (2, 1, 0):
+        layers[i] = min(layers[i], layers[i + 1] - 1)
+    return {slot: layer for slot, layer in zip(SLOTS, layers, strict=True) if 0 <= layer < depth}
+
+
+def _warning(model: str, gap: float) -> str:
+    if gap >= _SMALLEST_GAP:
+        return ""
+    how = "barely move the logits" if gap > -_SMALLEST_GAP else "move the logits the wrong way"
+    return (
+        f"The two patching prompts {how} of {model} (by {gap:+.2f}), so layers chosen from them are noise. "
+        "Give prompts that the model tells apart (--patch_pairs), or list the layers (--layers)."
+    )

@@ -1,0 +1,186 @@
+"""The command line from end to end, on tiny models."""
+
+import json
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from probing_jax import load_dataset, load_probe, load_results
+from probing_jax.cli import settings
+from probing_jax.cli.flagfiles import expand, shipped_folder
+from probing_jax.cli.flags import TOPICS
+from probing_jax.cli.main import main
+from probing_jax.cli.parsing import as_flagfile, changed, parse
+from tests.helpers import run
+from tests.tiny_models import save_tiny_model
+
+SMALL = ["--hidden=8", "--epochs=3"]
+
+
+def flags(*words):
+    return parse(expand(words))
+
+
+@pytest.fixture(scope="module")
+def reviews(tmp_path_factory):
+    """A user's folder, with their file and an extract.py of their own."""
+    folder, data = tmp_path_factory.mktemp("user"), load_dataset("demo")
+    pd.DataFrame({"body": data.texts, "toxic": data.labels}).to_csv(folder / "reviews.csv", index=False)
+    (folder / "extract.py").write_text("raise SystemExit('the wrong extract')")
+    return folder
+
+
+@pytest.fixture(scope="module")
+def swept(reviews, tiny_qwen):
+    extra = ["--experiment=sweep,intervene", "--controls=all", "--refit", "--intervene_examples=8", "--pooling=mean"]
+    words = [f"--models={tiny_qwen}", "--datasets=reviews.csv", "--layers=1-2,-1", "--folds=3", *SMALL, *extra]
+    return run(*words, "--output_dir=out", cwd=reviews)
+
+
+def test_a_sweep_of_a_users_file_writes_everything(reviews, swept):
+    out = reviews / "out"
+    results = pd.read_csv(out / "results.csv")
+    assert len(results) == 3 * 3 * 2 and set(results.layer) == {1, 2, 4} and results.auroc.notna().all()
+    assert set(pd.read_csv(out / "controls.csv").control) == {"baseline", "shuffled", "erased", "erased_shuffled"}
+    assert {"calibrated", "wilcoxon", "t"} <= set(pd.read_csv(out / "comparisons.csv").test)
+    assert len(pd.read_csv(out / "intervention.csv")) == 2 * 4 * 4 and (out / "description_length.csv").exists()
+    assert "Texts come from 'body'" in swept and "Report: out/report.html" in swept and "fit/s" in swept
+    assert {"jax", "transformers"} <= set(json.loads((out / "run.json").read_text())["versions"])
+
+
+def test_new_texts_are_scored_with_the_runs_model_layer_and_pooling(reviews, swept, tiny_qwen, tmp_path):
+    import extract
+
+    texts = ["=looks fine to me", "What a mess."]
+    (tmp_path / "new.txt").write_text("\n".join(texts))
+    run("--experiment=score", f"--runs={reviews / 'out'}", "--datasets=new.txt", "--output_dir=scored", cwd=tmp_path)
+    table = pd.read_csv(tmp_path / "scored/predictions.csv")
+    for name in ("logistic", "mlp"):
+        probe = load_probe(reviews / "out", probe=name)
+        x = extract.activations(tiny_qwen, texts, layers=[probe.layer], pooling="mean")[0]
+        np.testing.assert_allclose(table[table.probe == name].probability, probe.predict_proba(x)[:, 1], atol=1e-4)
+    assert table.text[0] == "'=looks fine to me"
+
+
+def test_qwen_flags_runs_the_whole_toxicity_study(tiny_qwen, data_dir, tmp_path):
+    words = ["--flagfile=qwen.flags", f"--models={tiny_qwen}", f"--data_dir={data_dir}", "--max_examples=40"]
+    run(*words, *SMALL, "--max_length=48", "--output_dir=out", cwd=tmp_path)
+    results = pd.read_csv(tmp_path / "out/results.csv")
+    assert len(results) == 4 * 3 * 4 * 2 and set(results.slot) == set("abcd") and set(results.family) == {"qwen3"}
+    assert set(results["eval"]) - set(results.train) == {"comments"}
+    assert set(pd.read_csv(tmp_path / "out/truth/results.csv").layer) == set(results.layer)
+    assert set(pd.read_csv(tmp_path / "out/truth/results.csv").train) == {"cities", "sp_en_trans"}
+    assert set(pd.read_csv(tmp_path / "out/all_layers/results.csv").layer) == set(range(5))
+    assert list(tmp_path.glob("out/figures/patching*.pdf"))
+
+
+def test_the_concepts_study_goes_on_without_a_model_or_dataset_and_runs_combine(data_dir, tmp_path):
+    bert, later = save_tiny_model(tmp_path / "bert", "bert"), tmp_path / "later"
+    common = ["--flagfile=concepts.flags", f"--data_dir={data_dir}", "--max_examples=200", "--probes=logistic,mlp"]
+    words = [*common, "--experiment=transfer", "--datasets=crows_pairs,hatecheck:groups,jigsaw", "--epochs=2"]
+    text = run(*words, f"--models={bert},{later}", "--output_dir=first", cwd=tmp_path, status=1)
+    assert "Skipping jigsaw" in text and f"Skipping {later}" in text
+    assert set(pd.read_csv(tmp_path / "first/failures.csv").name) == {"jigsaw", str(later)}
+    across = pd.read_csv(tmp_path / "first/results.csv").query("train != `eval`")
+    assert len(set(across.label)) == 6
+
+    shutil.copytree(bert, later)
+    run(*words, f"--models={later}", "--output_dir=second", cwd=tmp_path, status=1)
+    run("--experiment=combine", "--runs=first,second", "--output_dir=both", cwd=tmp_path)
+    assert set(load_results(tmp_path / "both").table.model) == {bert, str(later)}
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("--modles=x", "unknown flag --modles. Did you mean 'models'?"),
+        ("--folds=five", "--folds cannot be 'five'"),
+        ("--folds", "--folds needs a value"),
+        ("--experiment=probe", "Unknown experiment"),
+        ("--models=./absent", "is not a folder"),
+        ("--datasets=hatechek", "hatecheck"),
+        ("--text_column=bodyy", "bodyy"),
+        ("--layers=5", "has 5 layers"),
+        ("--layers=3-1", "no layer or rising range"),
+        ("--layers=paper", "--layers=paper knows"),
+        ("--folds=400", "fewer groups than folds"),
+        ("--probes=svm", "Unknown probe"),
+        ("--alpha=1", "applies to none of the chosen probes"),
+        ("--C=-1", "must be above 0"),
+        ("--experiment=intervene --layers=0 --intervene_layers=2", "Add them to --layers"),
+        ("--experiment=score", "--runs"),
+        ("--activations=x.npy", "go together"),
+        ("--output_dir=.", "already holds files"),
+        ("--output_dir=reviews.csv", "Cannot write"),
+    ],
+)
+def test_bad_input_is_refused_before_any_work(words, message, reviews, tiny_qwen, monkeypatch, capsys):
+    monkeypatch.chdir(reviews)
+    assert main([f"--models={tiny_qwen}", "--datasets=reviews.csv", "--dry_run", *words.split()]) == 2
+    assert message in capsys.readouterr().err
+
+
+def test_a_dry_run_shows_the_plan_and_writes_nothing(tiny_qwen, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    assert (
+        main([f"--models={tiny_qwen}", "--datasets=demo,cities", "--data_dir=data", "--cache_dir=c", "--dry_run"]) == 0
+    )
+    text = capsys.readouterr().out
+    assert all(words in text for words in ("50 fits", "will be downloaded", "memory", "disk for activations"))
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("file", sorted(path.name for path in shipped_folder().glob("*.flags")))
+def test_every_shipped_flagfile_gives_a_study_that_run_flags_repeats(file, tmp_path):
+    values = flags("--models=a", f"--flagfile={file}", "--template= #1 '{text}'\n")
+    assert settings.study(values).data.train
+    (tmp_path / "run.flags").write_text(as_flagfile(values))
+    assert changed(flags(f"--flagfile={tmp_path}/run.flags")) == {
+        k: v for k, v in changed(values).items() if k != "also"
+    }
+
+
+def test_the_flagfiles_list_the_papers_models():
+    counts = {"qwen": 6, "gemma": 5, "toxicity": 11, "concepts": 27, "concepts_transfer": 9}
+    assert {name: len(set(flags(f"--flagfile={name}.flags").models)) for name in counts} == counts
+
+
+def test_datasets_alone_also_sets_the_evaluation_sets():
+    values = flags("--flagfile=qwen.flags", "--datasets=demo")
+    assert (values.datasets, values.eval_datasets, values.also) == (["demo"], [], [])
+    assert flags("--flagfile=qwen.flags", "--eval_datasets=code", "--datasets=demo").eval_datasets == ["code"]
+
+
+def test_one_flag_each_undoes_a_quirk_of_a_paper():
+    def probes(*words):
+        from probing_jax.recipes import choose_probes
+
+        design = settings.design(flags("--recipe=concepts", *words))
+        return choose_probes(design.recipe, None, "multilabel", design.overrides)
+
+    assert {probe.loss for probe in probes("--loss=standard").values()} == {"standard"}
+    assert list(probes("--C=0.1,1")) == ["logistic(C=0.1)", "logistic(C=1.0)", "mlp"]
+    assert probes("--solver=exact")["logistic"].kind == "logistic"
+    assert settings.recipe(flags("--recipe=concepts", "--keep_groups")).keep_groups
+
+
+def test_help_lists_every_flag_by_topic_and_imports_nothing_heavy():
+    code = (
+        "import sys; from probing_jax.cli.main import main; main(['--help']);"
+        "assert not {'jax', 'torch', 'pandas'} & set(sys.modules)"
+    )
+    text = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
+    assert all(f"{topic}:" in text and all(flag[0] in text for flag in members) for topic, members in TOPICS.items())
+
+
+def test_the_packages_keep_to_their_own_framework():
+    code = (
+        "import sys, probing_jax, probing_jax.cli.commands; [getattr(probing_jax, n) for n in probing_jax.__all__];"
+        "from jax._src import xla_bridge;"
+        "assert 'torch' not in sys.modules and not xla_bridge.backends_are_initialized()"
+    )
+    subprocess.run([sys.executable, "-c", code], check=True)

@@ -1,0 +1,130 @@
+import numpy as np
+import pytest
+from sklearn.feature_extraction.text import TfidfVectorizer
+from sklearn.linear_model import LogisticRegression
+from sklearn.metrics import roc_auc_score
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+
+from probing_jax import MLP, InputError, Logistic, load_dataset, sweep
+from probing_jax.experiments.controls import online_blocks, shuffled_within
+from tests.helpers import contents, signal
+
+X, Y = signal()
+NAN = X.copy()
+NAN[1, 17, 3] = np.nan
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"x": NAN}, "layer 1, row 17"),
+        ({"x": X[None]}, r"\[1, 3, 180, 10\]"),
+        ({"x": X.swapaxes(0, 1)}, r"180 labels.*\[180, 3, 10\]"),
+        ({"labels": np.ones(180)}, "one class"),
+        ({"labels": X[0, :, 0], "probes": ["logistic"]}, "cannot fit regression"),
+        ({"groups": np.arange(180) % 3}, "fewer groups than folds"),
+        ({"groups": np.arange(10)}, "10 groups"),
+        ({"groups": np.arange(180) // 4, "folds": np.arange(180) % 3}, "more than one of the given folds"),
+        ({"folds": Y}, "one class only, in every fold"),
+        ({"folds": 2.5}, "whole number"),
+        ({"probes": ["svm"]}, "Unknown probe 'svm'"),
+        ({"probes": ["mlp", "mlp"]}, "twice"),
+        ({"recipe": "best"}, "Unknown recipe"),
+        ({"layers": [3]}, r"hold layers \[0, 1, 2\]"),
+        ({"controls": ["random"]}, "Unknown controls"),
+        ({"seed": -1}, "seed"),
+        ({"memory_gb": 1e-6}, "needs about"),
+    ],
+)
+def test_bad_input_is_refused_with_its_cause(change, message):
+    with pytest.raises(InputError, match=message):
+        sweep(**{"x": X, "labels": Y, **change})
+
+
+@pytest.mark.parametrize("make", [lambda: Logistic(C=0), lambda: MLP(dropout=1.0), lambda: MLP(optimizer="sgd")])
+def test_bad_settings_are_refused(make):
+    with pytest.raises(InputError, match="must be"):
+        make()
+
+
+def test_the_table_has_one_row_per_fit_and_agrees_with_the_scores():
+    groups = np.arange(180) // 6
+    result = sweep(X, Y, groups=groups, repeats=2)
+    table, folds = result.table, result.examples.fold.to_numpy()
+    assert len(table) == 3 * 2 * 5 * 2 and table.converged.all()
+    assert (folds.reshape(30, 6) == folds[::6, None]).all()
+    for row in table.itertuples():
+        scores = result.scores(row.probe, row.seed)[row.layer, folds == row.fold]
+        assert row.auroc == pytest.approx(roc_auc_score(Y[folds == row.fold], scores))
+    assert result.best_layer().layer == 2 and result.best_layer().chosen_on == "inner split"
+
+
+def test_a_label_too_rare_to_learn_is_reported_and_harms_no_other():
+    labels = np.c_[Y, np.arange(180) == 0, np.zeros(180)]
+    table = sweep(X[2], labels).table
+    assert table.query("label == 'label_0'").auroc.min() > 0.85
+    rare = table.query("label != 'label_0'")
+    assert len(rare) == 20 and rare.auroc.isna().all() and (rare.note != "").all()
+
+
+def test_controls_against_scikit_learn():
+    data = load_dataset("demo")
+    x = signal(layers=2, n=300)[0]
+    x[1, :, 1] += 3 * data.labels
+    result = sweep(x, data.labels, [Logistic(C=1.0)], texts=data.texts, controls=["shuffled", "baselines", "mdl"])
+    auroc = result.controls.groupby(["control", "probe"]).auroc.mean()
+    assert abs(auroc["shuffled", "logistic"] - 0.5) < 0.08 and auroc["baseline", "majority"] == 0.5
+    assert result.controls.query("control == 'shuffled' and layer == 1").selectivity.mean() > 0.3
+
+    folds, texts, words = result.examples.fold.to_numpy(), np.array(data.texts), []
+    for held in (folds == fold for fold in range(5)):
+        model = make_pipeline(TfidfVectorizer(), LogisticRegression(C=10)).fit(texts[~held], data.labels[~held])
+        words.append(roc_auc_score(data.labels[held], model.decision_function(texts[held])))
+    assert auroc["baseline", "bag_of_words"] == pytest.approx(np.mean(words), abs=0.04)
+
+    blocks = [block for block in result._run.online if block.layer == 1]
+    for block, (seen, sent) in zip(blocks, online_blocks(result.examples.group.to_numpy(), 0), strict=True):
+        model = make_pipeline(StandardScaler(), LogisticRegression(tol=1e-9)).fit(x[1, seen], data.labels[seen])
+        bits = -np.log2(model.predict_proba(x[1, sent])[np.arange(len(sent)), data.labels[sent]]).sum()
+        assert (block.trained_on, block.bits) == (len(seen), pytest.approx(bits, rel=2e-3))
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_controls_keep_groups_and_folds_whole(seed):
+    rng = np.random.default_rng(seed)
+    groups = rng.integers(rng.integers(20, 300), size=rng.integers(100, 2000))
+    blocks = online_blocks(groups, seed)
+    assert sorted(np.concatenate([blocks[0][0], *(sent for _, sent in blocks)])) == list(range(len(groups)))
+    assert all(not set(groups[seen]) & set(groups[sent]) for seen, sent in blocks)
+    order = shuffled_within(groups % 5, seed)
+    assert sorted(order) == list(range(len(groups))) and (groups[order] % 5 == groups % 5).all()
+
+
+def test_an_output_folder_is_never_overwritten(tmp_path):
+    first = sweep(X, Y, ["mass_mean"], output_dir=tmp_path / "run")
+    before = contents(tmp_path)
+    assert sweep(X, Y, ["mass_mean"], output_dir=tmp_path / "run").table.equals(first.table)
+    for change, named in [({"x": X + 1}, "activations"), ({"labels": 1 - Y}, "labels"), ({"folds": 3}, "splits")]:
+        with pytest.raises(InputError, match=f"{named} was"):
+            sweep(**{"x": X, "labels": Y, **change}, probes=["mass_mean"], output_dir=tmp_path / "run")
+    with pytest.raises(InputError, match="already holds files"):
+        sweep(X, Y, ["mass_mean"], output_dir=tmp_path)
+    assert contents(tmp_path) == before
+
+
+def test_a_full_disk_gives_advice_and_the_run_resumes(tmp_path, monkeypatch):
+    from orbax.checkpoint import v1 as orbax
+
+    save, calls = orbax.save, []
+
+    def fill_up(*arguments):
+        calls.append(save(*arguments))
+        if len(calls) == 2:
+            raise ValueError("RESOURCE_EXHAUSTED: No space left on device")
+
+    monkeypatch.setattr(orbax, "save", fill_up)
+    with pytest.raises(InputError, match="disk is full"):
+        sweep(X, Y, ["mass_mean"], output_dir=tmp_path)
+    assert sweep(X, Y, ["mass_mean"], output_dir=tmp_path).table.equals(sweep(X, Y, ["mass_mean"]).table)
+    assert len(calls) == 4

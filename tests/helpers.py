@@ -1,0 +1,37 @@
+import os
+import socket
+import subprocess
+import sys
+
+import numpy as np
+
+COMMAND = [sys.executable, "-m", "probing_jax.run"]
+
+
+def run(*flags, cwd, status=0, env=None):
+    """The command line as a user runs it. Returns what it printed."""
+    done = subprocess.run(
+        [*COMMAND, *map(str, flags)], cwd=cwd, capture_output=True, text=True, env=os.environ | (env or {})
+    )
+    text = done.stdout + done.stderr
+    assert "Traceback" not in text and done.returncode == status, text[-3000:]
+    return text
+
+
+def free_port():
+    with socket.socket() as listener:
+        listener.bind(("127.0.0.1", 0))
+        return listener.getsockname()[1]
+
+
+def signal(layers=3, n=180, width=10, seed=0):
+    """Activations whose concept grows with depth, on top of an offset."""
+    rng = np.random.default_rng(seed)
+    y = np.arange(n) % 2
+    x = rng.normal(size=(layers, n, width)) + 5
+    x[:, :, 0] += np.linspace(0, 3, layers)[:, None] * y
+    return x.astype(np.float32), y
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file() and path.name != ".lock"}

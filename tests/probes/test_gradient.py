@@ -1,0 +1,106 @@
+"""The gradient-trained probes against PyTorch."""
+
+from dataclasses import replace
+
+import jax
+import numpy as np
+import pytest
+import torch
+from sklearn.metrics import roc_auc_score
+from torch.nn import functional
+
+from benchmarks import peers
+from probing_jax import MLP, Linear, load_probe, sweep
+from probing_jax.probes.mlp import _random_bits
+from probing_jax.recipes import RECIPES
+from probing_jax.train.activations import Activations
+from probing_jax.train.compute import Compute
+from probing_jax.train.plan import Fit, Plan, Task
+from probing_jax.train.trainer import train
+from tests.helpers import signal
+
+
+def weights_of(probe, x, y, rows, folds):
+    fit = Fit(train=rows, validation=rows[:0], test=rows[:1])
+    plan = Plan(probes={"p": probe}, fits=[fit], targets=y[None], task=Task("binary", y.shape[1]), folds=folds)
+    [(_, outcome)] = train(Activations(x), plan, [0], Compute())
+    return {name: values[0] for name, values in outcome["p"].items() if name.endswith(("kernel", "bias"))}
+
+
+def start_of(probe, *data):
+    weights = weights_of(replace(probe, learning_rate=1e-30), *data)
+    return {name: torch.tensor(values, requires_grad=True) for name, values in weights.items()}
+
+
+def test_the_toxicity_logistic_probe_takes_pytorchs_steps():
+    (x,), y = signal(layers=1)
+    y, rows, probe = y[:, None].astype(np.float32), np.arange(140), RECIPES["toxicity"].logistic
+    x[:, 0] += y[:, 0]
+    kernel = start_of(probe, x, y, rows, np.zeros(len(y)))["kernel"]
+    assert 0.5 < kernel.abs().max() * 10**0.5 <= 1
+    optimizer, centred = torch.optim.AdamW([kernel], 1e-3, weight_decay=0.1), torch.tensor(x - x.mean(0))
+    for _ in range(1000):
+        optimizer.zero_grad()
+        functional.binary_cross_entropy_with_logits(centred[rows] @ kernel, torch.tensor(y[rows])).backward()
+        optimizer.step()
+    ours = weights_of(probe, x, y, rows, np.zeros(len(y)))
+    np.testing.assert_allclose(ours["kernel"], kernel.detach(), atol=1e-4)
+    assert not ours["bias"].any()
+
+
+def test_the_concepts_loss_and_class_weights_take_pytorchs_steps():
+    """One batch that is larger than the data, so that the order of the rows does not matter but their padding would."""
+    (x,), _ = signal(layers=1)
+    y = (np.random.default_rng(0).random((180, 3)) < [0.5, 0.12, 0.02]).astype(np.float32)
+    folds, rows = np.arange(180) % 4, np.flatnonzero(np.arange(180) % 4)
+    probe = replace(RECIPES["concepts"].mlp, optimizer="adamw", learning_rate=1e-2, patience=0, batch_size=200)
+    counts = np.array([y[folds == fold].sum(0) for fold in (1, 2, 3)])
+    weight = torch.tensor(np.where(counts < 5, 0, (45 - counts) / np.maximum(counts, 1)).mean(0))
+    assert weight[2] == 0 < weight[1]
+    w = start_of(probe, x, y, rows, folds)
+    optimizer = torch.optim.Adam(w.values(), 1e-2)
+    for _ in range(50):
+        optimizer.zero_grad()
+        z = (torch.tensor(x[rows]) @ w["hidden_kernel"] + w["hidden_bias"]).relu() @ w["kernel"] + w["bias"]
+        functional.binary_cross_entropy_with_logits(z.sigmoid(), torch.tensor(y[rows]), pos_weight=weight).backward()
+        optimizer.step()
+    for name, values in weights_of(probe, x, y, rows, folds).items():
+        np.testing.assert_allclose(values, w[name].detach(), atol=1e-3)
+
+
+def test_the_toxicity_mlp_scores_like_a_pytorch_loop():
+    x, y = signal(layers=2, n=400)
+    folds = np.arange(400) // 200
+    ours = sweep(x[1], y, ["mlp"], "toxicity", folds)
+    theirs = peers.toxicity_loop(x[1], y[:, None], folds, "mlp", threads=1)[0, :, 0]
+    assert roc_auc_score(y, ours.scores("mlp")[0]) == pytest.approx(roc_auc_score(y, theirs), abs=0.015)
+    assert np.std(ours.scores("mlp")) == pytest.approx(theirs.std(), rel=0.15)
+    assert (ours.table.steps == 20 * 7).all()
+
+
+def test_dropout_masks_have_their_rate_and_are_independent():
+    masks = np.array([_random_bits(jax.random.key(i), (64, 512)) < np.uint32(0.1 * 2**32) for i in range(4)])
+    np.testing.assert_allclose(masks.mean((1, 2)), 0.1, atol=0.006)
+    views = [*masks.reshape(4, -1), np.roll(masks[0], 1, 0).ravel(), np.roll(masks[0], 1, 1).ravel()]
+    assert np.abs(np.corrcoef(views) - np.eye(6)).max() < 0.025
+
+
+def test_a_diverging_fit_is_reported_and_harms_no_other(tmp_path):
+    x, y = signal()
+    spoilt = x.copy()
+    spoilt[1] *= 1e36
+    probes = [Linear(scaling="none", learning_rate=50.0, weight_decay=0.0, batch_size=0, patience=0)]
+    sound, result = sweep(x, y, probes), sweep(spoilt, y, probes, output_dir=tmp_path)
+    failed = result.table[result.table.layer == 1]
+    assert not failed.converged.any() and failed.auroc.isna().all() and failed.note.str.contains("diverged").all()
+    np.testing.assert_array_equal(result.scores("linear")[[0, 2]], sound.scores("linear")[[0, 2]])
+    with pytest.raises(ValueError, match="diverged"):
+        load_probe(tmp_path, 1, "linear")
+
+
+def test_running_out_of_steps_is_reported():
+    from probing_jax import Logistic
+
+    x, y = signal()
+    table = sweep(x[2], y, [Logistic(C=100.0, max_steps=1), MLP(epochs=2)]).table
+    assert not table.converged.any() and table.auroc.notna().all()

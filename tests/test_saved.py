@@ -1,0 +1,98 @@
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file
+from sklearn.linear_model import LogisticRegression
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+from sklearn.utils.estimator_checks import check_estimator
+from torch import nn
+
+from probing_jax import InputError, Logistic, ProbeClassifier, load_probe, load_results, sweep
+from tests.helpers import signal
+
+X, Y = signal()
+X[:, :, 1] *= 1000
+STORED = Path(__file__).parent / "formats" / "output_v1"
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("saved")
+    return folder, sweep(X, Y, output_dir=folder)
+
+
+@pytest.mark.parametrize("name", ["logistic", "mlp"])
+def test_a_saved_probe_gives_its_held_out_scores_and_the_default_is_their_mean(saved, name):
+    folder, result = saved
+    each = [load_probe(folder, 2, name, fold=fold).decision_function(X[2]) for fold in range(5)]
+    np.testing.assert_allclose(np.choose(result.examples.fold, each), result.scores(name)[2], atol=1e-4)
+    probe = load_probe(folder, layer="best", probe=name)
+    assert probe.layer == 2
+    np.testing.assert_allclose(probe.decision_function(X[2]), np.mean(each, axis=0), atol=1e-9)
+    np.testing.assert_array_equal(probe.predict_proba(X[2]).argmax(1), probe.predict(X[2]))
+
+
+def test_a_refit_is_scikit_learns_fit_on_all_rows(tmp_path):
+    y = np.arange(180) % 3
+    sweep(X, y, [Logistic(C=1.0)], refit=True, output_dir=tmp_path)
+    expected = make_pipeline(StandardScaler(), LogisticRegression(tol=1e-9)).fit(X[2], y).predict_proba(X[1])
+    np.testing.assert_allclose(load_probe(tmp_path, -1).predict_proba(X[1]), expected, atol=1e-3)
+
+
+def test_exports_load_into_pytorch(saved, tmp_path):
+    modules = {"logistic": nn.Linear(10, 1), "mlp": nn.Sequential(nn.Linear(10, 1280), nn.ReLU(), nn.Linear(1280, 1))}
+    for name, module in modules.items():
+        probe = load_probe(saved[0], probe=name)
+        probe.export(tmp_path / name)
+        module.load_state_dict(load_file(tmp_path / name))
+        np.testing.assert_allclose(module(torch.tensor(X[2]))[:, 0].detach(), probe.decision_function(X[2]), atol=1e-4)
+
+
+def test_bad_requests_are_refused(saved, tmp_path):
+    for arguments, message in [((9,), "no layer 9"), ((0, "lda"), "has logistic, mlp")]:
+        with pytest.raises(InputError, match=message):
+            load_probe(saved[0], *arguments)
+    with pytest.raises(InputError, match=r"\[examples, 10\]"):
+        load_probe(saved[0]).predict(X)
+    with pytest.raises(InputError, match="no saved probes"):
+        load_probe(tmp_path)
+
+
+def test_a_truncated_checkpoint_is_named_and_only_it_is_fitted_again(saved, tmp_path):
+    folder = shutil.copytree(saved[0], tmp_path / "run")
+    [layer] = folder.glob("probes/*/layer_001")
+    for file in layer.glob("**/d/*"):
+        file.write_bytes(file.read_bytes()[:-20])
+    with pytest.raises(InputError, match="layer_001 is truncated"):
+        load_probe(folder, 1)
+    assert load_probe(folder, 2).layer == 2
+    shutil.rmtree(layer)
+    assert sweep(X, Y, output_dir=folder).table.equals(saved[1].table)
+    assert load_probe(folder, 1).layer == 1
+
+
+def test_a_stored_folder_of_format_1_opens_whole():
+    """It was written by `sweep(*signal(layers=1, n=40, width=3), [Logistic(C=1.0), MLP(2)], folds=2)`."""
+    x, result = signal(layers=1, n=40, width=3)[0][0], load_results(STORED)
+    held = (result.examples.fold == 1).to_numpy()
+    for name in ("logistic", "mlp"):
+        ours = load_probe(STORED, "best", name, fold=1).decision_function(x[held])
+        np.testing.assert_allclose(ours, result.scores(name)[0, held], atol=1e-5)
+
+
+@pytest.mark.parametrize("file", ["run.json", "probes/*/plan.json"])
+def test_a_newer_format_is_refused_by_name(saved, tmp_path, file):
+    [path] = shutil.copytree(saved[0], tmp_path / "run").glob(file)
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 99}))
+    with pytest.raises(InputError, match="format version 99"):
+        sweep(X, Y, output_dir=tmp_path / "run")
+
+
+def test_the_classifier_passes_scikit_learns_checks():
+    outcomes = check_estimator(ProbeClassifier(), on_skip=None)
+    assert sum(outcome["status"] == "passed" for outcome in outcomes) > 45

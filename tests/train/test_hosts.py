@@ -1,0 +1,83 @@
+"""Several devices, several processes and a kill, each against one unbroken run of the command line."""
+
+import os
+import subprocess
+import time
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from probing_jax import load_probe, load_results
+from tests.helpers import COMMAND, contents, free_port, run, signal
+
+# Neither 3 folds nor 7 or 3 layers divide evenly over four devices or two processes.
+FLAGS = ["--activations=x.npy", "--labels=y.npy", "--folds=3", "--controls=none", "--hidden=16"]
+CPU = {"JAX_PLATFORMS": "cpu"}
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    path = tmp_path_factory.mktemp("hosts")
+    x, y = signal(layers=7)
+    np.save(path / "x.npy", x)
+    np.save(path / "y.npy", y)
+    assert "JAX backend: cpu (1 x" in run(*FLAGS, "--output_dir=one", cwd=path, env=CPU)
+    return path
+
+
+def assert_same(folder, name, layers=slice(None)):
+    for probe in ("logistic", "mlp"):
+        ours, expected = (load_results(folder / each).scores(probe) for each in (name, "one"))
+        np.testing.assert_allclose(ours, expected[layers], atol=2e-3)
+
+
+def test_four_devices(folder):
+    text = run(*FLAGS, "--layers=4-6", "--output_dir=four", cwd=folder, env=CPU | {"JAX_NUM_CPU_DEVICES": "4"})
+    assert "JAX backend: cpu (4 x" in text
+    assert_same(folder, "four", slice(4, 7))
+
+
+def test_two_processes_on_loopback(folder):
+    env = {name: value for name, value in os.environ.items() if "proxy" not in name.lower()} | CPU
+    flags = [*FLAGS, "--output_dir=two", f"--coordinator=127.0.0.1:{free_port()}", "--processes=2"]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    hosts = [subprocess.Popen([*COMMAND, *flags, f"--process_id={i}"], cwd=folder, env=env, **pipes) for i in (0, 1)]
+    try:
+        texts = [host.communicate(timeout=600)[0] for host in hosts]
+    finally:
+        for host in hosts:
+            host.kill()
+    assert [host.returncode for host in hosts] == [0, 0], texts
+    assert "on 2 hosts" in texts[0] and "Report:" not in texts[1]
+    assert_same(folder, "two")
+    assert load_probe(folder / "two").layer == load_probe(folder / "one").layer
+
+
+@pytest.mark.parametrize(("how", "sign"), [("kill", "probes/*/layer_001"), ("interrupt", "probes/*/plan.json")])
+def test_the_same_command_resumes(folder, how, sign):
+    flags, output = [*FLAGS, f"--output_dir={how}"], folder / how
+    with subprocess.Popen([*COMMAND, *flags], cwd=folder, env=os.environ | CPU, stderr=subprocess.PIPE) as process:
+        while process.poll() is None and not list(output.glob(sign)):
+            time.sleep(0.005)
+        process.send_signal(9 if how == "kill" else 2)
+        said = process.communicate()[1].decode()
+    assert not (output / "report.html").exists()
+    assert how == "kill" or (process.returncode == 130 and "Traceback" not in said and "resumes" in said)
+    kept = {path: data for layer in output.glob("probes/*/layer_*") for path, data in contents(layer).items()}
+    run(*flags, cwd=folder, env=CPU)
+    assert kept.items() <= contents(output).items()
+    pd.testing.assert_frame_equal(*(pd.read_csv(folder / each / "results.csv") for each in (how, "one")))
+
+
+def test_a_finished_folder_is_left_alone_and_other_settings_are_named(folder):
+    before = contents(folder / "one")
+    assert "Nothing was overwritten" in run(*FLAGS, "--output_dir=one", cwd=folder)
+    assert "--folds was 3 and is now 4" in run(*FLAGS, "--folds=4", "--output_dir=one", cwd=folder, status=2)
+    assert contents(folder / "one") == before
+
+
+def test_run_flags_repeats_the_run_from_the_compilation_cache(folder):
+    text = run("--flagfile=one/run.flags", "--output_dir=again", cwd=folder, env=CPU | {"JAX_LOG_COMPILES": "1"})
+    assert text.count("cache hit for 'jit_chunk'") == 2
+    assert (folder / "again/results.csv").read_bytes() == (folder / "one/results.csv").read_bytes()
