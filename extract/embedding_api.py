@@ -26,7 +26,7 @@ class EmbeddingApi:
         try:
             import openai
         except ImportError:
-            raise InputError(f"{model} needs the OpenAI client: pip install 'probing-jax[openai]'.") from None
+            raise InputError(f"{model} needs the OpenAI client: pip install '.[openai]'.") from None
         if not (key := os.environ.get("OPENAI_API_KEY", "").strip()):
             raise InputError(f"{model} needs an API key. Set the environment variable OPENAI_API_KEY.")
         if settings.chat:

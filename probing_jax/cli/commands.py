@@ -63,8 +63,9 @@ def run(f: FlagValues, path: Path | None) -> tuple[int, Path]:
             job.extract(Path(scratch))
         return 0, folder.path
 
+    finished = folder.finished
     with folder.claimed(settings, fingerprints):
-        if folder.finished:
+        if finished:
             say(f"{folder.path} already holds this run, finished. Nothing was overwritten.")
             return 0, folder.path
         if is_primary():

@@ -62,6 +62,7 @@ class OutputFolder:
                 known = {**self.record.get("fingerprints", {}), **fingerprints}
                 self.note(format_version=FORMAT_VERSION, settings=settings, fingerprints=known, versions=_versions())
             yield
+        wait_for_hosts("finished the folder")
 
     def note(self, **fields: Any) -> None:
         if is_primary():

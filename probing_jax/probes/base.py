@@ -85,7 +85,9 @@ class Probe:
 
     def _require_count(self, setting: str, least: int) -> None:
         value = getattr(self, setting)
-        self._require(setting, isinstance(value, numbers.Integral) and int(value) >= least, f"a whole number from {least}")
+        self._require(
+            setting, isinstance(value, numbers.Integral) and int(value) >= least, f"a whole number from {least}"
+        )
 
     def _require_between(self, setting: str, low: float, high: float = math.inf, *, or_low: bool = False) -> None:
         value = getattr(self, setting)

@@ -61,8 +61,8 @@ def train_for(epochs: int, epoch: Epoch, training: Training, training_loss: Call
         return training, training_loss(training[0])
 
     late = epochs - max(1, epochs // 10)
-    (model, _), (before, after) = lax.scan(phase, training, jnp.array([[0, late], [late, epochs]], jnp.int32))
-    return Trained(model, jnp.abs(before - after) <= 0.01 * after + 1e-4, jnp.int32(epochs))
+    (model, state), (before, after) = lax.scan(phase, training, jnp.array([[0, late], [late, epochs]], jnp.int32))
+    return Trained(_unless_failed(_finite(state), model), jnp.abs(before - after) <= 0.01 * after + 1e-4, jnp.int32(epochs))
 
 
 def train_until_stale(
@@ -97,9 +97,18 @@ def train_until_stale(
     infinity, zero = jnp.float32(jnp.inf), jnp.int32(0)
     start = _Stopping(training, training[0] if keep_best else None, infinity, infinity, zero, zero, jnp.array(True))
     end = lax.while_loop(unfinished, advance, start)
-    # A fit that never had a finite loss has no best weights, and must not pass its random start off as a probe.
-    best = select(jnp.isfinite(end.lowest), end.best, optax.tree.full_like(end.best, jnp.nan))
-    return Trained(best if keep_best else end.training[0], (end.stale >= patience) & end.finite, end.epochs)
+    model, state = end.training
+    model = _unless_failed(jnp.isfinite(end.lowest) & _finite(state), end.best if keep_best else model)
+    return Trained(model, (end.stale >= patience) & end.finite, end.epochs)
+
+
+def _finite(state: optax.OptState) -> Array:
+    return jnp.array([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(state)]).all()
+
+
+def _unless_failed(sound: Array, model: Any) -> Any:
+    """Once Adam's moments overflow, the weights stand still, and would pass for a probe that has converged."""
+    return jax.tree.map(lambda weights: jnp.where(sound, weights, jnp.nan), model)
 
 
 class _Stopping(NamedTuple):

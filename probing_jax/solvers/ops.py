@@ -33,8 +33,9 @@ def scaling(x: Array, mask: Array) -> Scaling:
         count = jnp.maximum(mask.sum(), 1)
         mean = mask @ x / count
         deviation = jnp.sqrt(mask @ jnp.square(x - mean[None]) / count)
-        varies = deviation > 1e-5 * jnp.abs(mean)  # Anything less is the rounding of the mean.
-        return Scaling(mean, jnp.where(varies, 1 / deviation, 0))
+        constant = deviation <= 1e-5 * jnp.abs(mean)  # That much is the rounding of the mean.
+        # A variance that overflows must fail the fit, and not pass for a feature without information.
+        return Scaling(mean, jnp.where(constant, 0, jnp.where(jnp.isinf(deviation), jnp.nan, 1 / deviation)))
 
     if mask.ndim == 1:
         return one(mask)

@@ -67,7 +67,12 @@ def salsa() -> optax.GradientTransformationExtraArgs:
             accepted = enough | (fall == 0)
             return count + 1, ~accepted, jnp.where(accepted, size, 0.8 * size), jnp.where(enough, smoothed, decrease)
 
-        trial: tuple[Array, ...] = (jnp.int32(0), search, jnp.where(due & flat, 1, 1.1) * state.step_size, state.decrease)
+        trial: tuple[Array, ...] = (
+            jnp.int32(0),
+            search,
+            jnp.where(due & flat, 1, 1.1) * state.step_size,
+            state.decrease,
+        )
         _, failed, size, decrease = lax.while_loop(lambda trial: trial[1] & (trial[0] < _TRIALS), attempt, trial)
 
         updates = jax.tree.map(lambda p, m: jnp.where(failed, 0, -size * jnp.where(search, p, m)), plain, with_momentum)

@@ -6,8 +6,7 @@ nothing in it depends on how the work was cut, so a run may resume on other devi
 
 import json
 import shutil
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +15,7 @@ import numpy as np
 
 from probing_jax.errors import InputError
 from probing_jax.files import read_versioned, require_same, write_json, writing_to
-from probing_jax.train.devices import is_primary
+from probing_jax.train.devices import is_primary, wait_for_hosts
 from probing_jax.train.trainer import LayerOutcome
 
 FORMAT_VERSION = 1
@@ -45,23 +44,28 @@ class Checkpoints:
         return self._path(layer).is_dir()
 
     def save(self, layer: int, outcome: LayerOutcome) -> None:
-        if not is_primary():
-            return
+        """Every host calls this, as Orbax requires, and the first one writes."""
         # Positions serve as keys, since the names of probes are the user's and may hold any character.
         tree = {str(i): arrays for i, arrays in enumerate(outcome.values())}
         draft = self.folder / "unfinished"
-        with writing_to(self.folder, also=(ValueError, RuntimeError)), _orbax() as orbax:
-            shutil.rmtree(draft, ignore_errors=True)
-            draft.mkdir()
-            orbax.save(draft / "layer", tree)
-            (draft / "layer").rename(self._path(layer))
-            draft.rmdir()
+        with writing_to(self.folder, also=(ValueError, RuntimeError)):
+            if is_primary():
+                shutil.rmtree(draft, ignore_errors=True)
+                draft.mkdir()
+            wait_for_hosts("cleared the draft")
+            _orbax().save(draft / self._path(layer).name, tree)
+            if is_primary():
+                (draft / self._path(layer).name).rename(self._path(layer))
+                draft.rmdir()
 
     def load(self, layer: int, names: list[str]) -> LayerOutcome:
-        path = self._path(layer)
+        path, context = self._path(layer), _orbax().Context()
+        if jax.process_count() > 1:  # A host reads without waiting for the others.
+            context.multiprocessing.primary_host = jax.process_index()
+            context.multiprocessing.active_processes = {jax.process_index()}
         try:
-            with _orbax() as orbax:
-                tree = orbax.load(path)
+            with context:
+                tree = _orbax().load(path)
             return {name: jax.tree.map(np.asarray, tree[str(i)]) for i, name in enumerate(names)}
         except Exception as error:  # Orbax and TensorStore report damage in many ways.
             cause = json.dumps(str(error)[:120])
@@ -78,14 +82,8 @@ class Checkpoints:
             write_json(self.folder / PLAN_FILE, content)
 
 
-@contextmanager
-def _orbax() -> Iterator[Any]:
-    """Orbax, set up for this process alone. Imported here because that takes seconds."""
-    from orbax.checkpoint import v1 as orbax
+def _orbax() -> Any:
+    """Imported on first use, because that takes seconds."""
+    from orbax.checkpoint import v1
 
-    context = orbax.Context()
-    if jax.process_count() > 1:
-        context.multiprocessing.primary_host = jax.process_index()
-        context.multiprocessing.active_processes = {jax.process_index()}
-    with context:
-        yield orbax
+    return v1

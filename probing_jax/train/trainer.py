@@ -3,7 +3,7 @@
 import sys
 from collections import deque
 from collections.abc import Hashable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from typing import Any
 
@@ -45,7 +45,7 @@ def train(
             smoothing=0.05,
         )
         stack.enter_context(bar)
-        pool = ThreadPoolExecutor(chunks.workers)
+        pool = ThreadPoolExecutor(chunks.workers) if jax.process_count() == 1 else _InOrder()
         stack.callback(pool.shutdown, cancel_futures=True)
         calls = _Calls(x, plan, chunks, compute, pool, bar)
         # The pool trains while this thread reads the next chunk, and while the caller saves the last one.
@@ -78,12 +78,19 @@ def shared_arrays(plan: Plan) -> dict[str, np.ndarray]:
     return {"rows": rows.astype(np.int32), "targets": np.ascontiguousarray(plan.targets[:, rows].swapaxes(1, 2))}
 
 
+class _InOrder(Executor):
+    """Runs each call at once. Hosts must launch their programs in the same order, which threads would not keep."""
+
+    def submit(self, function: Any, /, *arguments: Any, **keywords: Any) -> Future[Any]:
+        future: Future[Any] = Future()
+        future.set_result(function(*arguments, **keywords))
+        return future
+
+
 class _Calls:
     """The calls that one chunk of layers takes. Short chunks are padded with repeats, so that shapes never change."""
 
-    def __init__(
-        self, x: Activations, plan: Plan, chunks: Chunks, compute: Compute, pool: ThreadPoolExecutor, bar: tqdm
-    ) -> None:
+    def __init__(self, x: Activations, plan: Plan, chunks: Chunks, compute: Compute, pool: Executor, bar: tqdm) -> None:
         self.x, self.plan, self.chunks, self.pool, self.bar = x, plan, chunks, pool, bar
         self.groups, self.mesh = work_groups(plan), devices.make_mesh(chunks.mesh)
         self.programs = [

@@ -89,11 +89,12 @@ def test_a_diverging_fit_is_reported_and_harms_no_other(tmp_path):
     x, y = signal()
     spoilt = x.copy()
     spoilt[1] *= 1e36
-    probes = [Linear(scaling="none", learning_rate=50.0, weight_decay=0.0, batch_size=0, patience=0)]
+    probes = [Linear(scaling="none", batch_size=0, patience=0), "logistic", "mlp", "mass_mean"]
     sound, result = sweep(x, y, probes), sweep(spoilt, y, probes, output_dir=tmp_path)
     failed = result.table[result.table.layer == 1]
     assert not failed.converged.any() and failed.auroc.isna().all() and failed.note.str.contains("diverged").all()
-    np.testing.assert_array_equal(result.scores("linear")[[0, 2]], sound.scores("linear")[[0, 2]])
+    for probe in failed.probe.unique():
+        np.testing.assert_array_equal(result.scores(probe)[[0, 2]], sound.scores(probe)[[0, 2]])
     with pytest.raises(ValueError, match="diverged"):
         load_probe(tmp_path, 1, "linear")
 

@@ -1,6 +1,8 @@
 """Several devices, several processes and a kill, each against one unbroken run of the command line."""
 
+import json
 import os
+import shutil
 import subprocess
 import time
 
@@ -13,6 +15,13 @@ from tests.helpers import COMMAND, contents, free_port, run, signal
 
 # Neither 3 folds nor 7 or 3 layers divide evenly over four devices or two processes.
 FLAGS = ["--activations=x.npy", "--labels=y.npy", "--folds=3", "--controls=none", "--hidden=16"]
+# A test run in the background hands its children a Ctrl-C that is switched off.
+INTERRUPTIBLE = [
+    COMMAND[0],
+    "-c",
+    "import runpy, signal; signal.signal(signal.SIGINT, signal.default_int_handler);"
+    "runpy.run_module('probing_jax.run', run_name='__main__')",
+]
 CPU = {"JAX_PLATFORMS": "cpu"}
 
 
@@ -38,13 +47,15 @@ def test_four_devices(folder):
     assert_same(folder, "four", slice(4, 7))
 
 
-def test_two_processes_on_loopback(folder):
+def test_two_processes_on_loopback_finish_what_one_began(folder):
+    begun = shutil.copytree(folder / "one", folder / "two", ignore=shutil.ignore_patterns("layer_00[2-6]", "*.npz"))
+    (begun / "run.json").write_text(json.dumps(json.loads((begun / "run.json").read_text()) | {"finished": False}))
     env = {name: value for name, value in os.environ.items() if "proxy" not in name.lower()} | CPU
     flags = [*FLAGS, "--output_dir=two", f"--coordinator=127.0.0.1:{free_port()}", "--processes=2"]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
     hosts = [subprocess.Popen([*COMMAND, *flags, f"--process_id={i}"], cwd=folder, env=env, **pipes) for i in (0, 1)]
     try:
-        texts = [host.communicate(timeout=600)[0] for host in hosts]
+        texts = [host.communicate(timeout=300)[0] for host in hosts]
     finally:
         for host in hosts:
             host.kill()
@@ -57,7 +68,7 @@ def test_two_processes_on_loopback(folder):
 @pytest.mark.parametrize(("how", "sign"), [("kill", "probes/*/layer_001"), ("interrupt", "probes/*/plan.json")])
 def test_the_same_command_resumes(folder, how, sign):
     flags, output = [*FLAGS, f"--output_dir={how}"], folder / how
-    with subprocess.Popen([*COMMAND, *flags], cwd=folder, env=os.environ | CPU, stderr=subprocess.PIPE) as process:
+    with subprocess.Popen([*INTERRUPTIBLE, *flags], cwd=folder, env=os.environ | CPU, stderr=subprocess.PIPE) as process:
         while process.poll() is None and not list(output.glob(sign)):
             time.sleep(0.005)
         process.send_signal(9 if how == "kill" else 2)
