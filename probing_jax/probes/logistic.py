@@ -16,6 +16,7 @@ from probing_jax.solvers.conjugate import Point, Problems, Solution
 from probing_jax.solvers.fits import Fits, Fitted, row_mask
 from probing_jax.solvers.losses import balanced_weights, known, mean_loss, one_hot
 from probing_jax.solvers.ops import Scaling, scaling, select
+from probing_jax.solvers.preconditioner import HEAVIEST, RANK, spectrum
 
 _PATH = np.logspace(-4, 3, 15, dtype=np.float32)
 _FALLBACK = 8  # C = 1, for a label whose validation rows are too few to choose by.
@@ -59,8 +60,10 @@ class Logistic(Probe):
         return self.C is None
 
     def floats(self, shape: Shape) -> tuple[int, int]:
-        examples, width, outputs = shape
-        return (examples + 4 * conjugate.RANK) * width, outputs * (12 * examples + 16 * width)
+        (examples, width, outputs), rank = shape, min(RANK, shape.width)
+        return (examples + 4 * RANK) * (width + RANK), outputs * (
+            12 * examples + 16 * width + rank * (HEAVIEST + 4 * rank)
+        )
 
     @classmethod
     def fit(cls, probes: Sequence[Self], x: Array, fits: Fits) -> list[Fitted]:
@@ -92,7 +95,7 @@ class _Setup:
         self.shape, self.train = fits.y.shape[:2], self._mask(fits.train)
         scale = scaling(x, self.train if self.task.missing else self.train[:, :1])
         self.scale = Scaling(scale.mean[..., None, :], scale.inverse[..., None, :])
-        self.shared = conjugate.preconditioner(x)
+        self.shared = spectrum(x)
         self.solvable = self._has_two_classes(self.train, 1)
         self.start = conjugate.intercept_only(self.task, self.y, self._weigh(self.train, self.train), x.shape[1])
 
@@ -101,7 +104,7 @@ class _Setup:
 
         def advance(start: Point, c: Array) -> tuple[Point, Fitted]:
             c = jnp.full(self.shape, c)
-            solution = self._solve(self.train, c, start, self.solvable, _TOLERANCE)
+            solution = self._solve(self.train, c, start, self.solvable, exact=True)
             return solution.point, self._fitted(solution, jnp.full_like(c, jnp.nan), c)
 
         rising = sorted(set(penalties))
@@ -125,7 +128,7 @@ class _Setup:
                 grid[jnp.where(refit, path.best.stage, path.stage)],
                 select(refit, path.best.point, path.solution.point),
                 jnp.where(refit, self.solvable, path.walking),
-                jnp.where(refit, _TOLERANCE, _PATH_TOLERANCE),
+                exact=refit,
             )
             loss = mean_loss(self.task, solution.logits, self.y, validation)
             better = path.walking & (~enough | (loss < path.best.loss - 1e-6))
@@ -155,11 +158,19 @@ class _Setup:
     def _weigh(self, mask: Array, counted: Array) -> Array:
         return mask * balanced_weights(self.task, self.y, counted) if self.probe.class_weight else mask
 
-    def _solve(self, mask: Array, c: Array, start: Point, wanted: Array, tolerance: Array | float) -> Solution:
-        count, limit = jnp.maximum(mask.sum(-1), 1), self.probe.max_steps
+    def _solve(self, mask: Array, c: Array, start: Point, wanted: Array, exact: Array | bool) -> Solution:
+        count = jnp.maximum(mask.sum(-1), 1)
         problems = Problems(self.y, self._weigh(mask, mask) / count[..., None], self.scale, 1 / (c * count))
         return conjugate.solve(
-            self.task, self.x, self.shared, problems, start, wanted=wanted, tolerance=tolerance, max_steps=limit
+            self.task,
+            self.x,
+            self.shared,
+            problems,
+            start,
+            wanted=wanted,
+            tolerance=jnp.where(exact, _TOLERANCE, _PATH_TOLERANCE),
+            max_steps=self.probe.max_steps,
+            sharpen_at=jnp.where(exact, 9, 27),  # It costs as much as ten steps, which a rough solve seldom wins back.
         )
 
     def _fitted(self, solution: Solution, inner_loss: Array, c: Array) -> Fitted:

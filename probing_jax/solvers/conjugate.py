@@ -4,10 +4,7 @@ Each problem minimises, over weights w on its own standardised features and an u
 
     sum_i weight_i loss(w . scale(x_i) + b, y_i) + strength / 2 |w|^2.
 
-A step costs two products with `x`, for all problems together; the line search works on the logits alone. The
-Hessian is close to `curvature * correlation + strength`, so the leading eigenvectors of one correlation matrix
-precondition every fold, label and penalty. That matrix sees held-out rows, but it only sets the path: the objective,
-and so the optimum, is a function of the training rows.
+A step costs two products with `x`, for all problems together; the line search works on the logits alone.
 """
 
 from typing import NamedTuple
@@ -18,17 +15,10 @@ from jax import Array, lax
 
 from probing_jax.solvers.fits import Task
 from probing_jax.solvers.losses import one_hot
-from probing_jax.solvers.ops import Scaling, project, scaling, select
+from probing_jax.solvers.ops import Scaling, project, select
+from probing_jax.solvers.preconditioner import Spectrum, precondition, sharpen
 
-RANK = 192  # A full eigendecomposition saves a tenth of the steps and costs more than they do.
-SAMPLE = 8192  # Rows that the correlations are estimated from.
 _LINE_SEARCH_STEPS = 40
-
-
-class Preconditioner(NamedTuple):
-    vectors: Array  # [rank, width]
-    values: Array  # [rank]
-    floor: Array  # Stands for every eigenvalue beyond the rank.
 
 
 class Problems(NamedTuple):
@@ -52,24 +42,6 @@ class Solution(NamedTuple):
     steps: Array
 
 
-def preconditioner(x: Array) -> Preconditioner:
-    """The leading eigenpairs of the correlation matrix, by a randomised range finder."""
-    x = x[:: -(-len(x) // SAMPLE)]
-    examples, width = x.shape
-    x = scaling(x, jnp.ones(examples, x.dtype))(x) / examples**0.5
-    if width <= RANK:
-        basis = jnp.eye(width, dtype=x.dtype)
-    else:
-        # Rows of `x` serve as the random test matrix; they lie in the range that is sought.
-        sketch = x[:: max(1, examples // RANK)][:RANK]
-        basis = jnp.linalg.qr((project(sketch, x) @ x).T)[0].T
-    projected = project(basis, x)
-    values, rotation = jnp.linalg.eigh(projected @ projected.T)
-    rest = (jnp.square(x).sum() - values.sum()) / max(width - len(basis), 1)
-    floor = jnp.maximum(rest, 1e-5 * jnp.maximum(values[-1], 1))  # Keeps it positive definite in float32.
-    return Preconditioner(rotation.T @ basis, jnp.maximum(values, floor), floor)
-
-
 def intercept_only(task: Task, y: Array, weight: Array, width: int) -> Point:
     """The optimum under an infinite penalty, as a start."""
     counts = (one_hot(task, y) * weight[..., None, :]).sum(-1)
@@ -87,17 +59,19 @@ def unscale(point: Point, scale: Scaling) -> Point:
 def solve(
     task: Task,
     x: Array,
-    shared: Preconditioner,
+    shared: Spectrum,
     problems: Problems,
     start: Point,
     *,
     wanted: Array,
     tolerance: Array | float,
     max_steps: int,
+    sharpen_at: Array | int,
 ) -> Solution:
     """Solves the `wanted` problems until a Newton step would move their logits by about `tolerance`.
 
     A problem that has converged or gone non-finite stands still, so no answer depends on the rest of the batch.
+    The preconditioner is sharpened after `sharpen_at` steps, and again each time their number has tripled.
     """
     weight, strength = problems.weight[..., None, :], problems.strength[..., None, None]
     total = jnp.maximum(problems.weight.sum(-1), 1e-30)
@@ -106,6 +80,9 @@ def solve(
         w, b = unscale(point, problems.scale)
         return project(w.reshape(-1, x.shape[1]), x).reshape(*b.shape, -1) + b[..., None]
 
+    def curvatures(state: _State) -> Array:
+        return weight * jnp.abs(state.residual) * (1 - jnp.abs(state.residual))
+
     def step(state: _State) -> _State:
         weighted = weight * state.residual
         sums = weighted.sum(-1)
@@ -113,13 +90,13 @@ def solve(
         centred = raw - sums[..., None] * problems.scale.mean
         gradient = Point(centred * problems.scale.inverse + strength * state.point.w, sums)
 
-        # Half the mean of p (1 - p): confident examples flatten most directions more than the mean says.
-        size = jnp.abs(state.residual)
-        curvature = jnp.maximum((weight * size * (1 - size)).sum(-1).mean(-1) / 2, 1e-12 * total)
-        descent = _precondition(shared, gradient, curvature, problems.strength)
+        curvature = jnp.maximum(curvatures(state).sum(-1).mean(-1), 1e-12 * total)
+        descent = _descent(shared, gradient, curvature, problems.strength, state)
         decrement = _dot(gradient, descent)
-        converged = jnp.where(state.active, decrement <= tolerance**2 * curvature, state.converged)
-        active = state.active & ~converged & jnp.isfinite(decrement) & (state.steps < max_steps)
+        # The decrement understates the error by up to the condition number, which goes with the square of the steps.
+        doubt = jnp.clip(jnp.square(state.steps.astype(x.dtype) / 40), 1, 200)
+        converged = jnp.where(state.active, doubt * jnp.abs(decrement) <= tolerance**2 * curvature, state.converged)
+        active = state.active & ~converged & (decrement > 0) & (state.steps < max_steps)
 
         # Polak-Ribiere, which tolerates a changing preconditioner; restarted when it would not lead downhill.
         beta = jnp.maximum((decrement - _dot(state.gradient, descent)) / state.decrement, 0)
@@ -138,7 +115,14 @@ def solve(
         length, residual = _line_search(task, problems, line, state.residual, active)
         point, logits = _move(state.point, length, direction), state.logits + length[..., None, None] * change
         steps = state.steps + active.astype(jnp.int32)
-        return _State(point, logits, residual, gradient, direction, decrement, active, converged, steps)
+        return _State(point, logits, residual, gradient, direction, decrement, active, converged, steps, *state[-2:])
+
+    def phase(carry: tuple[_State, Array]) -> tuple[_State, Array]:
+        state, until = carry
+        state = lax.while_loop(lambda state: state.active.any() & (state.steps.max() < until), step, state)
+        each = (jnp.broadcast_to(a[..., None], start.b.shape).ravel() for a in (problems.strength, state.active))
+        inverses = sharpen(shared, curvatures(state).reshape(-1, len(x)), *each)
+        return state._replace(direction=zero, sharp=jnp.array(True), inverses=inverses), 3 * until
 
     logits, zero = logits_of(start), jax.tree.map(jnp.zeros_like, start)
     state = _State(
@@ -151,8 +135,10 @@ def solve(
         active=wanted,
         converged=jnp.zeros_like(wanted),
         steps=jnp.zeros(wanted.shape, jnp.int32),
+        sharp=jnp.array(False),
+        inverses=jnp.zeros((start.b.size, len(shared.values), len(shared.values)), x.dtype),
     )
-    state = lax.while_loop(lambda state: state.active.any(), step, state)
+    state = lax.while_loop(lambda carry: carry[0].active.any(), phase, (state, jnp.int32(sharpen_at)))[0]
     return Solution(state.point, state.logits, state.converged, state.steps)
 
 
@@ -166,6 +152,8 @@ class _State(NamedTuple):
     active: Array
     converged: Array
     steps: Array
+    sharp: Array
+    inverses: Array
 
 
 class _Line(NamedTuple):
@@ -184,12 +172,13 @@ def _move(point: Point, length: Array, direction: Point) -> Point:
     return Point(point.w + length[..., None, None] * direction.w, point.b + length[..., None] * direction.b)
 
 
-def _precondition(shared: Preconditioner, gradient: Point, curvature: Array, strength: Array) -> Point:
-    flat = gradient.w.reshape(-1, gradient.w.shape[-1])
-    h, ridge = (jnp.broadcast_to(a[..., None], gradient.b.shape).reshape(-1, 1) for a in (curvature, strength))
-    beyond = 1 / (h * shared.floor + ridge)
-    within = project(flat, shared.vectors) * (1 / (h * shared.values[None] + ridge) - beyond)
-    return Point((within @ shared.vectors + beyond * flat).reshape(gradient.w.shape), gradient.b / curvature[..., None])
+def _descent(shared: Spectrum, gradient: Point, curvature: Array, strength: Array, state: _State) -> Point:
+    """Classes are preconditioned as problems of their own. Their common shift changes nothing, and is left out."""
+    curvature, strength = (jnp.broadcast_to(a[..., None], gradient.b.shape).ravel() for a in (curvature, strength))
+    flat = gradient.w.reshape(gradient.b.size, -1), gradient.b.ravel()
+    w, b = precondition(shared, *flat, curvature, strength, state.sharp, state.inverses)
+    w, b = w.reshape(gradient.w.shape), b.reshape(gradient.b.shape)
+    return Point(w, b) if b.shape[-1] == 1 else Point(w - w.mean(-2, keepdims=True), b - b.mean(-1, keepdims=True))
 
 
 def _residual(task: Task, logits: Array, y: Array) -> Array:

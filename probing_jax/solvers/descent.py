@@ -62,7 +62,9 @@ def train_for(epochs: int, epoch: Epoch, training: Training, training_loss: Call
 
     late = epochs - max(1, epochs // 10)
     (model, state), (before, after) = lax.scan(phase, training, jnp.array([[0, late], [late, epochs]], jnp.int32))
-    return Trained(_unless_failed(_finite(state), model), jnp.abs(before - after) <= 0.01 * after + 1e-4, jnp.int32(epochs))
+    return Trained(
+        _unless_failed(_finite(state), model), jnp.abs(before - after) <= 0.01 * after + 1e-4, jnp.int32(epochs)
+    )
 
 
 def train_until_stale(

@@ -49,14 +49,27 @@ def typical_row(x: Array) -> Array:
     return jnp.sort(sample, axis=0)[len(sample) // 2]
 
 
+@jax.custom_batching.custom_vmap
+def _thin_product(weights: Array, x: Array) -> Array:
+    padded = jnp.pad(weights, ((0, -len(weights) % 8), (0, 0)))  # Whole vector registers are faster than parts of one.
+    return lax.optimization_barrier(x @ padded.T).T[: len(weights)]
+
+
+@_thin_product.def_vmap
+def _batch_thin_product(size: int, is_batched: list[bool], weights: Array, x: Array) -> tuple[Array, bool]:
+    if is_batched[1]:
+        return (weights if is_batched[0] else weights[None]) @ x.swapaxes(1, 2), True
+    return _thin_product(weights.reshape(-1, x.shape[1]), x).reshape(size, -1, len(x)), True
+
+
 @jax.custom_vjp
 def project(weights: Array, x: Array) -> Array:
-    """`weights @ x.T` for a few rows of weights and a constant `x`.
+    """`weights @ x.T` for a few rows of weights and a constant `x`. Under `vmap`, fits on one `x` make one product.
 
     On a CPU, XLA's own layout for these thin products and their gradient is up to five times slower. Taking the
     product as `x @ weights.T`, and its gradient as `residuals @ x`, reads `x` in the order in which it is stored.
     """
-    return lax.optimization_barrier(x @ weights.T).T
+    return _thin_product(weights, x)
 
 
 project.defvjp(lambda weights, x: (project(weights, x), x), lambda x, cotangent: (cotangent @ x, None))

@@ -4,8 +4,12 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from probing_jax.errors import InputError
 from probing_jax.probes.base import Probe, Shape
+
+_LOOKAHEAD_BYTES = 64e6
 
 
 class Machine(NamedTuple):
@@ -39,6 +43,9 @@ def plan_chunks(
         wide = [_even(fits_each, min(cap, most)) for most in widest]
         resident = min(workers + 1, math.ceil(layers_each / deep))
         call = max(shared + count * each for (shared, each), count in zip(costs, wide, strict=True))
+        if machine.cores:  # A few more small layers keep the other workers busy behind one that is slow to solve.
+            spare = min(_LOOKAHEAD_BYTES, budget - resident * layer_bytes - workers * call) // layer_bytes
+            resident = min(resident + int(np.clip(spare, 0, 4 * (workers - 1))), layers_each)
         peak = deep * (resident * layer_bytes + workers * call)
         return Chunks(mesh, deep * mesh[0], tuple(count * mesh[1] for count in wide), workers, resident, peak)
 

@@ -33,8 +33,7 @@ def train(
     chunks = chunks_for(plan, x.width, len(x.layers), devices.agreed(devices.this_machine()), compute)
     per_layer = len(plan.fits) * len(plan.probes)
     with ExitStack() as stack:
-        if chunks.workers > 1:  # LAPACK's idle threads spin, and would take the cores from the other workers.
-            stack.enter_context(threadpool_limits(1, "blas"))
+        stack.enter_context(threadpool_limits(1, "blas"))  # LAPACK's idle threads spin, and halve XLA's speed.
         bar = tqdm(
             desc=title,
             unit="fit",

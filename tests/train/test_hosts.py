@@ -68,7 +68,9 @@ def test_two_processes_on_loopback_finish_what_one_began(folder):
 @pytest.mark.parametrize(("how", "sign"), [("kill", "probes/*/layer_001"), ("interrupt", "probes/*/plan.json")])
 def test_the_same_command_resumes(folder, how, sign):
     flags, output = [*FLAGS, f"--output_dir={how}"], folder / how
-    with subprocess.Popen([*INTERRUPTIBLE, *flags], cwd=folder, env=os.environ | CPU, stderr=subprocess.PIPE) as process:
+    with subprocess.Popen(
+        [*INTERRUPTIBLE, *flags], cwd=folder, env=os.environ | CPU, stderr=subprocess.PIPE
+    ) as process:
         while process.poll() is None and not list(output.glob(sign)):
             time.sleep(0.005)
         process.send_signal(9 if how == "kill" else 2)

@@ -1,0 +1,93 @@
+"""An approximate inverse Hessian for every logistic problem on one layer, from one eigendecomposition.
+
+The Hessian is the sum of `curvature_i x_i x_i'` over the rows, plus the penalty. While the curvature is spread evenly,
+that is a multiple of the correlation matrix, and so diagonal in its eigenvectors. Near the optimum of an almost
+separable problem it sits on a few hundred rows. `sharpen` then works out the Hessian within the leading eigenvectors
+from those rows, which cuts the steps by a factor of two or more.
+
+The eigenvectors see held-out rows, but a preconditioner only sets the path to the optimum, and not where that is.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.scipy.linalg import solve_triangular
+
+from probing_jax.solvers.ops import project, scaling
+
+RANK = 192  # A full eigendecomposition saves a tenth of the steps and costs more than they do.
+HEAVIEST = 896  # Rows from which `sharpen` builds a Hessian.
+_SAMPLE = 8192  # Rows from which the correlations are estimated.
+
+
+class Spectrum(NamedTuple):
+    vectors: Array  # [rank, width]
+    values: Array  # [rank + 1]; the last, one, is for the bias
+    floor: Array  # Stands for every eigenvalue beyond the rank.
+    whitened: Array  # [examples, rank + 1]: the rows in these coordinates, with unit variance
+
+
+def spectrum(x: Array) -> Spectrum:
+    """The leading eigenpairs of the correlation matrix, by a randomised range finder."""
+    sample = x[:: -(-len(x) // _SAMPLE)]
+    examples, width = sample.shape
+    scale = scaling(sample, jnp.ones(examples, x.dtype))
+    sample = scale(sample) / examples**0.5
+    if width <= RANK:
+        basis = jnp.eye(width, dtype=x.dtype)
+    else:
+        # Rows serve as the random test matrix, since they lie in the range that is sought.
+        sketch = sample[:: max(1, examples // RANK)][:RANK]
+        basis = jnp.linalg.qr((project(sketch, sample) @ sample).T)[0].T
+    projected = project(basis, sample)
+    values, rotation = jnp.linalg.eigh(projected @ projected.T)
+    rest = (jnp.square(sample).sum() - values.sum()) / max(width - len(basis), 1)
+    floor = jnp.maximum(rest, 1e-5 * jnp.maximum(values[-1], 1))  # Keeps it positive definite in float32.
+    vectors, values = rotation.T @ basis, jnp.maximum(values, floor)
+    kernel, bias = scale.fold(vectors.T * lax.rsqrt(values)[None], jnp.zeros_like(values))
+    whitened = jnp.pad(x @ kernel + bias[None], ((0, 0), (0, 1)), constant_values=1)
+    return Spectrum(vectors, jnp.append(values, 1), floor, whitened)
+
+
+def sharpen(shared: Spectrum, curvature: Array, strength: Array, wanted: Array) -> Array:
+    """Inverse Hessians [problems, rank + 1, rank + 1], from each problem's curvature [problems, examples]."""
+    size, leverage = len(shared.values), jnp.square(shared.whitened).sum(1)
+    identity, unwhiten = jnp.eye(size, dtype=curvature.dtype), lax.rsqrt(shared.values)
+
+    def one(curvature: Array, strength: Array) -> Array:
+        mass = curvature * leverage
+        heavy, rows = lax.top_k(mass, min(HEAVIEST, len(mass)))
+        weighted = shared.whitened[rows] * jnp.sqrt(curvature[rows])[:, None]
+        # The other rows count as spread evenly. A trace of that stays in any case, for the Cholesky factor's sake.
+        even = jnp.maximum(mass.sum() - heavy.sum(), 1e-3 * mass.sum()) / size
+        penalty = (strength / shared.values).at[-1].set(0)
+        factor = jnp.linalg.cholesky(weighted.T @ weighted + identity * (even + penalty + 1e-20)[None])
+        root = solve_triangular(factor, identity * unwhiten[None], lower=True)
+        return root.T @ root
+
+    def in_turn() -> Array:
+        return lax.map(lambda a: lax.cond(a[0], one, lambda *_: identity, *a[1:]), (wanted, curvature, strength))
+
+    return lax.platform_dependent(cpu=in_turn, default=lambda: jax.vmap(one)(curvature, strength))
+
+
+def precondition(
+    shared: Spectrum, w: Array, b: Array, curvature: Array, strength: Array, sharp: Array, inverses: Array
+) -> tuple[Array, Array]:
+    """Applied to gradients w [problems, width] and b [problems]. `curvature` is each problem's sum over its rows.
+
+    The two factors on it were tuned on real activations: the even model overrates the curvature of most leading
+    directions, and what `sharpen` leaves out of the others stiffens them.
+    """
+    curvature, strength = curvature[:, None] * jnp.where(sharp, 2, 0.5), strength[:, None]
+    leading = jnp.concatenate([project(w, shared.vectors), b[:, None]], axis=1)
+    penalty = strength * jnp.ones_like(shared.values).at[-1].set(0)[None]
+    within = lax.cond(
+        sharp,
+        lambda: (inverses @ leading[..., None])[..., 0],
+        lambda: leading / (curvature * shared.values[None] + penalty),
+    )
+    beyond = 1 / (curvature * shared.floor + strength)
+    return (within - beyond * leading)[:, :-1] @ shared.vectors + beyond * w, within[:, -1]
