@@ -13,9 +13,9 @@ from typing import Any
 
 from extract.stream import fill, open_source
 from probing_jax.errors import InputError
+from probing_jax.files import digest
 from probing_jax.store import DEFAULT_ANSWERS, DEFAULT_PAIR, Extraction, PatchResult, Steering, SteerResult
 from probing_jax.store.cache import Folder, Request
-from probing_jax.store.files import digest
 from probing_jax.store.locate import model_revision
 from probing_jax.store.models import describe_model
 

@@ -58,7 +58,10 @@ class ProbeClassifier(ClassifierMixin, BaseEstimator):
             raise InputError(f"The {name} probe diverged. Lower its learning rate, or check the scale of X.")
         if not (outcomes[name]["converged"].all() or probe.fixed_steps):
             warnings.warn(f"The {name} probe did not converge. Allow it more steps.", ConvergenceWarning, stacklevel=2)
-        self.classes_, self.probe_ = classes, FittedProbe(name, 0, task, targets.label_names, targets.classes, layers)
+        self.classes_, self.probe_ = (
+            classes,
+            FittedProbe(name, 0, task, targets.label_names, targets.classes, probe.calibrated, layers),
+        )
         return self
 
     def decision_function(self, X: Any) -> np.ndarray:

@@ -1,39 +1,63 @@
-"""The small JSON files that say what an output folder holds."""
+"""Writing so that a failure loses nothing and says what to do, and the JSON files that say what a folder holds."""
 
 import errno
+import hashlib
 import json
+import os
+import uuid
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from probing_jax.errors import InputError
-from probing_jax.store.files import write_atomically
+
+
+def digest(value: Any) -> str:
+    """A hash of plain JSON values."""
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
 
 
 @contextmanager
-def writing_to(folder: Path, also: tuple[type[Exception], ...] = ()) -> Iterator[None]:
+def writing_to(folder: Path, flag: str = "output_dir", also: tuple[type[Exception], ...] = ()) -> Iterator[None]:
     """Turns a failure to write into advice. `also` names the errors in which a library wraps the system's."""
     failures: tuple[type[Exception], ...] = (OSError, *also)
     try:
         yield
     except failures as error:
-        full = getattr(error, "errno", 0) in (errno.ENOSPC, errno.EDQUOT) or "No space left" in str(error)
-        cause = "the disk is full. Free some space" if full else f"{str(error)[:200]}. Check the folder"
+        cause = getattr(error, "strerror", None) or str(error)[:200]
+        full = getattr(error, "errno", 0) in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG) or "No space left" in str(error)
+        advice = "The disk is full. Free some space" if full else "Make it a folder that you can write to"
         raise InputError(
-            f"Cannot write to {folder}: {cause}, or choose another (--output_dir). Finished work is kept, and the "
-            "same command resumes from it."
+            f"Cannot write to {folder}: {cause}. {advice}, or choose another {flag} (--{flag}). Finished work is kept, "
+            "and the same command resumes from it."
         ) from None
 
 
-def write_text(path: Path, text: str) -> None:
-    with writing_to(path.parent):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        write_atomically(path, text.encode())
+@contextmanager
+def replacing(path: Path, flag: str = "output_dir") -> Iterator[BinaryIO]:
+    """A file that takes the place of `path` once it is complete."""
+    draft = path.with_name(f".{uuid.uuid4().hex}.partial")
+    try:
+        with writing_to(path.parent, flag):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with draft.open("wb") as file:
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            draft.replace(path)
+    finally:
+        with suppress(OSError):
+            draft.unlink()
+
+
+def write_atomically(path: Path, content: bytes, flag: str = "output_dir") -> None:
+    with replacing(path, flag) as file:
+        file.write(content)
 
 
 def write_json(path: Path, content: Mapping[str, Any]) -> None:
-    write_text(path, json.dumps(content, indent=1) + "\n")
+    write_atomically(path, f"{json.dumps(content, indent=1)}\n".encode())
 
 
 def read_versioned(path: Path, known_version: int) -> dict[str, Any]:

@@ -128,7 +128,7 @@ def _override(probes: Sequence[Probe], settings: Mapping[str, Sequence[Any]]) ->
             kinds = sorted(kind for kind, probe in KINDS.items() if hasattr(probe, setting))
             raise InputError(
                 f"--{setting} applies to none of the chosen probes. Remove it, or add one of {', '.join(kinds)} to "
-                "--probes."
+                "--probes; --solver says whether logistic is solved exactly or trained like linear."
             )
         probes = [
             changed

@@ -11,6 +11,7 @@ from scipy.special import expit, softmax
 
 from probing_jax.errors import InputError
 from probing_jax.files import writing_to
+from probing_jax.store.dump import Dump
 from probing_jax.train.checkpoints import PLAN_FILE, Checkpoints
 
 
@@ -23,6 +24,7 @@ class FittedProbe:
     task: str
     label_names: tuple[str, ...]
     classes: tuple[str, ...]
+    has_probabilities: bool
     _layers: Sequence[tuple[np.ndarray, np.ndarray]]  # Kernel and bias in float64, with a ReLU between two.
 
     def __repr__(self) -> str:
@@ -37,8 +39,8 @@ class FittedProbe:
 
     def predict_proba(self, x: Any) -> np.ndarray:
         """As in scikit-learn: [examples, classes], so two columns for a binary task; or [examples, labels]."""
-        if self.task == "regression":
-            raise InputError("This probe predicts numbers and has no probabilities. Call predict.")
+        if not self.has_probabilities:
+            raise InputError(f"The scores of this {self.name} probe are not logits. Call decision_function or predict.")
         logits = self.decision_function(x)
         if self.task == "multiclass":
             return softmax(logits, axis=-1)
@@ -75,6 +77,8 @@ class FittedProbe:
             file.write_bytes(save(tensors, {"probe": self.name, "layer": str(self.layer), "task": self.task}))
 
     def _check(self, x: Any) -> np.ndarray:
+        if isinstance(x, Dump):  # Its first axis counts the layers that it holds, which need not be all.
+            x = x.select([self.layer])[0]
         values = np.asarray(x.detach().cpu().double() if hasattr(x, "detach") else x, np.float64)
         width = len(self._layers[0][0])
         if values.ndim not in (1, 2) or values.shape[-1] != width:
@@ -128,8 +132,8 @@ def read_probe(store: Checkpoints, layer: int | str, name: str, fold: int | None
     if name not in names:
         raise InputError(f"There is no probe {name!r} in {store.folder}. It has {', '.join(names)}.")
     number: Any = about.get("best_layers", {}).get(name) if layer == "best" else layer
-    if isinstance(number, int | np.integer) and -len(layers) <= number < 0:
-        number = sorted(layers)[number]
+    if isinstance(number, int | np.integer) and number < 0:
+        number += about["depth"]
     if number is not None and number not in layers:
         raise InputError(f'There is no layer {layer!r} in {store.folder}. Choose "best" or one of {layers}.')
     if number is None or not store.has(number):
@@ -143,7 +147,9 @@ def read_probe(store: Checkpoints, layer: int | str, name: str, fold: int | None
     merged = merge_fits(store.load(number, names)[name], chosen)
     if np.isnan(merged[-1][1]).all():
         raise InputError(f"The {name} probe of layer {number} diverged, or had one class to learn from. Take another.")
-    return FittedProbe(name, int(number), about["task"], tuple(about["label_names"]), tuple(about["classes"]), merged)
+    task, label_names, classes = about["task"], tuple(about["label_names"]), tuple(about["classes"])
+    logits = task != "regression" and name not in about["uncalibrated"]
+    return FittedProbe(name, int(number), task, label_names, classes, logits, merged)
 
 
 def merge_fits(outcome: Mapping[str, np.ndarray], chosen: list[int]) -> list[tuple[np.ndarray, np.ndarray]]:

@@ -96,3 +96,17 @@ def test_a_newer_format_is_refused_by_name(saved, tmp_path, file):
 def test_the_classifier_passes_scikit_learns_checks():
     outcomes = check_estimator(ProbeClassifier(), on_skip=None)
     assert sum(outcome["status"] == "passed" for outcome in outcomes) > 45
+
+
+def test_a_probe_finds_its_block_in_a_dump_of_some_layers(tiny_qwen, tmp_path):
+    import extract
+
+    x = extract.activations(tiny_qwen, [f"Text {i}" for i in range(180)], layers=[1, 2, 3])
+    sweep(x, Y, ["mass_mean", "ridge"], output_dir=tmp_path)
+    probe = load_probe(tmp_path, -3, "mass_mean")
+    assert probe.layer == 2
+    np.testing.assert_array_equal(probe.predict_proba(x), probe.predict_proba(x[1]))
+    with pytest.raises(InputError, match="no layer -1"):
+        load_probe(tmp_path, -1, "mass_mean")
+    with pytest.raises(InputError, match="not logits"):
+        load_probe(tmp_path, 1, "ridge").predict_proba(x)

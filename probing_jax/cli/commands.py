@@ -15,18 +15,20 @@ from absl.flags import FlagValues
 
 from probing_jax.cli import jobs
 from probing_jax.cli.parsing import as_flagfile, identity
+from probing_jax.cli.relevance import unused_flags
+from probing_jax.errors import InputError
 from probing_jax.experiments.folder import OutputFolder
-from probing_jax.files import write_text
+from probing_jax.files import digest, write_atomically
 from probing_jax.report.output import write_output
 from probing_jax.report.summary import closing_table
 from probing_jax.results.files import write_csv
 from probing_jax.results.records import Run
+from probing_jax.results.storage import SCORES_FILE, load_run
 from probing_jax.store import is_rank_zero
 from probing_jax.store.cache import cache_root
-from probing_jax.store.files import digest
 from probing_jax.train.devices import is_primary, join_hosts
 
-SCORES_FILE = "predictions.csv"
+_PREDICTIONS_FILE = "predictions.csv"
 
 
 def say(line: str) -> None:
@@ -37,6 +39,8 @@ def say(line: str) -> None:
 def start_jax(f: FlagValues) -> None:
     if f.distributed or f.coordinator:
         join_hosts(f.coordinator, f.processes, f.process_id)
+    elif f.processes is not None or f.process_id is not None:
+        raise InputError("--processes and --process_id need --coordinator=HOST:PORT, the address of process 0.")
     if f.dry_run or jax.config.values["jax_compilation_cache_dir"]:
         return
     compiled = cache_root(f.cache_dir) / "compiled"
@@ -47,45 +51,67 @@ def start_jax(f: FlagValues) -> None:
             jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 
-def run(f: FlagValues, path: Path | None) -> tuple[int, Path]:
-    """Returns the exit status and the output folder."""
-    settings = identity(f)
-    if path is not None and is_rank_zero():
-        OutputFolder(path).check(settings)
-    job = jobs.make_job(f, say)
-    fingerprints = job.fingerprints()
-    folder = OutputFolder(path or _default_folder(f, settings, fingerprints))
-    if f.dry_run:
-        say("\n".join([*job.forecast(), f"Output folder: {folder.path}"]))
-        return int(job.incomplete), folder.path
-    if not is_rank_zero():  # The other ranks of torchrun only help to extract.
-        with tempfile.TemporaryDirectory() as scratch:
-            job.extract(Path(scratch))
-        return 0, folder.path
+class Command:
+    """One set of flags and its output folder. Making it checks the input, and does no long work."""
 
-    finished = folder.finished
-    with folder.claimed(settings, fingerprints):
-        if finished:
-            say(f"{folder.path} already holds this run, finished. Nothing was overwritten.")
-            return 0, folder.path
+    def __init__(self, f: FlagValues, path: Path | None) -> None:
+        self.flags, self.settings = f, identity(f)
+        for warning in unused_flags(f):
+            say(warning)
+        if path is not None:
+            OutputFolder(path).check(self.settings)
+        self.job = jobs.make_job(f, say)
+        self.fingerprints = self.job.fingerprints()
+        self.folder = OutputFolder(path or _default_folder(f, self.settings, self.fingerprints))
+
+    def run(self) -> None:
+        folder = self.folder
+        if self.flags.dry_run:
+            folder.check(self.settings)
+            say("\n".join([*self.job.forecast(), f"Output folder: {folder.path}"]))
+        elif not is_rank_zero():  # The other ranks of torchrun only help to extract.
+            with tempfile.TemporaryDirectory() as scratch:
+                self.job.extract(Path(scratch))
+        else:
+            finished = folder.finished
+            with folder.claimed(self.settings, self.fingerprints):
+                if finished:
+                    say(f"{folder.path} already holds this run, finished. Nothing was overwritten.")
+                else:
+                    self._work(folder.path)
+
+    def _work(self, path: Path) -> None:
         if is_primary():
-            write_text(folder.path / "run.flags", as_flagfile(f))
-        job.extract(folder.path)
-        found = job.compute(folder.path)
+            write_atomically(path / "run.flags", as_flagfile(self.flags).encode())
+        self.job.extract(path)
+        found = self.job.compute(path)
         if not is_primary():
-            return int(job.incomplete), folder.path
+            return
         if isinstance(found, Run):
-            shown = {name: ",".join(v) if isinstance(v, list) else str(v) for name, v in settings.items()}
+            shown = {name: ",".join(v) if isinstance(v, list) else str(v) for name, v in self.settings.items()}
             found = replace(found, settings={**found.settings, **shown})
-            write_output(found, folder.path)
+            if self.job.incomplete and (path / SCORES_FILE).exists():
+                found = _with_earlier(found, load_run(path))
+            write_output(found, path)
             say(f"\n{closing_table(found)}")
         else:
-            write_csv(found, folder.path / SCORES_FILE)
-        if not job.incomplete:
-            with suppress(FileNotFoundError):  # Left by an earlier attempt, whose failures are now made good.
-                (folder.path / "failures.csv").unlink()
-        folder.note(finished=not job.incomplete)
-    return int(job.incomplete), folder.path
+            write_csv(found, path / _PREDICTIONS_FILE)
+        if not self.job.incomplete:
+            self.folder.finish()
+
+
+def _with_earlier(run: Run, earlier: Run) -> Run:
+    """Keeps what an earlier attempt found and this one, having skipped a model or dataset, did not."""
+    merged: dict[str, Any] = {}
+    for kind in ("evaluations", "online", "patching", "interventions"):
+        records = getattr(run, kind)
+        have = set(map(_origin, records))
+        merged[kind] = [*records, *(record for record in getattr(earlier, kind) if _origin(record) not in have)]
+    return replace(run, **merged)
+
+
+def _origin(record: Any) -> tuple[str, ...]:
+    return tuple(getattr(record, name, "") for name in ("experiment", "model", "train", "eval"))
 
 
 def close(f: FlagValues, folder: Path, status: int) -> None:
@@ -93,7 +119,7 @@ def close(f: FlagValues, folder: Path, status: int) -> None:
         print("Some of the work was skipped, as said above. The same command tries it again.", file=sys.stderr)
     if not f.dry_run:
         scored = f.experiment == ["score"]
-        say(f"Scores: {folder / SCORES_FILE}" if scored else f"Report: {folder / 'report.html'}")
+        say(f"Scores: {folder / _PREDICTIONS_FILE}" if scored else f"Report: {folder / 'report.html'}")
 
 
 def _default_folder(f: FlagValues, settings: Mapping[str, Any], fingerprints: Mapping[str, Any]) -> Path:

@@ -1,5 +1,6 @@
 """The four things that the flags can ask for: probing models, probing arrays, scoring texts and combining runs."""
 
+import zlib
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
@@ -19,9 +20,9 @@ from probing_jax.experiments.execute import Source, execute
 from probing_jax.experiments.inputs import Say, chosen_rows, unique_name
 from probing_jax.experiments.score import find_scorers, score
 from probing_jax.experiments.study import ModelRun
+from probing_jax.files import digest
 from probing_jax.results.records import Run
 from probing_jax.results.storage import load_runs
-from probing_jax.store.files import digest
 from probing_jax.train.activations import Activations
 from probing_jax.train.devices import describe_backend
 
@@ -97,7 +98,7 @@ class _Arrays(Job):
         if f.experiment != ["sweep"]:
             raise InputError("With --activations there is no model or second dataset, so --experiment must be sweep.")
         stored, design = read_activations(f.activations), settings.design(f)
-        columns = settings.given(f, "label_columns", "group_column", "task", "positive", "sheet")
+        columns = settings.given(f, "text_column", "label_columns", "group_column", "task", "positive", "sheet")
         labels = read_labels(f.labels, stored, **columns)
         say(f"Activations of shape {list(stored.values.shape)}. {' '.join(labels.notes)}")
         rows = chosen_rows(labels.targets, design, f.max_examples or None)
@@ -105,8 +106,6 @@ class _Arrays(Job):
         targets = replace(labels.targets, values=labels.targets.values[rows])
         groups = None if labels.groups is None else labels.groups[rows]
         examples = replace(array_examples(Path(f.labels).name, self.x, targets, groups, None), rows=rows)
-        if f.keep_groups is False:
-            examples = replace(examples, together=rows)
         self.trial, self.source = cross_validation(examples, design), Source(model=Path(f.activations).name)
         self.limits, self.say = settings.compute(f), say
 
@@ -126,22 +125,22 @@ class _Score(Job):
     def __init__(self, f: FlagValues, say: Say) -> None:
         if not f.datasets:
             raise InputError("--experiment=score needs texts to score. Give them with --datasets.")
-        self.datasets, self.cache_dir, self.local = [], settings.cache_dir(f), settings.extraction(f)
+        self.datasets, self.cache_dir = [], settings.cache_dir(f)
         for source in f.datasets:
             columns = {} if is_built_in(source) else settings.given(f, "text_column", "sheet")
             data = load_texts(source, **columns, **settings.given(f, "trim", "data_dir", "cache_dir"))
             self.datasets.append(replace(data, name=unique_name(data.name, source, f.datasets)))
             say(f"{data.name}: {len(data.texts):,} texts. {' '.join(data.notes)}")
-        self.scorers = find_scorers(f.runs, f.models, f.probes, settings.listed_layers(f) or (), self.cache_dir)
+        layers = settings.listed_layers(f) or ()
+        self.scorers = find_scorers(f.runs, f.models, f.probes, layers, settings.extraction(f), self.cache_dir)
         self.say = say
 
     def fingerprints(self) -> dict[str, Any]:
-        return {f"dataset {data.name}": digest(data.texts)[:16] for data in self.datasets}
+        probes = digest([scorer.fingerprint for scorer in self.scorers])[:16]
+        return {"probes": probes, **{f"dataset {data.name}": digest(data.texts)[:16] for data in self.datasets}}
 
     def compute(self, output: Path) -> pd.DataFrame:
-        return pd.concat(
-            [score(scorer, self.datasets, self.local, self.cache_dir, self.say) for scorer in self.scorers]
-        )
+        return pd.concat([score(scorer, self.datasets, self.cache_dir, self.say) for scorer in self.scorers])
 
 
 class _Combine(Job):
@@ -149,7 +148,8 @@ class _Combine(Job):
         self.run = load_runs(f.runs)
 
     def fingerprints(self) -> dict[str, Any]:
-        return {"evaluations": digest([evaluation.key for evaluation in self.run.evaluations])[:16]}
+        scores = [(e.key, zlib.crc32(each.logits.tobytes())) for e in self.run.real for each in e.probes.values()]
+        return {"scores": digest(scores)[:16]}
 
     def compute(self, output: Path) -> Run:
         return self.run

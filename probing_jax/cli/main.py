@@ -27,6 +27,8 @@ def main(argv: Sequence[str]) -> int:
         values = parse(arguments)
         if values.list_cache or values.clear_cache:
             return _manage_cache(values)
+        if not values.also and any(argument.name == "also" and argument.value for argument in arguments):
+            print("The flagfile's further parts (--also) are left out, since flags override what they set.")
         runs = [values, *(parse(_with_flagfile(arguments, name)) for name in values.also)]
         for each in runs:
             _check_experiments(each.experiment)
@@ -46,18 +48,28 @@ def _run_all(runs: list[FlagValues]) -> int:
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     warnings.showwarning = lambda message, *_, **__: print(f"Warning: {message}", file=sys.stderr)
     from probing_jax.cli import commands  # Imports JAX, which --help must not wait for.
+    from probing_jax.data.downloads import DatasetUnavailable
 
-    first = runs[0]
-    commands.start_jax(first)
-    status, folder = commands.run(first, Path(first.output_dir) if first.output_dir else None)
-    for name, values in zip(first.also, runs[1:], strict=True):
+    flags, status = runs[0], 0
+    commands.start_jax(flags)
+    first = commands.Command(flags, Path(flags.output_dir) if flags.output_dir else None)
+    following = {}
+    for name, values in zip(flags.also, runs[1:], strict=True):
+        try:
+            following[name] = commands.Command(values, first.folder.path / Path(name).stem)
+        except DatasetUnavailable:
+            commands.say(f"Skipping {name}, since none of its datasets is here.")
+            status = 1
+    first.run()
+    for name, command in following.items():
         commands.say(f"\nNext: {name}")
         try:
-            status = max(status, commands.run(values, folder / Path(name).stem)[0])
+            command.run()
         except InputError as error:
             print(f"Error in {name}: {error}", file=sys.stderr)
             status = 1
-    commands.close(first, folder, status)
+    status = max(status, *(int(command.job.incomplete) for command in (first, *following.values())))
+    commands.close(flags, first.folder.path, status)
     return status
 
 
@@ -76,6 +88,8 @@ def _check_experiments(experiments: list[str]) -> None:
 def _manage_cache(values: FlagValues) -> int:
     from probing_jax.store import list_cache, remove_from_cache
 
+    if values.clear_cache and values.dry_run:
+        raise InputError("--clear_cache has no dry run. --list_cache shows what the cache holds.")
     for entry in remove_from_cache(values.clear_cache, values.cache_dir) if values.clear_cache else ():
         print(f"Removed {entry}")
     if values.list_cache:

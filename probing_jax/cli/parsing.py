@@ -15,6 +15,7 @@ from probing_jax.errors import InputError
 # A flag that overrides a flagfile also drops what that file said about the flags that depend on it.
 _DROPS = {
     "datasets": ("eval_datasets", "also"),
+    "eval_datasets": ("also",),
     "layers": ("also",),
     "experiment": ("also",),
     "folds": ("holdout",),

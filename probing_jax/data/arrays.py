@@ -82,6 +82,7 @@ def read_labels(
     source: str | os.PathLike[str],
     activations: Activations | None = None,
     *,
+    text_column: str | None = None,
     label_columns: Sequence[str] | None = None,
     group_column: str | None = None,
     task: str | None = None,
@@ -111,6 +112,7 @@ def read_labels(
         table = read_table(path, [*(label_columns or ()), *([group_column] if group_column else [])], sheet)
         _check_count(path, (len(table),), activations)
         taken = [i for i, name in enumerate(table.header) if name_key(name) in TEXT_NAMES - set(label_columns or ())]
+        taken = [table.find(text_column)] if text_column else taken
         keys = [[text_key(text) or None for text in columns.read_text_column(table, i)] for i in taken[:1]]
         notes += [*table.notes, *(f"Rows with the same {table.header[i]!r} share a fold." for i in taken[:1])]
         if group_column:

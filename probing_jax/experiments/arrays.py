@@ -96,7 +96,7 @@ def sweep(
         run = replace(execute(trial, activations, source, compute, folder.path), settings=settings)
         if is_primary() and not folder.finished:
             write_output(run, folder.path)
-            folder.note(finished=True)
+            folder.finish()
     return Result(run)
 
 

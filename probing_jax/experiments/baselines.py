@@ -60,7 +60,7 @@ def _choose_penalty(task: Task, x: Any, y: np.ndarray, train: np.ndarray, valida
         predicted = _predict(task, c, x[inner], y[inner], x[validation])
         if task.kind == "regression":
             return float(np.square(predicted[:, 0] - y[validation]).sum())
-        return code_length(predicted, y[validation])[0]
+        return code_length(predicted, y[validation], len(inner))[0]
 
     return min(_PENALTIES, key=loss)
 

@@ -3,7 +3,7 @@
 from itertools import pairwise
 
 import numpy as np
-from scipy.special import log_softmax
+from scipy.special import softmax
 
 from probing_jax.errors import InputError
 
@@ -36,11 +36,16 @@ def online_blocks(groups: np.ndarray, seed: int) -> list[tuple[np.ndarray, np.nd
     return blocks
 
 
-def code_length(logits: np.ndarray, y: np.ndarray) -> tuple[float, float]:
-    """Bits and accuracy for one label, from logits [examples, classes or 1]. A probe that failed codes uniformly."""
+def code_length(logits: np.ndarray, y: np.ndarray, trained_on: int) -> tuple[float, float]:
+    """Bits and accuracy for one label, from logits [examples, classes or 1]. A probe that failed codes uniformly.
+
+    Each class counts one more training example, or one that the probe has not seen would cost without bound.
+    """
     if logits.shape[1] == 1:
         logits = np.concatenate([np.zeros_like(logits), logits], axis=1)
     if not len(y) or not np.isfinite(logits).all():
         return len(y) * float(np.log2(logits.shape[1])), np.nan
-    nats = -log_softmax(logits.astype(np.float64), axis=1)[np.arange(len(y)), y.astype(int)]
-    return float(nats.sum() / np.log(2)), float((logits.argmax(1) == y).mean())
+    truth = softmax(logits.astype(np.float64), axis=1)[np.arange(len(y)), y.astype(int)]
+    return float(-np.log2((trained_on * truth + 1) / (trained_on + logits.shape[1])).sum()), float(
+        (logits.argmax(1) == y).mean()
+    )

@@ -15,6 +15,8 @@ from probing_jax.experiments.trial import Split, Trial, own_view
 def cross_validation(examples: Examples, design: Design) -> Trial:
     rows, recipe = np.arange(len(examples)), design.recipe
     if design.holdout is not None:
+        if not isinstance(design.folds, Integral | None):
+            raise InputError("holdout takes the place of folds. Give fold ids or a share to hold out, but not both.")
         test = examples.hold_out(rows, design.holdout, recipe, design.seed)
         splits, view = [Split(0, np.setdiff1d(rows, test), test)], own_view(examples, test, np.zeros_like(test))
         return Trial("sweep", design, [examples], splits, [view])

@@ -34,6 +34,9 @@ class Design:
     def __post_init__(self) -> None:
         if unknown := [control for control in self.controls if control not in CONTROLS]:
             raise InputError(f"Unknown controls {unknown}. Choose controls (--controls) among {', '.join(CONTROLS)}.")
+        for name, share in {"holdout": self.holdout, "validation": self.recipe.validation}.items():
+            if share is not None and not 0 < share < 1:
+                raise InputError(f"{name} (--{name}) is a share of the examples between 0 and 1, not {share}.")
         for name, least in (("seed", 0), ("repeats", 1)):
             value = getattr(self, name)
             if not isinstance(value, Integral) or not least <= int(value) < 2**32:

@@ -11,10 +11,9 @@ from scipy.sparse.linalg import svds
 
 from probing_jax.experiments.controls import code_length
 from probing_jax.experiments.trial import Trial, View
-from probing_jax.probes.ridge import Ridge
+from probing_jax.files import digest
 from probing_jax.results.records import BASELINE_LAYER, Evaluation, OnlineBlock, ProbeScores, Projection, Run
 from probing_jax.stats.selection import BestLayer, best_layer
-from probing_jax.store.files import digest
 from probing_jax.train.activations import Activations
 from probing_jax.train.checkpoints import Checkpoints
 from probing_jax.train.compute import Compute
@@ -46,7 +45,7 @@ def execute(trial: Trial, x: Activations, source: Source, compute: Compute, outp
         store = None
         if output is not None:
             store = Checkpoints(plan_folder(output, trial, source.model, purpose))
-            store.begin(_settings(plan, x, compute), _about(trial, plan, source))
+            store.begin(_settings(plan, x, compute), _about(trial, plan, source, x.depth))
         title = f"{'Erasing' if purpose == 'erasure' else 'Fitting'} {trial.train.name}"
         outcomes = _outcomes(x, plan, compute, store, title)
         found = list(_evaluations(trial, plan, outcomes, x.layers, source))
@@ -78,12 +77,14 @@ def _settings(plan: Plan, x: Activations, compute: Compute) -> dict[str, Any]:
     return {"probes": list(plan.probes), **probes, **shared, **plan.fingerprints()}
 
 
-def _about(trial: Trial, plan: Plan, source: Source) -> dict[str, Any]:
+def _about(trial: Trial, plan: Plan, source: Source, depth: int) -> dict[str, Any]:
     targets, saved = trial.train.targets, [plan.fits[i] for i in plan.with_role(*SAVED_ROLES)]
     return {
         "experiment": trial.experiment,
         "model": source.model,
         "dataset": trial.train.name,
+        "depth": depth,
+        "uncalibrated": [name for name, probe in plan.probes.items() if not probe.calibrated],
         "task": targets.task,
         "label_names": targets.label_names,
         "classes": targets.classes,
@@ -143,6 +144,8 @@ def _scores(trial: Trial, plan: Plan, name: str, grid: np.ndarray, layers: list[
         logits=logits,
         linear=probe.linear,
         fixed_steps=probe.fixed_steps,
+        approximate=probe.linear and not probe.optimal,
+        calibrated=probe.calibrated,
         directions=directions if real else None,
         **per_fit,
     )
@@ -186,7 +189,7 @@ def _evaluation(
         probes={name: narrow(each) for name, each in scores.items()},
         texts=None if control or data.texts is None else [data.texts[row] for row in rows],
         slots=source.slots,
-        notes=() if control else (*source.notes, *data.notes, *view.notes),
+        notes=() if control else (*source.notes, *data.notes, *view.notes, *trial.notes),
     )
 
 
@@ -198,23 +201,23 @@ def _baseline(trial: Trial, view: View, source: Source) -> Evaluation:
 def _online(
     trial: Trial, plan: Plan, outcomes: list[LayerOutcome], layers: Sequence[int], source: Source
 ) -> Iterator[OnlineBlock]:
-    coders = [name for name, probe in plan.probes.items() if not isinstance(probe, Ridge)]  # Ridge gives no logits.
+    coders = [name for name, probe in plan.probes.items() if probe.calibrated]
     for index in plan.with_role("online"):
         fit = plan.fits[index]
         for i, label in enumerate(trial.train.targets.label_names):
             y = plan.targets[0, :, i]
-            known = np.flatnonzero(~np.isnan(y[fit.test]))
+            known, seen = np.flatnonzero(~np.isnan(y[fit.test])), int((~np.isnan(y[fit.train])).sum())
             for layer, outcome in zip(layers, outcomes, strict=True):
                 for name in coders:
                     logits = outcome[name]["logits"][index].reshape(-1, plan.task.labels, plan.task.classes)
-                    bits, accuracy = code_length(logits[known, i], y[fit.test[known]])
+                    bits, accuracy = code_length(logits[known, i], y[fit.test[known]], seen)
                     yield OnlineBlock(
                         model=source.model,
                         train=trial.train.name,
                         layer=layer,
                         probe=name,
                         label=label,
-                        trained_on=int((~np.isnan(y[fit.train])).sum()),
+                        trained_on=seen,
                         size=len(known),
                         bits=bits,
                         accuracy=accuracy,

@@ -1,5 +1,7 @@
 """An output folder's life: claimed by one run, resumed by the same settings, and never overwritten once finished."""
 
+import errno
+import os
 import platform
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
@@ -31,11 +33,20 @@ class OutputFolder:
 
     @property
     def finished(self) -> bool:
-        return bool(self.record.get("finished"))
+        """A run from which a checkpoint or a table was deleted is not, so that the same command makes it again."""
+        made = self.record.get("finished")
+        return made is not None and all((self.path / name).exists() for name in made)
+
+    def finish(self) -> None:
+        made = (path for pattern in ("*.csv", "*.html", "*.npz", "*/*/layer_*") for path in self.path.glob(pattern))
+        self.note(finished=sorted(path.relative_to(self.path).as_posix() for path in made))
 
     def check(self, settings: Mapping[str, Any]) -> None:
         """Refuses a folder that holds anything but a run with these settings."""
         with writing_to(self.path):
+            nearest = next(path for path in (self.path, *self.path.absolute().parents) if path.exists())
+            if not self.finished and not (nearest.is_dir() and os.access(nearest, os.W_OK)):
+                raise PermissionError(errno.EACCES, f"{nearest} is read-only, or not a folder")
             held = [file.name for file in self.path.iterdir()] if self.path.exists() else []
         if record := self.record:
             require_same(record["settings"], settings, self.path)

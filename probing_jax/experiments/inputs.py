@@ -52,7 +52,7 @@ def prepare(experiments: Sequence[str], settings: DataSettings, design: Design, 
     sources = [*settings.train, *(settings.evaluate if "transfer" in experiments else ())]
     loaded, failures = _load(list(dict.fromkeys(sources)), settings, design, say)
     if not (train := [loaded[source] for source in dict.fromkeys(settings.train) if source in loaded]):
-        raise InputError(" ".join(dict.fromkeys(failure.reason for failure in failures)))
+        raise DatasetUnavailable(" ".join(dict.fromkeys(failure.reason for failure in failures)))
     trials = []
     for experiment in dict.fromkeys("sweep" if name == "intervene" else name for name in experiments):
         if experiment == "sweep":

@@ -1,7 +1,7 @@
 """Scoring new texts with a saved run's probes, read from the same model, layer and pooling."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 import pandas as pd
@@ -9,12 +9,14 @@ import pandas as pd
 from probing_jax.data.loading import Texts
 from probing_jax.errors import InputError
 from probing_jax.experiments.inputs import Say
+from probing_jax.files import digest
 from probing_jax.saved import FittedProbe, read_probe, saved_plans
 from probing_jax.store import Extraction, get_dumps
 from probing_jax.store.locate import model_revision
 
-# What is not saved with a probe, but chosen where it is used. Above all, a folder cannot ask to run remote code.
-MACHINE_SETTINGS = ("trust_remote_code", "device_map", "batch_tokens", "pack")
+# What is not saved with a probe, but chosen where it is used. So a folder from someone else can neither
+# run remote code nor name the server that gets the user's texts and key.
+MACHINE_SETTINGS = ("trust_remote_code", "api_base_url", "device_map", "batch_tokens", "pack")
 
 
 @dataclass(frozen=True)
@@ -25,13 +27,19 @@ class Scorer:
     about: dict[str, str]
     settings: Extraction
     probes: list[FittedProbe]
+    fingerprint: str
 
 
 def find_scorers(
-    runs: Sequence[str], models: Sequence[str], probes: Sequence[str], layers: Sequence[int], cache_dir: Path | None
+    runs: Sequence[str],
+    models: Sequence[str],
+    probes: Sequence[str],
+    layers: Sequence[int],
+    local: Extraction,
+    cache_dir: Path | None,
 ) -> list[Scorer]:
-    """What is not narrowed down is every model and probe, at its best layer."""
-    scorers = []
+    """What is not narrowed down is every model and probe, at its best layer. `local` gives the machine settings."""
+    scorers, machine = [], {name: getattr(local, name) for name in MACHINE_SETTINGS}
     for store in (store for run in runs for store in saved_plans(run)):
         about = store.read()
         if models and about["model"] not in models:
@@ -40,25 +48,22 @@ def find_scorers(
             raise InputError(f"{store.folder} was fitted on arrays, with no model to read texts. Use load_probe.")
         wanted: Sequence[int | str] = layers or ["best"]
         fitted = [read_probe(store, layer, name) for name in probes or about["settings"]["probes"] for layer in wanted]
-        settings = Extraction(**stored["settings"], layers=sorted({probe.layer for probe in fitted}))
+        settings = Extraction(**stored["settings"] | machine, layers=sorted({probe.layer for probe in fitted}))
         if model_revision(stored["model"], settings, cache_dir) != stored["revision"]:
             raise InputError(
                 f"The model {stored['model']} has changed since the probes in {store.folder} were fitted, so their "
-                "scores would be wrong. Restore the model, or fit the probes again."
+                "scores would be wrong. Restore the model (for an API, --api_base_url), or fit the probes again."
             )
         names = {"experiment": about["experiment"], "model": about["model"], "train": about["dataset"]}
-        scorers.append(Scorer(stored["model"], names, settings, fitted))
+        scorers.append(Scorer(stored["model"], names, settings, fitted, digest(about)))
     if not scorers:
         raise InputError(f"{', '.join(runs)} holds no probes for --models={','.join(models)}. Remove that flag.")
     return scorers
 
 
-def score(
-    scorer: Scorer, datasets: Sequence[Texts], local: Extraction, cache_dir: Path | None, say: Say
-) -> pd.DataFrame:
-    """One row per text, probe and label. `local` says how this machine may run the model."""
-    settings = replace(scorer.settings, **{name: getattr(local, name) for name in MACHINE_SETTINGS})
-    dumps = get_dumps(scorer.model, {data.name: data.texts for data in datasets}, settings, cache_dir)
+def score(scorer: Scorer, datasets: Sequence[Texts], cache_dir: Path | None, say: Say) -> pd.DataFrame:
+    """One row per text, probe and label."""
+    dumps = get_dumps(scorer.model, {data.name: data.texts for data in datasets}, scorer.settings, cache_dir)
     parts = []
     for data in datasets:
         [dump] = dumps[data.name].values()
@@ -70,7 +75,7 @@ def score(
             logits = probe.decision_function(x).reshape(len(x), -1)
             names = probe.classes if probe.task == "multiclass" else probe.label_names
             columns = {"score": logits}
-            if probe.task != "regression":
+            if probe.has_probabilities:
                 columns["probability"] = probe.predict_proba(x)[:, -len(names) :]
             for i, name in enumerate(names):
                 values = {column: each[:, i] for column, each in columns.items()}

@@ -1,5 +1,6 @@
 """A study: some experiments, over models and datasets, into one output folder."""
 
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, fields, replace
@@ -14,10 +15,10 @@ from probing_jax.experiments.intervene import Intervention, intervene
 from probing_jax.experiments.layer_choice import paper_layers
 from probing_jax.experiments.patching import Pairs, patching_grid
 from probing_jax.experiments.score import MACHINE_SETTINGS
+from probing_jax.files import digest
 from probing_jax.results.records import Failure, Run
 from probing_jax.store import DEFAULT_ANSWERS, DEFAULT_PAIR, Dump, Extraction, ModelInfo, describe_model, get_dumps
 from probing_jax.store.cache import API_PREFIX
-from probing_jax.store.files import digest
 from probing_jax.store.locate import locate, model_revision
 from probing_jax.train.activations import Activations
 from probing_jax.train.checkpoints import Checkpoints
@@ -108,6 +109,8 @@ class ModelRun:
         return Run(**joined, failures=self.failures)
 
     def settings_for(self, name: str) -> Extraction:
+        if name.startswith(API_PREFIX):
+            return replace(self.study.extraction, layers="all")
         slots = self.models[name].slots
         return replace(self.study.extraction, layers=list(slots)) if slots else self.study.extraction
 
@@ -115,6 +118,8 @@ class ModelRun:
         study = self.study
         if name.startswith(API_PREFIX) and (study.patches or "intervene" in study.experiments):
             raise InputError(f"{name} is an embedding API, which cannot be patched or steered. Use a sweep.")
+        if name.startswith(API_PREFIX) and not os.environ.get("OPENAI_API_KEY"):
+            self.say(f"Warning: OPENAI_API_KEY is not set, which {name} needs unless its embeddings are cached.")
         model = _Model(describe_model(name, study.extraction))
         if study.layer_rule == "paper":
             model.slots = {layer: slot for slot, layer in paper_layers(name).items()}
@@ -166,7 +171,9 @@ class ModelRun:
         """Keeps one model's failure from the others. With no other left, it ends the run."""
         try:
             yield
-        except (InputError, RuntimeError, MemoryError) as error:  # JAX runs out of memory with a RuntimeError.
+        except Exception as error:
+            if os.environ.get("PROBING_JAX_DEBUG"):
+                raise
             reason = str(error) if isinstance(error, InputError) else f"{type(error).__name__}: {str(error)[:500]}"
             self.models.pop(name, None)
             self.failures.append(Failure(name, reason))

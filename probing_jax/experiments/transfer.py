@@ -39,20 +39,29 @@ def transfer(source: Examples, others: Sequence[Examples], design: Design) -> Tr
 
 def _train_and_test(data: Examples, design: Design) -> tuple[np.ndarray, np.ndarray]:
     rows = np.arange(len(data))
-    if data.split is not None and {"train", "test"} <= set(data.split):
-        return rows[data.split == "train"], rows[data.split == "test"]
+    if data.split is not None and {"train", "test"} <= set(data.split) and design.holdout is None:
+        test = data.split == "test"
+        # The publisher's test set stays whole, and what is related to it leaves the training rows.
+        train = (data.split == "train") & ~np.isin(data.together, data.together[test])
+        if not train.any():
+            raise InputError(
+                f"Every training row of {data.name} shares a group with a test row. Set --holdout=0.2 to split it "
+                "afresh, or --nokeep_groups to keep its split."
+            )
+        return rows[train], rows[test]
     test = data.hold_out(rows, design.holdout or _HELD_OUT, design.recipe, design.seed)
     return np.setdiff1d(rows, test), test
 
 
 def _shared_labels(source: Examples, data: Examples) -> list[tuple[int, int]]:
     ours, theirs = source.targets, data.targets
-    swapped = ours.task == "binary" and ours.classes == theirs.classes[::-1]
+    opposite = zip(ours.classes, theirs.classes[::-1], strict=False)
+    swapped = ours.task == "binary" and any(a.casefold() == b.casefold() for a, b in opposite)
     if ours.task != theirs.task or swapped or (ours.task == "multiclass" and ours.classes != theirs.classes):
         raise InputError(
             f"A probe for {source.name} ({ours.task}: {', '.join(ours.classes or ours.label_names)}) cannot be scored "
             f"on {data.name} ({theirs.task}: {', '.join(theirs.classes or theirs.label_names)}). Give datasets with "
-            "one kind of label; NAME:groups labels any dataset by its identity groups."
+            "one kind of label and the same positive class; NAME:groups labels any dataset by its identity groups."
         )
     if ours.task != "multilabel" and len(ours.label_names) == len(theirs.label_names) == 1:
         return [(0, 0)]

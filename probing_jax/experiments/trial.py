@@ -79,6 +79,21 @@ class Trial:
             )
 
     @cached_property
+    def notes(self) -> list[str]:
+        """What the design leaves undone on this data."""
+        plan, notes = self.plans["probes"], []
+        if any(getattr(probe, "class_weight", None) == "folds" for probe in self.probes.values()):
+            ignored = (plan.arrays["positive_weight"][plan.with_role("real")] == 0).any(axis=0)
+            if names := [name for name, zero in zip(self.train.targets.label_names, ignored, strict=True) if zero]:
+                notes.append(
+                    f"In {self.train.name}, the concepts paper's class weights are zero in some folds for labels with "
+                    f"too few positives ({', '.join(names)}). Their scores are those of a probe that learnt none."
+                )
+        if "mdl" in self.design.controls and self.experiment != "sweep":
+            notes.append("Description length is measured in a sweep only, and not in a transfer.")
+        return notes
+
+    @cached_property
     def baselines(self) -> dict[str, np.ndarray]:
         """Logits [examples, outputs] that need no model."""
         plan, texts = self.plans["probes"], None

@@ -27,6 +27,8 @@ class Probe:
     kind: ClassVar[str]
     linear: ClassVar[bool] = True
     exact: ClassVar[bool] = True  # Solved to a tolerance, and so always in full float32.
+    optimal: ClassVar[bool] = True  # Whether a fit is the optimum of a loss.
+    calibrated: ClassVar[bool] = True  # Whether its scores for classes are logits.
     tasks: ClassVar[tuple[str, ...]] = ("binary", "multiclass", "regression")
 
     name: str | None = field(default=None, compare=False, repr=False)

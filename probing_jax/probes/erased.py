@@ -47,7 +47,9 @@ class Erased(Probe):
             kept = (left > 1e-8 * (mask @ jnp.square(rows - eraser.mean[None]))).astype(x.dtype)
             erased = eraser(x) * kept[None]
             fitted = [each.probe.fit([each.probe], erased, add_axis(fit))[0] for each in probes]
-            return [_fold(jax.tree.map(lambda a: a[0], each), eraser, kept) for each in fitted]
+            return [
+                _fold(jax.tree.map(lambda a: a[0], each), eraser, kept, take_rows(erased, fit.train)) for each in fitted
+            ]
 
         return batched(one, fits)
 
@@ -60,9 +62,11 @@ def _concepts(fit: Fits) -> Array:
     return ((values - mean) * known(y)).T
 
 
-def _fold(fitted: Fitted, eraser: Eraser, kept: Array) -> Fitted:
+def _fold(fitted: Fitted, eraser: Eraser, kept: Array, erased: Array) -> Fitted:
     kernel_name, bias_name = first_layer(fitted.weights)
     kernel = fitted.weights[kernel_name] * kept[:, None]
+    if kernel_name == "kernel":  # What a linear probe finds now is rounding error, which would still rank examples.
+        kernel = jnp.where(jnp.std(erased @ kernel, axis=0, keepdims=True) > 1e-4, kernel, 0)
     removed = eraser.read @ (eraser.write @ kernel)
     changed = {kernel_name: kernel - removed, bias_name: fitted.weights[bias_name] + eraser.mean @ removed}
     return fitted._replace(weights=fitted.weights | changed)

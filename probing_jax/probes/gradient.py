@@ -31,6 +31,7 @@ class GradientProbe(Probe):
         learning_rate: by default 2.5 / width, and at most 0.005.
         weight_decay: by default such that the weights forget in two epochs, and in no fewer than 40 steps. Decay this
             strong is what lets an MLP find a few useful dimensions among many before it memorises the rest.
+            Several outputs need more memory, and lengthen it by the square root of their number.
         epochs: the most passes over the training rows.
         batch_size: zero takes all training rows in each step.
         patience: stop after this many epochs in which the loss on the inner split has not fallen by `min_delta`.
@@ -42,6 +43,7 @@ class GradientProbe(Probe):
     """
 
     exact = False
+    optimal = False
 
     scaling: str = "standardise"
     optimizer: str = "adamw"
@@ -50,7 +52,7 @@ class GradientProbe(Probe):
     epochs: int = 300
     batch_size: int = 128
     patience: int = 20
-    min_delta: float = 1e-3
+    min_delta: float = 1e-4
     keep_best: bool = True
     loss: str = "standard"
     class_weight: str | None = None
@@ -102,11 +104,10 @@ class GradientProbe(Probe):
     def fit(cls, probes: Sequence[Self], x: Array, fits: Fits) -> list[Fitted]:
         return [batched(lambda fit: probes[0]._fit_one(x, fit), fits)] * len(probes)
 
-    def _optimizer(self, width: int, batches: Array | int) -> optax.GradientTransformation:
+    def _optimizer(self, width: int, outputs: int, batches: Array | int) -> optax.GradientTransformation:
         rate = self.learning_rate or min(5e-3, 2.5 / width)
-        decay = (
-            1 / (rate * jnp.float32(jnp.maximum(2 * batches, 40))) if self.weight_decay is None else self.weight_decay
-        )
+        memory = jnp.float32(jnp.maximum(2 * batches, 40)) * outputs**0.5
+        decay = 1 / (rate * memory) if self.weight_decay is None else self.weight_decay
         if self.optimizer == "adamw":
             return optax.adamw(rate, weight_decay=decay)
         return optax.chain(salsa(), optax.add_decayed_weights(-rate * decay))
@@ -133,7 +134,7 @@ class GradientProbe(Probe):
 
         batches = -(-(rows < examples).sum(dtype=jnp.int32) // self.batch_size) if self.batch_size else 1
         init_key, train_key = jax.random.split(fit.key)
-        model, optimizer = self.module(width, task.outputs, init_key), self._optimizer(width, batches)
+        model, optimizer = self.module(width, task.outputs, init_key), self._optimizer(width, task.outputs, batches)
         epoch = descent.epoch_function(loss, optimizer, rows, examples, self.batch_size, train_key)
         start = model, optimizer.init(model)
         inner_loss = undefined = jnp.full(task.labels, jnp.nan, jnp.float32)

@@ -20,7 +20,7 @@ from probing_jax.solvers.preconditioner import HEAVIEST, RANK, spectrum
 
 _PATH = np.logspace(-4, 3, 15, dtype=np.float32)
 _FALLBACK = 8  # C = 1, for a label whose validation rows are too few to choose by.
-_FEWEST_TO_CHOOSE = 5
+_FEWEST_TO_CHOOSE = 10
 _TOLERANCE = 1e-4
 _PATH_TOLERANCE = 5e-3  # Enough to rank penalties.
 
@@ -114,8 +114,9 @@ class _Setup:
     def choose_penalty(self) -> Fitted:
         """Walks from strong penalties to weak ones on the inner split, then refits the best on all training rows.
 
-        A problem leaves the path once two penalties in a row were worse, which spares it the weak ones, the slowest
-        to solve. The refit is the last turn of the same loop, so that the solver is compiled once.
+        Past C = 1, a problem leaves the path once its loss is clearly above its best, which spares it the penalties
+        that are slowest to solve. A loss that is merely flat proves nothing: while a few strong directions hide the
+        concept, it stays flat for decades. The refit is the last turn of the same loop, so that the solver is compiled once.
         """
         grid, inner, validation = jnp.asarray(_PATH), self._mask(self.fits.inner), self._mask(self.fits.validation)
         enough = self._has_two_classes(validation, _FEWEST_TO_CHOOSE)
@@ -133,8 +134,8 @@ class _Setup:
             loss = mean_loss(self.task, solution.logits, self.y, validation)
             better = path.walking & (~enough | (loss < path.best.loss - 1e-6))
             best = select(better, _Best(solution.point, loss, jnp.full(self.shape, path.stage)), path.best)
-            hopeful = (path.stage - best.stage < 2) & (path.stage < len(grid) - 1)
-            walking = path.walking & jnp.where(enough, hopeful, path.stage < _FALLBACK)
+            hopeful = enough & (loss < 1.1 * best.loss) & (path.stage < len(grid) - 1)
+            walking = path.walking & (hopeful | (path.stage < _FALLBACK))
             return _Path(path.stage + 1, solution, best, walking, done=refit)
 
         zero = jnp.zeros(self.shape, jnp.int32)
@@ -170,7 +171,7 @@ class _Setup:
             wanted=wanted,
             tolerance=jnp.where(exact, _TOLERANCE, _PATH_TOLERANCE),
             max_steps=self.probe.max_steps,
-            sharpen_at=jnp.where(exact, 9, 27),  # It costs as much as ten steps, which a rough solve seldom wins back.
+            sharpen_at=jnp.where(exact, 9, 27),  # It costs ten steps, which a rough solve seldom wins back.
         )
 
     def _fitted(self, solution: Solution, inner_loss: Array, c: Array) -> Fitted:

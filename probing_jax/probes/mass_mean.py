@@ -19,6 +19,7 @@ class MassMean(ClosedForm):
     """
 
     kind = "mass_mean"
+    optimal = False
     tasks = ("binary", "multiclass")
 
     def solve(self, task: Task, rows: Moments, y: Array, penalty: Array) -> tuple[Array, Array]:

@@ -19,6 +19,7 @@ class Ridge(ClosedForm):
     """
 
     kind = "ridge"
+    calibrated = False
 
     alpha: float | None = None
 

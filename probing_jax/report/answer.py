@@ -8,7 +8,7 @@ import numpy as np
 from probing_jax.report.summary import intervention_findings, patching_findings
 from probing_jax.report.words import METRICS, listing, short_names, with_interval
 from probing_jax.results.records import Evaluation, Run
-from probing_jax.stats.comparison import Comparison, compare, training_note
+from probing_jax.stats.comparison import Comparison, compare, fitting_note
 from probing_jax.stats.estimates import chance, default_metric, estimate, headline_metric
 from probing_jax.stats.selection import at_best_layers, best_layer, chosen_honestly
 from probing_jax.stats.table import group_by, reference_probe, studies
@@ -104,8 +104,8 @@ def _non_linearity(evaluations: Sequence[Evaluation], a: str, b: str) -> str:
         opening = f"No: any gain over the {b} probe is under {c.margin}."
     if c.verdict != "better" and len(better):
         opening = "At some layers only."
-    if (c.verdict == "better" or len(better)) and training_note(evaluations, b):
-        opening = f"It scores higher, but that need not be non-linearity. {training_note(evaluations, b)}"
+    if (c.verdict == "better" or len(better)) and fitting_note(evaluations, b):
+        opening = f"It scores higher, but that need not be non-linearity. {fitting_note(evaluations, b)}"
     over = f"{len(evaluations)} evaluations" if len(evaluations) > 1 else "layers" if len(e.layers) > 1 else ""
     text = (
         f"{opening} {f'Averaged over {over}, ' + a if over else a} minus {b} in {METRICS[c.metric]} is {_evidence(c)}."

@@ -3,11 +3,12 @@
 import os
 from pathlib import Path
 
+from probing_jax.files import write_atomically
 from probing_jax.report.canvas import render
 from probing_jax.report.charts import charts
 from probing_jax.report.page import page
 from probing_jax.results import tables
-from probing_jax.results.files import replacing, write_csv
+from probing_jax.results.files import write_csv
 from probing_jax.results.records import Run
 from probing_jax.results.storage import save_run
 from probing_jax.stats.table import comparisons_table
@@ -35,16 +36,13 @@ def write_output(run: Run, folder: str | os.PathLike[str]) -> Path:
         write_csv(tables.records_table(run.interventions), root / "intervention.csv")
     if run.failures:
         write_csv(tables.records_table(run.failures), root / "failures.csv")
+    else:  # An earlier attempt's failures have been made good.
+        (root / "failures.csv").unlink(missing_ok=True)
     images = []
     for chart in charts(run, results):
         files = render(chart.draw(), ["png", "pdf"])
         for suffix, content in files.items():
-            _write(root / "figures" / f"{chart.name}.{suffix}", content)
+            write_atomically(root / "figures" / f"{chart.name}.{suffix}", content)
         images.append((chart, files["png"]))
-    _write(root / "report.html", page(run, comparisons, images).encode(errors="replace"))
+    write_atomically(root / "report.html", page(run, comparisons, images).encode(errors="replace"))
     return root / "report.html"
-
-
-def _write(path: Path, content: bytes) -> None:
-    with replacing(path) as file:
-        file.write(content)

@@ -1,34 +1,12 @@
-"""Writing a file whole or not at all, and CSVs that are safe to open in a spreadsheet."""
+"""CSVs that are safe to open in a spreadsheet."""
 
-import os
-import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO
 
 import pandas as pd
 
-from probing_jax.files import writing_to
+from probing_jax.files import replacing
 
 _FORMULA_STARTS = ("=", "+", "-", "@")
-
-
-@contextmanager
-def replacing(path: Path) -> Iterator[BinaryIO]:
-    """A file that takes the place of `path` once it is complete."""
-    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
-    try:
-        with writing_to(path.parent):
-            path.parent.mkdir(parents=True, exist_ok=True)
-            with partial.open("wb") as file:
-                yield file
-                file.flush()
-                os.fsync(file.fileno())
-            partial.replace(path)
-    finally:
-        with suppress(OSError):
-            partial.unlink()
 
 
 def write_csv(table: pd.DataFrame, path: Path) -> None:

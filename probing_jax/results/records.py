@@ -27,6 +27,8 @@ class ProbeScores:
         inner_loss: the same shape; validation loss on the inner split, NaN where the recipe has none.
         penalty: the same shape; the chosen C or alpha, or NaN.
         fixed_steps: trained for a set number of steps, so that `converged` is expected to be false.
+        approximate: a linear probe that is not solved to the optimum of a loss, so that a better one may exist.
+        calibrated: whether the scores are logits, which a log loss needs.
         directions: [layers, outputs, width] in the space of the raw activations, for a linear probe.
     """
 
@@ -37,6 +39,8 @@ class ProbeScores:
     inner_loss: np.ndarray = field(default_factory=lambda: np.array(np.nan))
     penalty: np.ndarray = field(default_factory=lambda: np.array(np.nan))
     fixed_steps: bool = False
+    approximate: bool = False
+    calibrated: bool = True
     directions: np.ndarray | None = None
 
 

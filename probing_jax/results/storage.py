@@ -16,8 +16,8 @@ from typing import Any
 import numpy as np
 
 from probing_jax.errors import InputError
+from probing_jax.files import replacing
 from probing_jax.results import records
-from probing_jax.results.files import replacing
 from probing_jax.results.records import Evaluation, Run
 
 FORMAT_VERSION = 1
@@ -57,8 +57,10 @@ def save_run(run: Run, folder: Path) -> None:
 
 def load_run(folder: str | os.PathLike[str]) -> Run:
     path = Path(folder).expanduser() / SCORES_FILE
-    if not path.is_file():
-        raise InputError(f"{folder} holds no {SCORES_FILE}. Give the output folder of a run that has finished.")
+    if not os.path.isfile(path):
+        raise InputError(
+            f"{folder} holds no {SCORES_FILE} that can be read. Give the output folder of a run that has finished."
+        )
     try:
         with path.open("rb") as file, np.load(file, allow_pickle=False) as archive:
             if archive.zip.testzip():

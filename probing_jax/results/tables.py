@@ -46,6 +46,9 @@ def _probe_table(e: Evaluation, probe: str) -> pd.DataFrame:
             if len(y) and e.task in ("binary", "multilabel"):
                 values["prevalence"][cell] = y.mean()
 
+    if not e.probes[probe].calibrated:
+        values["log_loss"][:] = np.nan
+
     def flat(array: np.ndarray) -> np.ndarray:
         return array.transpose(1, 3, 2, 0).ravel()
 

@@ -45,47 +45,60 @@ def salsa() -> optax.GradientTransformationExtraArgs:
     def update(
         grads: Any, state: SalsaState, params: Any, *, value: Array, value_fn: Callable[[Any], Array], **_: Any
     ) -> tuple[Any, SalsaState]:
-        steps, since_search = state.steps + 1, state.since_search + 1
-        first = optax.tree.update_moment(grads, state.first_moment, 0.9, 1)
-        second = optax.tree.update_moment(grads, state.second_moment, 0.999, 2)
-        # The authors' code corrects the bias as if one more step had been taken.
-        scale = jax.tree.map(lambda v: 1 / (jnp.sqrt(v) + _TINY), optax.tree.bias_correction(second, 0.999, steps + 1))
-        with_momentum = optax.tree.mul(scale, optax.tree.bias_correction(first, 0.9, steps + 1))
-        plain = optax.tree.mul(scale, grads)
-
-        drift = jnp.maximum(state.fast_mean / state.slow_mean, state.slow_mean / state.fast_mean)
-        due = (steps < 10) | (since_search.astype(jnp.float32) >= jnp.minimum(10, 1 / (drift - 1 + _TINY)))
-        slope = jnp.where(due, 0.9 * state.slope + 0.1 * optax.tree.vdot(grads, plain), state.slope)
-        flat = (slope < _TINY) | (value < _TINY)
-        search = due & ~flat
-
-        def attempt(trial: tuple[Array, ...]) -> tuple[Array, ...]:
-            count, _, size, decrease = trial
-            fall = value - value_fn(optax.tree.add_scale(params, -size, plain))
-            smoothed = 0.9 * decrease + 0.1 * fall
-            enough = (fall != 0) & (smoothed >= 0.5 * size * slope)
-            accepted = enough | (fall == 0)
-            return count + 1, ~accepted, jnp.where(accepted, size, 0.8 * size), jnp.where(enough, smoothed, decrease)
-
-        trial: tuple[Array, ...] = (
-            jnp.int32(0),
-            search,
-            jnp.where(due & flat, 1, 1.1) * state.step_size,
-            state.decrease,
+        state = state._replace(
+            steps=state.steps + 1,
+            first_moment=optax.tree.update_moment(grads, state.first_moment, 0.9, 1),
+            second_moment=optax.tree.update_moment(grads, state.second_moment, 0.999, 2),
+            since_search=state.since_search + 1,
         )
-        _, failed, size, decrease = lax.while_loop(lambda trial: trial[1] & (trial[0] < _TRIALS), attempt, trial)
+        drift = jnp.maximum(state.fast_mean / state.slow_mean, state.slow_mean / state.fast_mean)
+        due = (state.steps < 10) | (state.since_search >= jnp.minimum(10, 1 / (drift - 1 + _TINY)))
+        skipped = _Search(jnp.array(False), jnp.array(False), 1.1 * state.step_size, state.decrease, state.slope)
+        search = lax.cond(due, lambda: _search(grads, state, params, value, value_fn), lambda: skipped)
 
-        updates = jax.tree.map(lambda p, m: jnp.where(failed, 0, -size * jnp.where(search, p, m)), plain, with_momentum)
-        return updates, SalsaState(
-            steps,
-            first,
-            second,
-            step_size=jnp.where(due, size, state.step_size),
-            decrease=decrease,
-            slope=slope,
-            fast_mean=jnp.where(due, 0.9 * state.fast_mean + 0.1 * size, state.fast_mean),
-            slow_mean=jnp.where(due, 0.99 * state.slow_mean + 0.01 * size, state.slow_mean),
-            since_search=jnp.where(due, 0, since_search),
+        # The authors' code corrects the moments' bias as if one more step had been taken.
+        momentum = optax.tree.bias_correction(state.first_moment, 0.9, state.steps + 1)
+        direction = _precondition(optax.tree.where(search.searched, grads, momentum), state)
+        updates = jax.tree.map(lambda d: jnp.where(search.failed, 0, -search.size * d), direction)
+        return updates, state._replace(
+            step_size=jnp.where(due, search.size, state.step_size),
+            decrease=search.decrease,
+            slope=search.slope,
+            fast_mean=jnp.where(due, 0.9 * state.fast_mean + 0.1 * search.size, state.fast_mean),
+            slow_mean=jnp.where(due, 0.99 * state.slow_mean + 0.01 * search.size, state.slow_mean),
+            since_search=jnp.where(due, 0, state.since_search),
         )
 
     return optax.GradientTransformationExtraArgs(init, update)
+
+
+class _Search(NamedTuple):
+    searched: Array
+    failed: Array
+    size: Array
+    decrease: Array
+    slope: Array
+
+
+def _precondition(direction: Any, state: SalsaState) -> Any:
+    second = optax.tree.bias_correction(state.second_moment, 0.999, state.steps + 1)
+    return jax.tree.map(lambda d, v: d / (jnp.sqrt(v) + _TINY), direction, second)
+
+
+def _search(grads: Any, state: SalsaState, params: Any, value: Array, value_fn: Callable[[Any], Array]) -> _Search:
+    """Shrinks the step until the smoothed fall in loss is half of what the smoothed slope promises."""
+    direction = _precondition(grads, state)
+    slope = 0.9 * state.slope + 0.1 * optax.tree.vdot(grads, direction)
+    flat = (slope < _TINY) | (value < _TINY)
+
+    def attempt(trial: tuple[Array, _Search]) -> tuple[Array, _Search]:
+        count, (searched, _, size, decrease, _) = trial
+        fall = value - value_fn(optax.tree.add_scale(params, -size, direction))
+        smoothed = 0.9 * decrease + 0.1 * fall
+        enough = (fall != 0) & (smoothed >= 0.5 * size * slope)
+        accepted = enough | (fall == 0)
+        size, decrease = jnp.where(accepted, size, 0.8 * size), jnp.where(enough, smoothed, decrease)
+        return count + 1, _Search(searched, ~accepted, size, decrease, slope)
+
+    first = _Search(~flat, ~flat, jnp.where(flat, 1, 1.1) * state.step_size, state.decrease, slope)
+    return lax.while_loop(lambda trial: trial[1].failed & (trial[0] < _TRIALS), attempt, (jnp.int32(0), first))[1]

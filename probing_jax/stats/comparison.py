@@ -60,7 +60,7 @@ def compare(
     if len(evaluations) == 1:
         columns = _judge(differences[0], metric, margin, stalled_a[0], stalled_b[0])
         by_layer = pd.DataFrame({"layer": evaluations[0].layers, **columns})
-    notes = [training_note(evaluations, probe) for probe in dict.fromkeys((a, b))]
+    notes = [fitting_note(evaluations, probe) for probe in dict.fromkeys((a, b))]
     if np.isnan(overall.error[0]):
         notes.append("Too few groups have scores from both probes to tell them apart.")
     return Comparison(
@@ -95,6 +95,13 @@ def training_note(evaluations: Sequence[Evaluation], probe: str) -> str:
     if any(e.probes[probe].fixed_steps for e in evaluations):
         return f"The {probe} probe was trained for a fixed number of steps, not to convergence."
     return f"{fits - converged:,} of {fits:,} {probe} fits did not converge."
+
+
+def fitting_note(evaluations: Sequence[Evaluation], probe: str) -> str:
+    """A sentence on why the probe may score below the best of its shape, or nothing."""
+    if (note := training_note(evaluations, probe)) or not any(e.probes[probe].approximate for e in evaluations):
+        return note
+    return f"The {probe} probe is not solved to an optimum, so a better linear probe may exist."
 
 
 def _stalled(e: Evaluation, probe: str) -> np.ndarray:

@@ -69,6 +69,7 @@ def at_best_layers(e: Evaluation) -> Evaluation:
                 linear=scores.linear,
                 converged=e.per_fit(probe, "converged")[:, by_fold, np.arange(len(by_fold))][:, None],
                 fixed_steps=scores.fixed_steps,
+                approximate=scores.approximate,
             )
         _nested[e] = replace(e, layers=[0], probes=chosen)
     return _nested[e]

@@ -50,7 +50,7 @@ def run_patching(
 
 
 def run_steering(model: str, steering: Steering, settings: Extraction | None = None) -> SteerResult:
-    """`extract.steer` in a child process. `settings` say how to load the model, and give the length limit."""
+    """`extract.api.steer` in a child process. `settings` say how to load the model, and give the length limit."""
     return SteerResult(**run_in_child("steer", model, settings or Extraction(), {"steering": vars(steering)}))
 
 

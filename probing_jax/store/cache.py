@@ -14,8 +14,8 @@ from typing import Any
 import platformdirs
 
 from probing_jax.errors import InputError
+from probing_jax.files import digest, writing_to
 from probing_jax.store.dump import ARRAY_FILE, FORMAT_VERSION, DamagedDumpError, Dump, Metadata
-from probing_jax.store.files import digest, writing_to
 from probing_jax.store.settings import Extraction, Output, check_texts
 
 API_PREFIX = "openai:"
@@ -135,7 +135,7 @@ def remove_from_cache(names: str | Iterable[str], cache_dir: Folder | None = Non
             )
         chosen.update(matches)
     for entry in chosen.values():
-        with writing_to(entry.path):
+        with writing_to(entry.path, "cache_dir"):
             shutil.rmtree(entry.path)
     return list(chosen.values())
 

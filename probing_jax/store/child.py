@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from probing_jax.errors import InputError
-from probing_jax.store.files import writing_to
+from probing_jax.files import writing_to
 from probing_jax.store.settings import Extraction
 
 INTERRUPTED = 128 + signal.SIGINT
@@ -47,7 +47,7 @@ def run_in_child(task: str, model: str, settings: Extraction, arguments: dict[st
     """Runs one of `extract.worker`'s tasks. Its progress goes to our stderr, and its failure is an InputError."""
     with tempfile.TemporaryDirectory(prefix="probing_jax-") as name:
         folder = Path(name)
-        with writing_to(folder):
+        with writing_to(folder, "cache_dir"):
             send(folder / "task.json", {"task": task, "model": model, "settings": vars(settings), **arguments})
         command = [sys.executable, "-P", "-c", _START, str(Path(__file__).resolve().parents[2]), name]
         # The child ends when this pipe closes, so it never outlives us, however we die.

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from probing_jax.errors import InputError
+from probing_jax.files import digest, write_atomically
 from probing_jax.store.cache import API_PREFIX, Folder, cache_root
-from probing_jax.store.files import digest, write_atomically
 from probing_jax.store.settings import Extraction
 
 _MODEL_FILES = ("*.json", "*.safetensors", "pytorch_model*.bin", "*.model", "*.txt", "*.jinja", "*.py", "*.tiktoken")
@@ -115,7 +115,6 @@ def _file_hash(file: Path, memory: Path) -> str:
     with file.open("rb") as stream:
         value = hashlib.file_digest(stream, "sha256").hexdigest()
     if stat.st_size > _REMEMBER_HASH_ABOVE:
-        with suppress(OSError):
-            memory.mkdir(parents=True, exist_ok=True)
-            write_atomically(note, value.encode())
+        with suppress(InputError):
+            write_atomically(note, value.encode(), "cache_dir")
     return value

@@ -88,8 +88,10 @@ def _count_parameters(weights: list[Path]) -> int:
             with safe_open(file, "np") as tensors:
                 parts = map(tensors.get_slice, tensors.keys())
                 count += sum(math.prod(part.get_shape()) for part in parts if "F" in part.get_dtype())
-        except SafetensorError as error:
-            raise InputError(f"The weights in {file} are damaged ({error}). Save or download them again.") from None
+        except (SafetensorError, OSError) as error:
+            raise InputError(
+                f"The weights in {file} are unreadable or damaged ({error}). Save or download them again."
+            ) from None
     return count
 
 

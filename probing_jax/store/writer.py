@@ -15,8 +15,9 @@ import numpy as np
 from filelock import BaseFileLock, FileLock
 
 from probing_jax.errors import InputError
+from probing_jax.files import write_atomically, writing_to
 from probing_jax.store.dump import ARRAY_FILE, DTYPE, METADATA_FILE, DamagedDumpError, Dump, Metadata, array_start
-from probing_jax.store.files import check_free_space, write_atomically, writing_to
+from probing_jax.store.files import check_free_space
 
 PARTIAL_FILE = "activations.partial"
 _TO_DO, _DONE, _TRUNCATED = 0, 1, 2
@@ -28,7 +29,7 @@ class DumpWriter:
     def __init__(self, folder: Path, metadata: Metadata) -> None:
         self.folder, self.metadata = folder, metadata
         self._partial, self._progress = folder / PARTIAL_FILE, folder / "progress"
-        with writing_to(folder), self.lock("write"):
+        with writing_to(folder, "cache_dir"), self.lock("write"):
             if not self._can_join():
                 self._start()
 
@@ -39,7 +40,7 @@ class DumpWriter:
 
     def done(self) -> np.ndarray:
         """Which examples are on disk."""
-        with writing_to(self.folder), self.lock("write"):
+        with writing_to(self.folder, "cache_dir"), self.lock("write"):
             return np.ones(self.metadata.examples, bool) if self._finished() else self._states() != _TO_DO
 
     def write(self, rows: Sequence[Sequence[int]], vectors: np.ndarray, truncated: Sequence[bool]) -> None:
@@ -48,7 +49,7 @@ class DumpWriter:
         vectors = np.ascontiguousarray(vectors, DTYPE)
         places = sorted((row, i) for i, copies in enumerate(rows) for row in copies)
         # Opening and closing under the lock also keeps hosts coherent on a network file system.
-        with writing_to(self.folder), self.lock("write"):
+        with writing_to(self.folder, "cache_dir"), self.lock("write"):
             if self._finished():
                 return
             start = array_start(self._partial, self.metadata.shape)
@@ -64,18 +65,18 @@ class DumpWriter:
             states = self._states()
             for row, i in places:
                 states[row] = _TRUNCATED if truncated[i] else _DONE
-            write_atomically(self._progress, states.tobytes())
+            write_atomically(self._progress, states.tobytes(), "cache_dir")
 
     def finish(self, method: str) -> None:
         """Publishes the dump, unless another process has."""
-        with writing_to(self.folder), self.lock("write"):
+        with writing_to(self.folder, "cache_dir"), self.lock("write"):
             if self._finished():
                 return
             states = self._states()
             if (states == _TO_DO).any():
                 raise InputError(f"The dump in {self.folder} was restarted by another run. Run the command again.")
             metadata = replace(self.metadata, truncated=int((states == _TRUNCATED).sum()), method=method)
-            write_atomically(self.folder / METADATA_FILE, metadata.to_bytes())
+            write_atomically(self.folder / METADATA_FILE, metadata.to_bytes(), "cache_dir")
             self._partial.replace(self.folder / ARRAY_FILE)
             self._progress.unlink()
 
@@ -105,7 +106,7 @@ class DumpWriter:
             stale.unlink(missing_ok=True)
         size = math.prod(self.metadata.shape) * DTYPE.itemsize
         check_free_space(self.folder, size)
-        write_atomically(self.folder / METADATA_FILE, self.metadata.to_bytes())
+        write_atomically(self.folder / METADATA_FILE, self.metadata.to_bytes(), "cache_dir")
         try:
             with self._partial.open("wb") as file:
                 header = {"descr": DTYPE.str, "fortran_order": False, "shape": self.metadata.shape}
@@ -116,4 +117,4 @@ class DumpWriter:
         except OSError:
             self._partial.unlink(missing_ok=True)
             raise
-        write_atomically(self._progress, bytes(self.metadata.examples))
+        write_atomically(self._progress, bytes(self.metadata.examples), "cache_dir")

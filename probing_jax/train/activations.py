@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from probing_jax.errors import InputError
+from probing_jax.store.dump import Dump
 
 
 class Activations:
@@ -32,6 +33,7 @@ class Activations:
         self._datasets = [_with_layer_axis(x) for x in datasets]
         first = self._datasets[0]
         self._held = [int(layer) for layer in numbers or getattr(first, "layers", range(len(first)))]
+        self.depth = first.metadata.depth if isinstance(first, Dump) else max(self._held) + 1
         self.layers = tuple(self._held) if layers is None else self._resolve(layers)
         self._rows = rows if rows is not None and len(rows) < _shape(first)[1] else None
         self.sizes = tuple(_shape(x)[1] if rows is None else len(rows) for x in self._datasets)
@@ -73,7 +75,7 @@ class Activations:
         return x
 
     def _resolve(self, layers: Sequence[int]) -> tuple[int, ...]:
-        chosen = [self._held[layer] if -len(self._held) <= layer < 0 else layer for layer in layers]
+        chosen = [layer + self.depth if layer < 0 else layer for layer in layers]
         if not chosen or any(layer not in self._held for layer in chosen):
             raise InputError(
                 f"layers (--layers) asks for {list(layers)}, but the activations hold layers {self._held}. "
@@ -91,6 +93,8 @@ def _with_layer_axis(x: Any) -> Any:
         if len(shapes := {tuple(layer.shape) for layer in x}) > 1:
             raise InputError(f"Layers must all have one shape, but these have {sorted(shapes)}. Probe them apart.")
         x = list(x)
+    elif hasattr(x, "toarray"):
+        x = x.toarray()
     elif not hasattr(x, "shape") or hasattr(x, "to_numpy"):
         try:
             x = np.asarray(x, np.float32)

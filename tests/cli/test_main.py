@@ -15,7 +15,8 @@ from probing_jax.cli.flagfiles import expand, shipped_folder
 from probing_jax.cli.flags import TOPICS
 from probing_jax.cli.main import main
 from probing_jax.cli.parsing import as_flagfile, changed, parse
-from tests.helpers import run
+from probing_jax.cli.relevance import unused_flags
+from tests.helpers import run, signal
 from tests.tiny_models import save_tiny_model
 
 SMALL = ["--hidden=8", "--epochs=3"]
@@ -78,7 +79,7 @@ def test_qwen_flags_runs_the_whole_toxicity_study(tiny_qwen, data_dir, tmp_path)
     assert list(tmp_path.glob("out/figures/patching*.pdf"))
 
 
-def test_the_concepts_study_goes_on_without_a_model_or_dataset_and_runs_combine(data_dir, tmp_path):
+def test_the_concepts_study_goes_on_without_a_model_or_dataset_and_a_retry_loses_nothing(data_dir, tmp_path):
     bert, later = save_tiny_model(tmp_path / "bert", "bert"), tmp_path / "later"
     common = ["--flagfile=concepts.flags", f"--data_dir={data_dir}", "--max_examples=200", "--probes=logistic,mlp"]
     words = [*common, "--experiment=transfer", "--datasets=crows_pairs,hatecheck:groups,jigsaw", "--epochs=2"]
@@ -89,9 +90,30 @@ def test_the_concepts_study_goes_on_without_a_model_or_dataset_and_runs_combine(
     assert len(set(across.label)) == 6
 
     shutil.copytree(bert, later)
-    run(*words, f"--models={later}", "--output_dir=second", cwd=tmp_path, status=1)
+    shutil.rmtree(bert)
+    run(*words, f"--models={bert},{later}", "--output_dir=first", cwd=tmp_path, status=1)
+    assert set(load_results(tmp_path / "first").table.model) == {bert, str(later)}
+
+
+def test_runs_combine(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in ("first", "second"):
+        x, y = signal(seed=len(name))
+        np.save(f"{name}.npy", x)
+        pd.DataFrame({"stimulus": [f"Text {i // 2}" for i in range(180)], "y": y}).to_csv("labels.csv", index=False)
+        words = [f"--activations={name}.npy", "--labels=labels.csv", "--text_column=stimulus", "--probes=mass_mean"]
+        run(*words, f"--output_dir={name}", cwd=tmp_path)
     run("--experiment=combine", "--runs=first,second", "--output_dir=both", cwd=tmp_path)
-    assert set(load_results(tmp_path / "both").table.model) == {bert, str(later)}
+    both = load_results("both")
+    assert set(both.table.model) == {"first.npy", "second.npy"}
+    folds = both.select(model="first.npy").examples.fold.to_numpy()
+    assert (folds[::2] == folds[1::2]).all()
+
+
+def test_flags_without_effect_are_pointed_out():
+    warnings = list(unused_flags(flags("--recipe=concepts", "--layers=3", "--eval_datasets=a", "--folds=3")))
+    assert [warning.split()[1] for warning in warnings] == ["--layers", "--eval_datasets"]
+    assert not any(list(unused_flags(flags(f"--flagfile={path}"))) for path in shipped_folder().glob("*.flags"))
 
 
 @pytest.mark.parametrize(
@@ -113,6 +135,9 @@ def test_the_concepts_study_goes_on_without_a_model_or_dataset_and_runs_combine(
         ("--C=-1", "must be above 0"),
         ("--experiment=intervene --layers=0 --intervene_layers=2", "Add them to --layers"),
         ("--experiment=score", "--runs"),
+        ("--clear_cache=all", "no dry run"),
+        ("--holdout=0", "--holdout"),
+        ("--processes=2", "--coordinator"),
         ("--activations=x.npy", "go together"),
         ("--output_dir=.", "already holds files"),
         ("--output_dir=reviews.csv", "Cannot write"),

@@ -86,7 +86,8 @@ def test_controls_against_scikit_learn():
     blocks = [block for block in result._run.online if block.layer == 1]
     for block, (seen, sent) in zip(blocks, online_blocks(result.examples.group.to_numpy(), 0), strict=True):
         model = make_pipeline(StandardScaler(), LogisticRegression(tol=1e-9)).fit(x[1, seen], data.labels[seen])
-        bits = -np.log2(model.predict_proba(x[1, sent])[np.arange(len(sent)), data.labels[sent]]).sum()
+        truth = model.predict_proba(x[1, sent])[np.arange(len(sent)), data.labels[sent]]
+        bits = -np.log2((len(seen) * truth + 1) / (len(seen) + 2)).sum()
         assert (block.trained_on, block.bits) == (len(seen), pytest.approx(bits, rel=2e-3))
 
 

@@ -76,3 +76,15 @@ def test_official_splits_are_used_and_held_out_parts_match_between_directions():
 def test_datasets_with_other_kinds_of_label_are_refused():
     with pytest.raises(InputError, match="cannot be scored"):
         transfer(examples("a", range(60), np.arange(60) % 2), [examples("b", range(60), np.arange(60) % 3)], DESIGN)
+
+
+def test_a_class_that_is_positive_in_one_dataset_and_negative_in_the_other_is_refused():
+    a, b = (examples(word, range(60), ["civil", word] * 30) for word in ("toxic", "uncivil"))
+    with pytest.raises(InputError, match="same positive class"):
+        transfer(a, [b], DESIGN)
+
+
+def test_groups_that_straddle_an_official_split_leave_the_training_rows():
+    data = examples("a", range(60), np.arange(60) % 2, split=["train"] * 42 + ["test"] * 18, groups=np.arange(60) // 4)
+    assert list(transfer(data, [], DESIGN).splits[0].train) == list(range(40))
+    assert len(transfer(data, [], replace(DESIGN, holdout=0.5)).splits[0].test) in (28, 32)

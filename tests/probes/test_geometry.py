@@ -36,3 +36,20 @@ def test_an_under_trained_linear_probe_does_not_pass_for_non_linearity():
     weak = Linear(name="logistic", bias=False, epochs=2, learning_rate=1e-4)
     comparison = sweep(*planted("linear", True), [weak, "mlp"], folds=np.arange(800) % 4).compare("mlp", "logistic")
     assert comparison.difference > 0.1 and comparison.verdict == "inconclusive"
+
+
+@pytest.mark.parametrize("strength", [5, 30])
+def test_strong_directions_that_hide_a_linear_concept_do_not_end_the_search_for_a_penalty(strength):
+    rng = np.random.default_rng(0)
+    x, y = planted("separable", False)
+    x += strength * rng.normal(size=(800, 4)) @ rng.normal(size=(4, 24))
+    result = sweep(x, y, folds=np.arange(800) % 4)
+    assert result.table.query("probe == 'logistic'").auroc.min() > 0.85
+    assert result.compare("mlp", "logistic").verdict != "better"
+
+
+def test_a_gradient_trained_linear_probe_that_stalls_is_no_evidence_of_non_linearity():
+    stalled = Linear(name="logistic", learning_rate=1e-7)
+    result = sweep(*planted("linear", False), [stalled, "mlp"], folds=np.arange(800) % 4)
+    assert "not solved to an optimum" in result.compare("mlp", "logistic").note
+    assert "need not be non-linearity" in result._repr_html_()

@@ -1,6 +1,5 @@
 """Several devices, several processes and a kill, each against one unbroken run of the command line."""
 
-import json
 import os
 import shutil
 import subprocess
@@ -48,8 +47,7 @@ def test_four_devices(folder):
 
 
 def test_two_processes_on_loopback_finish_what_one_began(folder):
-    begun = shutil.copytree(folder / "one", folder / "two", ignore=shutil.ignore_patterns("layer_00[2-6]", "*.npz"))
-    (begun / "run.json").write_text(json.dumps(json.loads((begun / "run.json").read_text()) | {"finished": False}))
+    shutil.copytree(folder / "one", folder / "two", ignore=shutil.ignore_patterns("layer_00[2-6]", "*.npz"))
     env = {name: value for name, value in os.environ.items() if "proxy" not in name.lower()} | CPU
     flags = [*FLAGS, "--output_dir=two", f"--coordinator=127.0.0.1:{free_port()}", "--processes=2"]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
