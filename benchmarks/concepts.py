@@ -20,7 +20,7 @@ from benchmarks.training import THREADS
 from probing_jax.recipes import RECIPES
 from probing_jax.store import Extraction, get_dumps
 
-MODELS = ["distilbert/distilbert-base-uncased", "FacebookAI/roberta-base"]
+MODELS = ["distilbert/distilbert-base-uncased", "FacebookAI/roberta-base", "google-bert/bert-base-uncased"]
 PROBES = ("logistic", "mlp")
 
 
@@ -76,7 +76,7 @@ def main() -> None:
         if not flags.race_only:
             variations(x, data.labels, folds, data.groups)
     ours, theirs = np.sum(times, axis=0)
-    print(f"Both models: {ours:.1f} s against {theirs:.1f} s, {theirs / ours:.1f}x")
+    print(f"All models: {ours:.1f} s against {theirs:.1f} s, {theirs / ours:.1f}x")
 
 
 if __name__ == "__main__":

@@ -1,6 +1,5 @@
 """The settings and the objective of probes that are trained by gradient steps."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Self
@@ -17,6 +16,7 @@ from probing_jax.solvers.fits import Fits, Fitted, first_layer, row_mask, take_l
 from probing_jax.solvers.losses import balanced_weights, example_loss, known, mean_loss
 from probing_jax.solvers.ops import batched, scaling
 from probing_jax.solvers.salsa import salsa
+from probing_jax.solvers.streams import derive
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,7 +71,10 @@ class GradientProbe(Probe):
             self._require_count(setting, least)
 
     def module(self, width: int, outputs: int, key: Array) -> Any:
-        """A Flax module with `__call__(x, scale, key) -> [outputs, examples]` and `weights()`."""
+        """A Flax module with `__call__(x, scale, key) -> [outputs, examples]` and `weights()`.
+
+        Weights and biases start as PyTorch's do, uniform within 1 / sqrt(inputs).
+        """
         raise NotImplementedError
 
     def check_task(self, kind: str) -> None:
@@ -133,7 +136,7 @@ class GradientProbe(Probe):
             return (weights * example_loss(task, z, labels)).sum() / jnp.maximum(mask.sum(), 1)
 
         batches = -(-(rows < examples).sum(dtype=jnp.int32) // self.batch_size) if self.batch_size else 1
-        init_key, train_key = jax.random.split(fit.key)
+        init_key, train_key = derive(fit.key, 0), derive(fit.key, 1)
         model, optimizer = self.module(width, task.outputs, init_key), self._optimizer(width, task.outputs, batches)
         epoch = descent.epoch_function(loss, optimizer, rows, examples, self.batch_size, train_key)
         start = model, optimizer.init(model)
@@ -168,16 +171,6 @@ class GradientProbe(Probe):
         if self.class_weight == "folds":
             return jnp.where(fit.y == 1, fit.positive_weight[:, None], 1)
         return jnp.ones_like(fit.y)
-
-
-def uniform(fan_in: int) -> jax.nn.initializers.Initializer:
-    """PyTorch's initialisation of a linear layer, for its weights and its bias."""
-
-    def initialise(key: Array, shape: Sequence[int], dtype: Any = jnp.float32, out_sharding: Any = None) -> Array:
-        # Drawn flat: the CPU compiler takes several times as long over random numbers in two dimensions.
-        return jax.random.uniform(key, [math.prod(shape)], dtype, -(fan_in**-0.5), fan_in**-0.5).reshape(shape)
-
-    return initialise
 
 
 def _standardise_targets(fit: Fits, train: Array) -> tuple[Array, Array, Array]:

@@ -2,22 +2,21 @@
 
 from dataclasses import dataclass
 
-import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
 from probing_jax.probes.base import Shape
-from probing_jax.probes.gradient import GradientProbe, uniform
+from probing_jax.probes.gradient import GradientProbe
 from probing_jax.solvers.fits import Weights
 from probing_jax.solvers.ops import Scaling, project
+from probing_jax.solvers.streams import derive, uniform
 
 
 class _Head(nnx.Module):
     def __init__(self, width: int, outputs: int, bias: bool, key: Array) -> None:
-        kernel_key, bias_key = jax.random.split(key)
-        self.w = nnx.Param(uniform(width)(kernel_key, (outputs, width)))
-        self.b = nnx.Param(uniform(width)(bias_key, (outputs,))) if bias else None
+        self.w = nnx.Param(uniform(derive(key, 0), (outputs, width), width**-0.5))
+        self.b = nnx.Param(uniform(derive(key, 1), (outputs,), width**-0.5)) if bias else None
 
     def __call__(self, x: Array, scale: Scaling | None, key: Array | None) -> Array:
         weights = self.weights()

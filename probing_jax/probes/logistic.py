@@ -116,7 +116,7 @@ class _Setup:
 
         Past C = 1, a problem leaves the path once its loss is clearly above its best, which spares it the penalties
         that are slowest to solve. A loss that is merely flat proves nothing: while a few strong directions hide the
-        concept, it stays flat for decades. The refit is the last turn of the same loop, so that the solver is compiled once.
+        concept, it stays flat for decades. The refit is the last turn of the same loop, which compiles the solver once.
         """
         grid, inner, validation = jnp.asarray(_PATH), self._mask(self.fits.inner), self._mask(self.fits.validation)
         enough = self._has_two_classes(validation, _FEWEST_TO_CHOOSE)

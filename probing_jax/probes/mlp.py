@@ -1,6 +1,5 @@
 """A probe with one hidden layer."""
 
-import math
 from dataclasses import KW_ONLY, dataclass
 
 import jax
@@ -9,22 +8,30 @@ from flax import nnx
 from jax import Array
 
 from probing_jax.probes.base import Shape
-from probing_jax.probes.gradient import GradientProbe, uniform
+from probing_jax.probes.gradient import GradientProbe
 from probing_jax.solvers.fits import Weights
 from probing_jax.solvers.ops import Scaling
+from probing_jax.solvers.streams import bits, derive, uniform
+
+
+class _Dense(nnx.Module):
+    def __init__(self, inputs: int, outputs: int, key: Array) -> None:
+        self.kernel = nnx.Param(uniform(derive(key, 0), (inputs, outputs), inputs**-0.5))
+        self.bias = nnx.Param(uniform(derive(key, 1), (outputs,), inputs**-0.5))
+
+    def __call__(self, x: Array) -> Array:
+        return x @ self.kernel[...] + self.bias[...][None]
 
 
 class _Network(nnx.Module):
     def __init__(self, width: int, hidden: int, outputs: int, dropout: float, key: Array) -> None:
-        rngs = nnx.Rngs(key)
-        self.hidden = nnx.Linear(width, hidden, kernel_init=uniform(width), bias_init=uniform(width), rngs=rngs)
-        self.output = nnx.Linear(hidden, outputs, kernel_init=uniform(hidden), bias_init=uniform(hidden), rngs=rngs)
+        self.hidden, self.output = _Dense(width, hidden, derive(key, 0)), _Dense(hidden, outputs, derive(key, 1))
         self.dropout = dropout
 
     def __call__(self, x: Array, scale: Scaling | None, key: Array | None) -> Array:
         hidden = jax.nn.relu(self.hidden(x if scale is None else scale(x)))
         if self.dropout and key is not None:
-            kept = _random_bits(key, hidden.shape) >= jnp.uint32(self.dropout * 2**32)
+            kept = bits(key, hidden.shape) >= jnp.uint32(self.dropout * 2**32)
             hidden = jnp.where(kept, hidden / (1 - self.dropout), 0)
         return self.output(hidden).T
 
@@ -61,12 +68,3 @@ class MLP(GradientProbe):
         hidden = self.hidden or width
         activations = examples * (width + hidden * (1 if self.batch_size else 4) + 6 * outputs)
         return 0, activations + 8 * hidden * (width + outputs)
-
-
-def _random_bits(key: Array, shape: tuple[int, ...]) -> Array:
-    """MurmurHash3's finaliser over a counter. Dropout by JAX's own generator takes an eighth of a step on a CPU."""
-    bits = jnp.arange(math.prod(shape), dtype=jnp.uint32).reshape(shape)
-    for word in jax.random.key_data(key):
-        bits = (bits ^ word ^ (bits >> 16)) * jnp.uint32(0x85EBCA6B)
-        bits = (bits ^ (bits >> 13)) * jnp.uint32(0xC2B2AE35)
-    return bits ^ (bits >> 16)

@@ -9,6 +9,7 @@ import optax
 from jax import Array, lax
 
 from probing_jax.solvers.ops import select
+from probing_jax.solvers.streams import bits, derive
 
 # The loss of a model on a padded list of rows (None: on all training rows), with a dropout key (None: no dropout).
 Loss = Callable[[Any, Array | None, Array | None], Array]
@@ -38,17 +39,16 @@ def epoch_function(
         return optax.apply_updates(model, updates), state
 
     def whole(index: Array, training: Training) -> Training:
-        return step(training, None, jax.random.fold_in(key, index))
+        return step(training, None, derive(key, index))
 
     def in_batches(index: Array, training: Training) -> Training:
-        order_key, dropout_key = jax.random.split(jax.random.fold_in(key, index))
+        order_key, dropout_key = derive(key, 2 * index), derive(key, 2 * index + 1)
         padded = jnp.pad(rows, (0, -len(rows) % batch_size), constant_values=examples)
-        with jax.threefry_partitionable(True):  # A draw then depends on its position alone, not on the length.
-            draws = jax.random.bits(order_key, padded.shape, jnp.uint32) >> 1
+        draws = bits(order_key, padded.shape) >> 1
         batches = lax.sort_key_val(jnp.where(padded < examples, draws, jnp.uint32(2**31)), padded)[1]
         batches = batches.reshape(-1, batch_size)
         count = (batches[:, 0] < examples).sum(dtype=jnp.int32)
-        return lax.fori_loop(0, count, lambda i, t: step(t, batches[i], jax.random.fold_in(dropout_key, i)), training)
+        return lax.fori_loop(0, count, lambda i, t: step(t, batches[i], derive(dropout_key, i)), training)
 
     return in_batches if batch_size else whole
 

@@ -14,6 +14,7 @@ from jax.sharding import PartitionSpec as P
 from probing_jax.probes.base import Probe
 from probing_jax.solvers.fits import Fits, Task, forward
 from probing_jax.solvers.ops import batched, typical_row
+from probing_jax.solvers.streams import derive
 
 # For one probe: "centre" [width], and with a leading axis of fits "weights", "logits" and the other fields of `Fitted`.
 Outcome = dict[str, Any]
@@ -95,5 +96,5 @@ def _cpu_options() -> dict[str, Any] | None:
 
 def _stream(probe: Probe, layer: Array, seed: Array, fold: Array) -> Array:
     """A key from the fit's identity alone, so that chunk sizes, devices and resumes change no result."""
-    key = jax.random.wrap_key_data(jnp.stack([seed, fold]), impl="threefry2x32")
-    return jax.random.fold_in(key, layer ^ jnp.uint32(zlib.crc32(type(probe).__name__.encode())))
+    kind = jnp.array([zlib.crc32(type(probe).__name__.encode()), 0], jnp.uint32)
+    return derive(derive(kind.at[1].set(seed), fold), layer)

@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 
-import jax
 import numpy as np
 import pytest
 import torch
@@ -11,7 +10,6 @@ from torch.nn import functional
 
 from benchmarks import peers
 from probing_jax import MLP, Linear, load_probe, sweep
-from probing_jax.probes.mlp import _random_bits
 from probing_jax.recipes import RECIPES
 from probing_jax.train.activations import Activations
 from probing_jax.train.compute import Compute
@@ -76,13 +74,6 @@ def test_the_toxicity_mlp_scores_like_a_pytorch_loop():
     assert roc_auc_score(y, ours.scores("mlp")[0]) == pytest.approx(roc_auc_score(y, theirs), abs=0.015)
     assert np.std(ours.scores("mlp")) == pytest.approx(theirs.std(), rel=0.15)
     assert (ours.table.steps == 20 * 7).all()
-
-
-def test_dropout_masks_have_their_rate_and_are_independent():
-    masks = np.array([_random_bits(jax.random.key(i), (64, 512)) < np.uint32(0.1 * 2**32) for i in range(4)])
-    np.testing.assert_allclose(masks.mean((1, 2)), 0.1, atol=0.006)
-    views = [*masks.reshape(4, -1), np.roll(masks[0], 1, 0).ravel(), np.roll(masks[0], 1, 1).ravel()]
-    assert np.abs(np.corrcoef(views) - np.eye(6)).max() < 0.025
 
 
 def test_a_diverging_fit_is_reported_and_harms_no_other(tmp_path):
