@@ -1,8 +1,8 @@
 """The trainer beside its peers: python -m benchmarks.training [--data_dir DIR | --synthetic 30,3728,576]
 
-Ours is one call of `sweep` on every layer, compilation included. A peer tries its settings on the middle layer,
-and the fastest that does the same work is timed on evenly spaced layers and scaled to all of them, since
-its layers are independent; --peer_layers 0 times them all.
+Ours is one call of `sweep` on every layer, compilation included. A peer tries its settings on the middle layer, and the
+fastest that does the same work is timed: scikit-learn on every layer, and the slower peers on evenly spaced ones,
+scaled to all. --peer_layers=0 times those on every layer too.
 """
 
 import argparse
@@ -137,7 +137,7 @@ def run_race(race: Race, peer_layers: int, peak: float) -> str:
     table, depth = result.table, len(race.x)
     logits = np.stack([result.scores(probe).reshape(depth, *race.y.shape) for probe in table.probe.unique()], axis=1)
     setting, optimum = best_setting(race, depth // 2)
-    count = min(peer_layers or depth, depth)
+    count = min(peer_layers if peer_layers and race.peer != "scikit-learn" else depth, depth)
     layers = ((np.arange(count) + 0.5) * depth / count).astype(int)
     seconds, theirs = timed(lambda: np.stack([race.run_peer(race.x[i], race.y, race.folds, **setting) for i in layers]))
     theirs_seconds = seconds * depth / count
@@ -159,7 +159,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data_dir")
     parser.add_argument("--synthetic", type=lambda text: [int(n) for n in text.split(",")], metavar="LAYERS,N,WIDTH")
-    parser.add_argument("--peer_layers", type=int, default=5)
+    parser.add_argument("--peer_layers", type=int, default=3)
     parser.add_argument("--only", type=lambda text: text.split(","), help="names of races, such as toxicity_mlp")
     flags = parser.parse_args()
     peak, rows = peak_flops(), []

@@ -50,7 +50,7 @@ def panels(
     axes: list[Axes] = []
     for position, title in enumerate(titles):
         ax = figure.add_subplot(rows, columns, position + 1, sharey=axes[0] if share_y and axes else None)
-        ax.set_title(label(title, int(width * 12)), fontsize=9.5)
+        ax.set_title(label(title, int(width * 12)), fontsize=9.5 if len(title) < 9 * width else 7.5)
         ax.tick_params(labelsize=8)
         ax.spines[["top", "right"]].set_visible(False)
         axes.append(ax)

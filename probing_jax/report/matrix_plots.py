@@ -16,11 +16,13 @@ _MOST_VECTORS = 200
 
 
 def patching(p: PatchingGrid) -> Figure:
-    layers, tokens = p.grid.shape
+    """Of the prefix that the prompts share, where no patch changes anything, only the last tokens are shown."""
+    start = max(0, int(np.argmax(np.abs(p.grid - p.corrupted).max(axis=0) > 1e-3)) - 3)
+    layers, tokens = p.grid[:, start:].shape
     figure, (ax,) = panels([p.model], size=(float(np.clip(2 + 0.22 * tokens, 5, 12)), 4.2))
     # Unpatched cells sit at the corrupted run's value, so that is where the scale starts.
     low, high = colour_range([pd.DataFrame(p.grid), pd.DataFrame([p.clean, p.corrupted])], signed=False)
-    table = pd.DataFrame(p.grid, columns=[token.replace("\n", "\\n") for token in p.tokens])
+    table = pd.DataFrame(p.grid, columns=[token.replace("\n", "\\n") for token in p.tokens]).iloc[:, start:]
     image = heat_map(ax, table, (low, high), most=60)
     image.set_cmap("Blues" if p.clean >= p.corrupted else "Blues_r")
     ax.set_yticks(range(0, layers, max(1, layers // 10)), map(str, range(0, layers, max(1, layers // 10))))

@@ -24,6 +24,8 @@ _CPU_OPTIONS = {
     # YNNPACK has the fastest products, but its sums over a batch of logits take longer than those products.
     "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
 }
+# The older code generator takes half the time. It runs as fast, except for Adam's update of a large matrix.
+_QUICK_TO_COMPILE = {"xla_cpu_use_fusion_emitters": False}
 
 
 @dataclass(frozen=True)
@@ -81,17 +83,19 @@ def sharded(program: Program, mesh: Mesh) -> Any:
 @lru_cache(maxsize=64)
 def jitted(program: Program, mesh: Mesh) -> Any:
     on_cpu = mesh.devices.flat[0].platform == "cpu"
-    return jax.jit(sharded(program, mesh), compiler_options=_cpu_options() if on_cpu else None)
+    wanted = _CPU_OPTIONS if program.probes[0].one_per_core else _CPU_OPTIONS | _QUICK_TO_COMPILE
+    options = {name: value for name, value in wanted.items() if on_cpu and _is_known(name, value)}
+    return jax.jit(sharded(program, mesh), compiler_options=options or None)
 
 
 @cache
-def _cpu_options() -> dict[str, Any] | None:
-    """XLA's option names change between versions, and these only add speed, so they are tried first."""
+def _is_known(option: str, value: Any) -> bool:
+    """XLA's option names change between versions, and these only add speed, so each is tried first."""
     try:
-        jax.jit(jnp.negative, compiler_options=_CPU_OPTIONS).lower(jax.ShapeDtypeStruct((), jnp.float32)).compile()
+        jax.jit(lambda x: x, compiler_options={option: value}).lower(jax.ShapeDtypeStruct((), jnp.float32)).compile()
     except jax.errors.JaxRuntimeError:
-        return None
-    return _CPU_OPTIONS
+        return False
+    return True
 
 
 def _stream(probe: Probe, layer: Array, seed: Array, fold: Array) -> Array:
