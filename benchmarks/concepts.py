@@ -41,7 +41,8 @@ def race(x: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, list[float]]:
     ours, result = timed(partial(probing_jax.sweep, x, y, recipe="concepts"))
     folds, theirs, areas = result.examples.fold.to_numpy(), 0.0, []
     for probe in PROBES:
-        runs = [timed(partial(peers.concepts_loop, x, y, folds, probe, threads)) for threads in THREADS]
+        steps = result.table[result.table.probe == probe].groupby("fold").steps.first()
+        runs = [timed(partial(peers.concepts_loop, x, y, folds, probe, threads, steps)) for threads in THREADS]
         seconds, logits = min(runs, key=lambda run: run[0])
         theirs += seconds
         areas.append(f"{loop_area(y, logits[0], folds):.3f}")

@@ -95,37 +95,39 @@ def toxicity_loop(x: np.ndarray, y: np.ndarray, folds: np.ndarray, probe: str, t
     return logits
 
 
-def concepts_loop(x: np.ndarray, y: np.ndarray, folds: np.ndarray, probe: str, threads: int) -> np.ndarray:
-    """The concepts paper's training with SaLSa, as [1, examples, labels]."""
+def concepts_loop(
+    x: np.ndarray, y: np.ndarray, folds: np.ndarray, probe: str, threads: int, steps: Sequence[int]
+) -> np.ndarray:
+    """The concepts paper's training with SaLSa, as [1, examples, labels].
+
+    When early stopping comes is a matter of chance, so for the same work each fold is told its number of `steps`.
+    """
     torch.set_num_threads(threads)
     torch.manual_seed(0)
     logits, values, labels, ids = np.zeros((1, *y.shape)), _tensor(x), _tensor(y), np.unique(folds)
     positives, negatives = (np.array([(y[folds == fold] == value).sum(0) for fold in ids]) for value in (1, 0))
     ratios = np.where(positives < 5, 0, negatives / np.maximum(positives, 1))
-    for fold in ids:
+    for fold, count in zip(ids, steps, strict=True):
         width, held = x.shape[1], folds == fold
         hidden = [nn.Linear(width, width), nn.ReLU()] if probe == "mlp" else []
         model = nn.Sequential(*hidden, nn.Linear(width, y.shape[1])).to(DEVICE)
-        _train_with_salsa(model, values[~held], labels[~held], _tensor(ratios[ids != fold].mean(0)))
+        _train_with_salsa(model, values[~held], labels[~held], _tensor(ratios[ids != fold].mean(0)), count)
         logits[0, held] = model(values[held]).detach().cpu()
     return logits
 
 
-def _train_with_salsa(model: nn.Module, x: Tensor, y: Tensor, weight: Tensor) -> None:
+def _train_with_salsa(model: nn.Module, x: Tensor, y: Tensor, weight: Tensor, steps: int) -> None:
     def loss(inputs: Tensor, targets: Tensor) -> Tensor:
         return functional.binary_cross_entropy_with_logits(model(inputs).sigmoid(), targets, pos_weight=weight)
 
     order = torch.randperm(len(x), device=DEVICE)
     validation, train = order[: len(x) // 10], order[len(x) // 10 :]
-    optimizer, best, stale = Salsa(list(model.parameters())), np.inf, 0
-    for _ in range(50):
+    optimizer = Salsa(list(model.parameters()))
+    while optimizer.steps < steps:
         for batch in train[torch.randperm(len(train), device=DEVICE)].split(64):
             optimizer.step(partial(loss, x[batch], y[batch]))
         with torch.no_grad():
-            value = loss(x[validation], y[validation]).item()
-        best, stale = (value, 0) if value < best - 0.01 else (best, stale + 1)
-        if stale == 10:
-            return
+            loss(x[validation], y[validation]).item()
 
 
 def _tensor(values: np.ndarray) -> Tensor:

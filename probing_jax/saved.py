@@ -11,6 +11,7 @@ from scipy.special import expit, softmax
 
 from probing_jax.errors import InputError
 from probing_jax.files import writing_to
+from probing_jax.solvers.fits import first_layer
 from probing_jax.store.dump import Dump
 from probing_jax.train.checkpoints import PLAN_FILE, Checkpoints
 
@@ -154,9 +155,10 @@ def read_probe(store: Checkpoints, layer: int | str, name: str, fold: int | None
 
 def merge_fits(outcome: Mapping[str, np.ndarray], chosen: list[int]) -> list[tuple[np.ndarray, np.ndarray]]:
     """One network on raw activations whose logits are the mean of those of the chosen fits that succeeded."""
-    weights = {
-        name: value[chosen].astype(np.float64) for name, value in outcome.items() if name.endswith(("kernel", "bias"))
-    }
+    parts = ("kernel", "bias", "centre")
+    weights: Any = {name: value[chosen].astype(np.float64) for name, value in outcome.items() if name.endswith(parts)}
+    first_kernel, first_bias = first_layer(weights)
+    weights[first_bias] -= np.einsum("fw,fwo->fo", weights["centre"], weights[first_kernel])
     sound = np.isfinite(weights["bias"])
     share = sound / np.maximum(sound.sum(0), 1)
     kernel, bias = np.nan_to_num(weights["kernel"]) * share[:, None], (np.nan_to_num(weights["bias"]) * share).sum(0)
@@ -166,8 +168,7 @@ def merge_fits(outcome: Mapping[str, np.ndarray], chosen: list[int]) -> list[tup
         useful = sound.any(1) | ~sound.any()
         hidden = np.concatenate(weights["hidden_kernel"][useful], axis=1), weights["hidden_bias"][useful].ravel()
         layers = [hidden, (np.concatenate(kernel[useful]), bias)]
-    first_kernel, first_bias = layers[0]
-    return [(first_kernel, first_bias - outcome["centre"] @ first_kernel), *layers[1:]]
+    return layers
 
 
 def _listed(stores: Sequence[Checkpoints]) -> str:

@@ -153,6 +153,8 @@ class ModelRun:
                 store = Checkpoints(plan_folder(output, trial, name))
                 run = intervene(trial, x, store, name, model.info.depth, study.intervention, study.extraction)
                 self._parts.append(run)
+                for note in run.notes:
+                    self.say(f"Warning: {note}")
 
     def _saved_extraction(self, name: str, dump: Dump) -> dict[str, Any]:
         """What `score` needs to read new texts the same way: also from another folder, and after the hub moves on."""

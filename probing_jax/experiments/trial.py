@@ -119,7 +119,7 @@ class Trial:
         if "mdl" in design.controls and self.experiment == "sweep":
             if self.task.kind == "regression":
                 raise InputError("The mdl control counts bits for classes. Remove it from controls (--controls).")
-            blocks = online_blocks(self.train.groups, design.seed)
+            blocks = online_blocks(self.train.together, design.seed)
             fits += [self._fit("online", i, *block, design.seed) for i, block in enumerate(blocks)]
         if design.refit:
             fits.append(self._fit("refit", -1, own, _NO_ROWS, design.seed))

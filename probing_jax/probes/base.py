@@ -61,7 +61,10 @@ class Probe:
 
     @property
     def centring(self) -> str:
-        """What is subtracted before `fit`: "typical" (a row, for precision alone), "dataset" (its mean) or "none"."""
+        """What is subtracted before `fit`: a "typical" row, for precision alone, or the mean of the "dataset".
+
+        With "none" nothing is, nor with "own", where each fit returns a centre among its weights.
+        """
         return "typical"
 
     @property

@@ -27,7 +27,11 @@ class Erased(Probe):
 
     @property
     def centring(self) -> str:
-        return self.probe.centring
+        return "typical" if self.probe.centring == "own" else self.probe.centring  # The eraser needs the precision.
+
+    @property
+    def linear(self) -> bool:  # type: ignore[override]
+        return self.probe.linear
 
     @property
     def one_per_core(self) -> bool:
@@ -67,6 +71,6 @@ def _fold(fitted: Fitted, eraser: Eraser, kept: Array, erased: Array) -> Fitted:
     kernel = fitted.weights[kernel_name] * kept[:, None]
     if kernel_name == "kernel":  # What a linear probe finds now is rounding error, which would still rank examples.
         kernel = jnp.where(jnp.std(erased @ kernel, axis=0, keepdims=True) > 1e-4, kernel, 0)
-    removed = eraser.read @ (eraser.write @ kernel)
-    changed = {kernel_name: kernel - removed, bias_name: fitted.weights[bias_name] + eraser.mean @ removed}
+    removed, offset = eraser.read @ (eraser.write @ kernel), eraser.mean - fitted.weights.get("centre", 0)
+    changed = {kernel_name: kernel - removed, bias_name: fitted.weights[bias_name] + offset @ removed}
     return fitted._replace(weights=fitted.weights | changed)

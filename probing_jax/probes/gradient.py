@@ -49,7 +49,7 @@ class GradientProbe(Probe):
     optimizer: str = "adamw"
     learning_rate: float | None = None
     weight_decay: float | None = None
-    epochs: int = 300
+    epochs: int = 1000
     batch_size: int = 128
     patience: int = 20
     min_delta: float = 1e-4
@@ -88,7 +88,8 @@ class GradientProbe(Probe):
 
     @property
     def centring(self) -> str:
-        return {"standardise": "typical", "centre": "dataset", "none": "none"}[self.scaling]
+        # A shared centre would let held-out rows change the rounding, which a long training can amplify.
+        return {"standardise": "own", "centre": "dataset", "none": "none"}[self.scaling]
 
     @property
     def needs_validation(self) -> bool:
@@ -118,7 +119,11 @@ class GradientProbe(Probe):
     def _fit_one(self, x: Array, fit: Fits) -> Fitted:
         task, (examples, width) = fit.task, x.shape
         train = row_mask(fit.train, examples)
-        scale = scaling(x, train) if self.scaling == "standardise" else None
+        scale = None
+        if self.scaling == "standardise":
+            origin = x[fit.train[0]]
+            scale = scaling(x - origin[None], train)
+            scale = scale._replace(mean=scale.mean + origin)
         rows = fit.inner if self.patience else fit.train
         y, offset, spread = _standardise_targets(fit, train)
         weight, counted = self._example_weights(fit, train), row_mask(rows, examples)[None] * known(y)
@@ -158,8 +163,8 @@ class GradientProbe(Probe):
 
         weights = trained.model.weights()
         if scale is not None:
-            kernel, bias = first_layer(weights)
-            weights[kernel], weights[bias] = scale.fold(weights[kernel], weights[bias])
+            kernel = first_layer(weights)[0]
+            weights.update({kernel: weights[kernel] * scale.inverse[:, None], "centre": scale.mean})
         if task.kind == "regression":
             weights.update(kernel=weights["kernel"] * spread[None], bias=weights["bias"] * spread + offset)
         converged, steps = (jnp.full(task.labels, value) for value in (trained.converged, trained.epochs * batches))

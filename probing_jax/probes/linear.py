@@ -43,5 +43,5 @@ class Linear(GradientProbe):
 
     def floats(self, shape: Shape) -> tuple[int, int]:
         examples, width, outputs = shape
-        copies = 1 if self.scaling == "standardise" else 0.25  # For the variances, or for the validation rows.
+        copies = 2 if self.scaling == "standardise" else 0.25  # For the variances, or for the validation rows.
         return 0, int(copies * examples * width) + 8 * outputs * (examples + width)

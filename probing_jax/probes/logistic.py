@@ -21,8 +21,7 @@ from probing_jax.solvers.preconditioner import HEAVIEST, RANK, spectrum
 _PATH = np.logspace(-4, 3, 15, dtype=np.float32)
 _FALLBACK = 8  # C = 1, for a label whose validation rows are too few to choose by.
 _FEWEST_TO_CHOOSE = 10
-_TOLERANCE = 1e-4
-_PATH_TOLERANCE = 5e-3  # Enough to rank penalties.
+_TOLERANCE = 1e-4  # Along the path too: a rougher solve would let the preconditioner, and so held-out rows, pick C.
 
 
 @dataclass(frozen=True)
@@ -104,7 +103,7 @@ class _Setup:
 
         def advance(start: Point, c: Array) -> tuple[Point, Fitted]:
             c = jnp.full(self.shape, c)
-            solution = self._solve(self.train, c, start, self.solvable, exact=True)
+            solution = self._solve(self.train, c, start, self.solvable, last=True)
             return solution.point, self._fitted(solution, jnp.full_like(c, jnp.nan), c)
 
         rising = sorted(set(penalties))
@@ -129,10 +128,10 @@ class _Setup:
                 grid[jnp.where(refit, path.best.stage, path.stage)],
                 select(refit, path.best.point, path.solution.point),
                 jnp.where(refit, self.solvable, path.walking),
-                exact=refit,
+                last=refit,
             )
             loss = mean_loss(self.task, solution.logits, self.y, validation)
-            better = path.walking & (~enough | (loss < path.best.loss - 1e-6))
+            better = path.walking & (~enough | (loss < 0.999 * path.best.loss))
             best = select(better, _Best(solution.point, loss, jnp.full(self.shape, path.stage)), path.best)
             hopeful = enough & (loss < 1.1 * best.loss) & (path.stage < len(grid) - 1)
             walking = path.walking & (hopeful | (path.stage < _FALLBACK))
@@ -159,7 +158,7 @@ class _Setup:
     def _weigh(self, mask: Array, counted: Array) -> Array:
         return mask * balanced_weights(self.task, self.y, counted) if self.probe.class_weight else mask
 
-    def _solve(self, mask: Array, c: Array, start: Point, wanted: Array, exact: Array | bool) -> Solution:
+    def _solve(self, mask: Array, c: Array, start: Point, wanted: Array, last: Array | bool) -> Solution:
         count = jnp.maximum(mask.sum(-1), 1)
         problems = Problems(self.y, self._weigh(mask, mask) / count[..., None], self.scale, 1 / (c * count))
         return conjugate.solve(
@@ -169,9 +168,9 @@ class _Setup:
             problems,
             start,
             wanted=wanted,
-            tolerance=jnp.where(exact, _TOLERANCE, _PATH_TOLERANCE),
+            tolerance=_TOLERANCE,
             max_steps=self.probe.max_steps,
-            sharpen_at=jnp.where(exact, 9, 27),  # It costs ten steps, which a rough solve seldom wins back.
+            sharpen_at=jnp.where(last, 9, 27),  # It costs ten steps, which a stage of the path seldom wins back.
         )
 
     def _fitted(self, solution: Solution, inner_loss: Array, c: Array) -> Fitted:

@@ -66,5 +66,5 @@ class MLP(GradientProbe):
     def floats(self, shape: Shape) -> tuple[int, int]:
         examples, width, outputs = shape
         hidden = self.hidden or width
-        activations = examples * (width + hidden * (1 if self.batch_size else 4) + 6 * outputs)
+        activations = examples * (2 * width + hidden * (1 if self.batch_size else 4) + 6 * outputs)
         return 0, activations + 8 * hidden * (width + outputs)

@@ -94,5 +94,7 @@ def intervention_findings(run: Run) -> list[tuple[str, str]]:
         if random:
             beyond = "more" if max(x.low, -x.high) > max(random) else "not clearly more"
             text += f" That is {beyond} than random directions do ({len(random)} tried, at most {max(random):.3f})."
+        if x.change * x.strength < 0:
+            text += " It goes the opposite way to the shift, so it is no sign that the model reads this direction."
         found.append(("Does the model use the direction?", text))
     return found

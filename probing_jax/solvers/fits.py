@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax import Array
 
 # {"kernel": [inputs, outputs], "bias": [outputs]}, and "hidden_kernel", "hidden_bias" for a ReLU layer before them.
+# "centre", if there is one, is subtracted from the activations first.
 Weights = dict[str, Array]
 
 
@@ -54,6 +55,8 @@ class Fitted(NamedTuple):
 
 def forward(weights: Weights, x: Array) -> Array:
     """Logits [examples, outputs] of one fitted probe."""
+    if "centre" in weights:
+        x = x - weights["centre"][None]
     if "hidden_kernel" in weights:
         x = jax.nn.relu(x @ weights["hidden_kernel"] + weights["hidden_bias"][None])
     return x @ weights["kernel"] + weights["bias"][None]

@@ -68,7 +68,8 @@ def _cost(group: Sequence[Probe], shape: Shape) -> tuple[int, int]:
     """Bytes for a layer and for each fit. The layer's centred copy and a fit's held-out rows come on top of `fit`."""
     shared, each = zip(*(probe.floats(shape) for probe in group), strict=True)
     layer, held = shape.examples * shape.width, len(group) * shape.outputs * (shape.examples + shape.width)
-    return 4 * (max(shared) + layer), 4 * (max(each) + held + layer // 4)
+    copy = 0 if group[0].centring in ("none", "own") else layer
+    return 4 * (max(shared) + copy), 4 * (max(each) + held + layer // 4)
 
 
 def _even(total: int, most: int) -> int:

@@ -16,7 +16,7 @@ from probing_jax.solvers.fits import Fits, Task, forward
 from probing_jax.solvers.ops import batched, typical_row
 from probing_jax.solvers.streams import derive
 
-# For one probe: "centre" [width], and with a leading axis of fits "weights", "logits" and the other fields of `Fitted`.
+# For one probe, each with a leading axis of fits: "logits" and the fields of `Fitted`.
 Outcome = dict[str, Any]
 
 _CPU_OPTIONS = {
@@ -24,7 +24,7 @@ _CPU_OPTIONS = {
     # YNNPACK has the fastest products, but its sums over a batch of logits take longer than those products.
     "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
 }
-# The older code generator takes half the time. It runs as fast, except for Adam's update of a large matrix.
+# The older code generator takes half the time. It runs as fast, except for Adam's update of an MLP.
 _QUICK_TO_COMPILE = {"xla_cpu_use_fusion_emitters": False}
 
 
@@ -56,12 +56,15 @@ class Program:
             fitted = first.fit(self.probes, x if len(rows) == len(x) else x[rows], fits)
         with jax.default_matmul_precision("float32"):
             logits = [batched(lambda w, test: forward(w, x[test]), f.weights, each["test"]) for f in fitted]
-        centres = jnp.broadcast_to(centre, (len(fits.y), len(centre)))
-        return [{**f._asdict(), "logits": z, "centre": centres} for f, z in zip(fitted, logits, strict=True)]
+        centres = [centre[None] + f.weights.get("centre", jnp.zeros((len(fits.y), 1))) for f in fitted]
+        return [
+            {**f._asdict(), "weights": {**f.weights, "centre": c}, "logits": z}
+            for f, c, z in zip(fitted, centres, logits, strict=True)
+        ]
 
     def _centre(self, x: Array) -> tuple[Array, Array]:
         centring = self.probes[0].centring
-        if centring == "none":
+        if centring in ("none", "own"):
             return x, jnp.zeros_like(x[0])
         if centring == "typical":
             centre = typical_row(x[: self.sizes[0]])
@@ -83,7 +86,7 @@ def sharded(program: Program, mesh: Mesh) -> Any:
 @lru_cache(maxsize=64)
 def jitted(program: Program, mesh: Mesh) -> Any:
     on_cpu = mesh.devices.flat[0].platform == "cpu"
-    wanted = _CPU_OPTIONS if program.probes[0].one_per_core else _CPU_OPTIONS | _QUICK_TO_COMPILE
+    wanted = _CPU_OPTIONS | (_QUICK_TO_COMPILE if all(probe.linear for probe in program.probes) else {})
     options = {name: value for name, value in wanted.items() if on_cpu and _is_known(name, value)}
     return jax.jit(sharded(program, mesh), compiler_options=options or None)
 

@@ -155,5 +155,5 @@ def _finish(plan: Plan, outcome: Outcome) -> Outcome:
         "steps": outcome["steps"],
         "inner_loss": np.where(sound, outcome["inner_loss"], np.nan),
         "penalty": np.where(sound, outcome["penalty"], np.nan),
-        **({"centre": outcome["centre"][0], **{name: w[saved] for name, w in weights.items()}} if saved else {}),
+        **{name: w[saved] for name, w in weights.items() if saved},
     }

@@ -123,4 +123,5 @@ def test_nothing_held_out_changes_an_answer():
     probes, watched = ["logistic", "mlp", "ridge", "lda", "mass_mean"], (FOLDS == 0) & ~spoilt
     first, second = sweep(x, y, probes, folds=FOLDS), sweep(other_x, other_y, probes, folds=FOLDS)
     for probe in probes:
-        np.testing.assert_allclose(first.scores(probe)[0, watched], second.scores(probe)[0, watched], atol=3e-3)
+        ours, others = first.scores(probe)[0, watched], second.scores(probe)[0, watched]
+        np.testing.assert_allclose(ours, others, atol=0 if probe == "mlp" else 3e-3, err_msg=probe)

@@ -89,7 +89,7 @@ def test_a_full_disk_leaves_the_earlier_file(tmp_path, monkeypatch):
         raise OSError(errno.ENOSPC, "No space left on device")
 
     monkeypatch.setattr(os, "fsync", full)
-    with pytest.raises(InputError, match="the disk is full"):
+    with pytest.raises(InputError, match="disk is full"):
         storage.save_run(Run(notes=["second"]), tmp_path)
     assert storage.load_run(tmp_path).notes == ["first"]
     assert os.listdir(tmp_path) == [storage.SCORES_FILE]

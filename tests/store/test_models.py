@@ -105,5 +105,5 @@ def test_a_broken_folder_is_named(tmp_path):
     with pytest.raises(InputError, match="lacks its weights"):
         describe_model(str(tmp_path))
     (tmp_path / "model.safetensors").write_bytes(b"cut short")
-    with pytest.raises(InputError, match="are damaged"):
+    with pytest.raises(InputError, match="unreadable or damaged"):
         describe_model(str(tmp_path))
