@@ -12,8 +12,9 @@ import pytest
 from probing_jax import load_probe, load_results
 from tests.helpers import COMMAND, contents, free_port, run, signal
 
-# Neither 3 folds nor 7 or 3 layers divide evenly over four devices or two processes.
-FLAGS = ["--activations=x.npy", "--labels=y.npy", "--folds=3", "--controls=none", "--hidden=16"]
+# Neither 3 folds nor 7 or 3 layers divide evenly over four devices or two processes. Sharded programs round
+# differently, and hundreds of epochs would amplify that, so the MLP trains briefly.
+FLAGS = ["--activations=x.npy", "--labels=y.npy", "--folds=3", "--controls=none", "--hidden=16", "--epochs=20"]
 # A test run in the background hands its children a Ctrl-C that is switched off.
 INTERRUPTIBLE = [
     COMMAND[0],
