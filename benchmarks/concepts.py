@@ -18,7 +18,8 @@ from benchmarks import peers
 from benchmarks.extraction_common import timed
 from benchmarks.training import THREADS
 from probing_jax.recipes import RECIPES
-from probing_jax.store import Extraction, get_dumps
+from probing_jax.store.bridge import get_dumps
+from probing_jax.store.settings import Extraction
 
 MODELS = ["distilbert/distilbert-base-uncased", "FacebookAI/roberta-base", "google-bert/bert-base-uncased"]
 PROBES = ("logistic", "mlp")

@@ -13,11 +13,13 @@ from typing import Any
 
 from extract.stream import fill, open_source
 from probing_jax.errors import InputError
-from probing_jax.files import digest
-from probing_jax.store import DEFAULT_ANSWERS, DEFAULT_PAIR, Extraction, PatchResult, Steering, SteerResult
-from probing_jax.store.cache import Folder, Request
+from probing_jax.files import StrPath
+from probing_jax.manifests import digest
+from probing_jax.store.cache import Request
+from probing_jax.store.interventions import DEFAULT_ANSWERS, DEFAULT_PAIR, PatchResult
 from probing_jax.store.locate import model_revision
 from probing_jax.store.models import describe_model
+from probing_jax.store.settings import Extraction
 
 
 def activations(
@@ -28,7 +30,7 @@ def activations(
     site: str | Sequence[str] = "residual",
     pooling: str | Sequence[str] = "last",
     *,
-    cache_dir: Folder | None = None,
+    cache_dir: StrPath | None = None,
     **options: Any,
 ) -> Any:
     """Reads one vector for each layer and text.
@@ -96,14 +98,7 @@ def patch(
     return patch_pairs(model, tokenizer, list(zip(cleans, corrupteds, strict=True)), answers, Extraction(**options))
 
 
-def steer(model: Any, steering: Steering, tokenizer: Any = None, **options: Any) -> SteerResult:
-    """Adds vectors to the residual stream of a causal model, and reads its answer for each condition and text."""
-    from extract.steering import steer_texts
-
-    return steer_texts(model, tokenizer, steering, Extraction(**options))
-
-
-def _revision(model: Any, tokenizer: Any, settings: Extraction, cache_dir: Folder | None) -> str:
+def _revision(model: Any, tokenizer: Any, settings: Extraction, cache_dir: StrPath | None) -> str:
     if isinstance(model, str) and tokenizer is None:
         return model_revision(model, settings, cache_dir)
     from extract.loading import load_tokenizer, tokenizer_hash, weights_hash

@@ -11,7 +11,7 @@ import torch
 import transformers
 
 from probing_jax.errors import InputError
-from probing_jax.files import digest
+from probing_jax.manifests import digest
 from probing_jax.store.cache import API_PREFIX
 from probing_jax.store.locate import explain_load_failure, locate
 from probing_jax.store.ranks import rank_and_count

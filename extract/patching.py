@@ -15,8 +15,9 @@ from extract.loading import opened
 from extract.replay import Branches, Recording, in_rows
 from extract.tree import shared_length
 from probing_jax.errors import InputError
-from probing_jax.store import Extraction, PatchResult
-from probing_jax.store.settings import check_texts
+from probing_jax.progress import progress_bar
+from probing_jax.store.interventions import PatchResult
+from probing_jax.store.settings import Extraction, check_texts
 
 _ROW_TOKENS = 96  # a token attends over its whole row, so rows are short and batches tall
 
@@ -29,7 +30,7 @@ def patch_pairs(
     with opened(model, tokenizer, settings, head=True) as (loaded, tokenizer):
         language_model = LanguageModel(loaded, tokenizer, settings)
         prepared = [_Pair(language_model, clean, corrupted, answers) for clean, corrupted in pairs]
-        with tqdm(desc="Patching", total=sum(pair.cells for pair in prepared), unit="cell") as bar:
+        with progress_bar("Patching", sum(pair.cells for pair in prepared), "cell") as bar:
             results = [pair.result(bar) for pair in prepared]
     if len(results) == 1:
         return results[0]

@@ -14,8 +14,9 @@ from extract.language_model import LanguageModel
 from extract.loading import opened
 from extract.replay import Branches, Recording, in_rows
 from probing_jax.errors import InputError
-from probing_jax.store import Extraction, Steering, SteerResult
-from probing_jax.store.settings import PLACEHOLDER, resolve_layers
+from probing_jax.progress import progress_bar
+from probing_jax.store.interventions import Steering, SteerResult
+from probing_jax.store.settings import PLACEHOLDER, Extraction, resolve_layers
 
 _ROW_TOKENS = 96  # recomputed for each condition
 _RECORDED_TOKENS = 2048  # held in memory at every layer
@@ -34,7 +35,7 @@ def steer_texts(model: Any, tokenizer: Any, steering: Steering, settings: Extrac
     with opened(model, tokenizer, settings, head=True) as (loaded, tokenizer):
         language_model = LanguageModel(loaded, tokenizer, settings)
         run = _Run(language_model, steering, settings.max_length)
-        with tqdm(desc="Steering", total=len(steering.shifts) * len(steering.texts), unit="answer") as bar:
+        with progress_bar("Steering", len(steering.shifts) * len(steering.texts), "answer") as bar:
             grid = language_model.checked(partial(run.packed_grid, bar), run.plain_cell, run.telling_cell())
             if grid is None:
                 grid = run.plain_grid(bar)

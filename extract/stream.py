@@ -16,6 +16,7 @@ from tqdm.auto import tqdm
 
 from extract.source import Source
 from probing_jax.errors import InputError
+from probing_jax.progress import progress_bar
 from probing_jax.store.cache import API_PREFIX, Request
 from probing_jax.store.dump import DTYPE, Metadata
 from probing_jax.store.ranks import rank_and_count
@@ -71,7 +72,7 @@ def fill(request: Request, outputs: Sequence[Output], source: Source, title: str
 
     waiting = sorted(range(len(shards)), key=lambda i: (i % ranks != rank, i if i % ranks == rank else -i))
     begun = int(done().sum())
-    with tqdm(desc=f"Extracting {title}", total=len(texts), initial=begun, unit="text", disable=rank > 0) as bar:
+    with progress_bar(f"Extracting {title}", len(texts), "text", initial=begun, disable=rank > 0) as bar:
         for patience in (0, -1):  # first the shards that nobody holds, then wait for the others
             for i in list(waiting):
                 try:

@@ -10,9 +10,10 @@ from typing import Any
 
 from extract.stream import fill, open_source
 from probing_jax.errors import InputError
-from probing_jax.store import Extraction, Steering
 from probing_jax.store.cache import Request
 from probing_jax.store.child import receive, send
+from probing_jax.store.interventions import Steering
+from probing_jax.store.settings import Extraction
 
 
 def main(folder: str) -> None:

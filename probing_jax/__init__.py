@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from probing_jax.classifier import ProbeClassifier
     from probing_jax.data.loading import load_dataset
     from probing_jax.errors import InputError
-    from probing_jax.experiments.arrays import sweep
+    from probing_jax.experiments.sweep import sweep
     from probing_jax.probes.lda import LDA
     from probing_jax.probes.linear import Linear
     from probing_jax.probes.logistic import Logistic
@@ -35,7 +35,7 @@ _HOMES = {
     "load_probe": "saved",
     "load_results": "report.result",
     "salsa": "solvers.salsa",
-    "sweep": "experiments.arrays",
+    "sweep": "experiments.sweep",
 }
 
 __all__ = [

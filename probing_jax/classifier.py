@@ -11,7 +11,7 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 from probing_jax.data.targets import Targets
 from probing_jax.errors import InputError
-from probing_jax.experiments.arrays import array_examples
+from probing_jax.experiments.sweep import array_examples
 from probing_jax.experiments.trial import task_of
 from probing_jax.probes.base import Probe
 from probing_jax.recipes import choose_probes, get_recipe

@@ -1,21 +1,24 @@
-"""Writing so that a failure loses nothing and says what to do, and the JSON files that say what a folder holds."""
+"""Where the cache lies, and writing so that a failure loses nothing and says what to do."""
 
 import errno
-import hashlib
-import json
 import os
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import BinaryIO
+
+import platformdirs
 
 from probing_jax.errors import InputError
 
+StrPath = str | os.PathLike[str]
 
-def digest(value: Any) -> str:
-    """A hash of plain JSON values."""
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
+
+def cache_root(cache_dir: StrPath | None) -> Path:
+    """The folder given, or $PROBING_JAX_CACHE, or the user's cache folder."""
+    folder = cache_dir or os.environ.get("PROBING_JAX_CACHE") or platformdirs.user_cache_dir("probing_jax")
+    return Path(folder).expanduser().absolute()
 
 
 @contextmanager
@@ -54,41 +57,3 @@ def replacing(path: Path, flag: str = "output_dir") -> Iterator[BinaryIO]:
 def write_atomically(path: Path, content: bytes, flag: str = "output_dir") -> None:
     with replacing(path, flag) as file:
         file.write(content)
-
-
-def write_json(path: Path, content: Mapping[str, Any]) -> None:
-    write_atomically(path, f"{json.dumps(content, indent=1)}\n".encode())
-
-
-def read_versioned(path: Path, known_version: int) -> dict[str, Any]:
-    try:
-        content = json.loads(path.read_bytes())
-        if (version := content["format_version"]) <= known_version:
-            return content
-    except (OSError, ValueError, KeyError, TypeError) as error:
-        raise InputError(
-            f"{path} is missing, truncated or damaged ({error}). Restore it, or run again into another folder."
-        ) from None
-    raise InputError(
-        f"{path} has format version {version}, newer than version {known_version}, which this release reads. "
-        "Upgrade probing-jax."
-    )
-
-
-def differences(stored: Mapping[str, Any], asked: Mapping[str, Any]) -> list[str]:
-    asked = json.loads(json.dumps(asked))
-
-    def shown(values: Mapping[str, Any], name: str) -> str:
-        return repr(values[name]) if name in values else "not set"
-
-    names = [name for name in {**stored, **asked} if stored.get(name) != asked.get(name)]
-    return [f"{name} was {shown(stored, name)} and is now {shown(asked, name)}" for name in names]
-
-
-def require_same(stored: Mapping[str, Any], asked: Mapping[str, Any], folder: Path) -> None:
-    """Refuses to mix two runs in one folder, naming what differs."""
-    if found := differences(stored, asked):
-        raise InputError(
-            f"{folder} already holds a run with different settings: {'; '.join(found[:8])}. Nothing was overwritten. "
-            "Use the same settings to resume it, or choose another folder (--output_dir)."
-        )

@@ -1,6 +1,5 @@
 """Probes that a run has saved, ready to score raw activations."""
 
-import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,7 +9,7 @@ import numpy as np
 from scipy.special import expit, softmax
 
 from probing_jax.errors import InputError
-from probing_jax.files import writing_to
+from probing_jax.files import StrPath, writing_to
 from probing_jax.solvers.fits import first_layer
 from probing_jax.store.dump import Dump
 from probing_jax.train.checkpoints import PLAN_FILE, Checkpoints
@@ -63,7 +62,7 @@ class FittedProbe:
             return np.broadcast_to(kernel.T, (*values.shape[:-1], *kernel.T.shape))
         return ((values @ kernel + bias > 0)[..., None, :] * self._layers[1][0].T) @ kernel.T
 
-    def export(self, path: str | os.PathLike[str]) -> None:
+    def export(self, path: StrPath) -> None:
         """Writes a safetensors file: the state dict of `nn.Linear`, or of `nn.Sequential(Linear, ReLU, Linear)`."""
         from safetensors.numpy import save
 
@@ -93,7 +92,7 @@ class FittedProbe:
 
 
 def load_probe(
-    output_dir: str | os.PathLike[str],
+    output_dir: StrPath,
     layer: int | str = "best",
     probe: str = "logistic",
     *,
@@ -117,7 +116,7 @@ def load_probe(
     return read_probe(plans[0], layer, probe, fold)
 
 
-def saved_plans(output_dir: str | os.PathLike[str], **wanted: str | None) -> list[Checkpoints]:
+def saved_plans(output_dir: StrPath, **wanted: str | None) -> list[Checkpoints]:
     stores = [Checkpoints(file.parent) for file in sorted(Path(output_dir).expanduser().glob(f"probes/*/{PLAN_FILE}"))]
     if not stores:
         raise InputError(f"{output_dir} holds no saved probes. Give the output folder of a sweep or a transfer.")

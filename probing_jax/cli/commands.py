@@ -18,14 +18,15 @@ from probing_jax.cli.parsing import as_flagfile, identity
 from probing_jax.cli.relevance import unused_flags
 from probing_jax.errors import InputError
 from probing_jax.experiments.folder import OutputFolder
-from probing_jax.files import digest, write_atomically
+from probing_jax.files import cache_root, write_atomically
+from probing_jax.manifests import digest
 from probing_jax.report.output import write_output
 from probing_jax.report.summary import closing_table
-from probing_jax.results.files import write_csv
+from probing_jax.results.combining import with_earlier
+from probing_jax.results.csv_files import write_csv
 from probing_jax.results.records import Run
 from probing_jax.results.storage import SCORES_FILE, load_run
-from probing_jax.store import is_rank_zero
-from probing_jax.store.cache import cache_root
+from probing_jax.store.ranks import is_rank_zero
 from probing_jax.train.devices import is_primary, join_hosts
 
 _PREDICTIONS_FILE = "predictions.csv"
@@ -91,27 +92,13 @@ class Command:
             shown = {name: ",".join(v) if isinstance(v, list) else str(v) for name, v in self.settings.items()}
             found = replace(found, settings={**found.settings, **shown})
             if self.job.incomplete and (path / SCORES_FILE).exists():
-                found = _with_earlier(found, load_run(path))
+                found = with_earlier(found, load_run(path))
             write_output(found, path)
             say(f"\n{closing_table(found)}")
         else:
             write_csv(found, path / _PREDICTIONS_FILE)
         if not self.job.incomplete:
             self.folder.finish()
-
-
-def _with_earlier(run: Run, earlier: Run) -> Run:
-    """Keeps what an earlier attempt found and this one, having skipped a model or dataset, did not."""
-    merged: dict[str, Any] = {}
-    for kind in ("evaluations", "online", "patching", "interventions"):
-        records = getattr(run, kind)
-        have = set(map(_origin, records))
-        merged[kind] = [*records, *(record for record in getattr(earlier, kind) if _origin(record) not in have)]
-    return replace(run, **merged)
-
-
-def _origin(record: Any) -> tuple[str, ...]:
-    return tuple(getattr(record, name, "") for name in ("experiment", "model", "train", "eval"))
 
 
 def close(f: FlagValues, folder: Path, status: int) -> None:

@@ -4,6 +4,10 @@ from typing import Any
 
 from absl import flags
 
+from probing_jax.data.tasks import TASKS
+from probing_jax.store.settings import POOLINGS, SITES
+from probing_jax.train.compute import PRECISIONS
+
 EXPERIMENTS = ("sweep", "transfer", "patching", "intervene", "score", "combine")
 
 _TEXT, _LIST, _INT, _FLOAT, _BOOL = "text", "list", "integer", "number", "switch"
@@ -27,7 +31,7 @@ TOPICS: dict[str, list[tuple[str, str | tuple[str, ...], Any, str]]] = {
         ("text_column", _TEXT, None, "The column of texts, where it is not obvious."),
         ("label_columns", _LIST, [], "The columns of labels, where they are not obvious."),
         ("group_column", _TEXT, None, "Rows with the same value in this column share a fold."),
-        ("task", ("binary", "multilabel", "multiclass", "regression"), None, "Where the labels do not show it."),
+        ("task", TASKS, None, "Where the labels do not show it."),
         ("positive", _TEXT, None, "The positive class."),
         ("sheet", _TEXT, None, "The sheet of a workbook."),
         ("trim", _BOOL, False, "Remove the whitespace around each text."),
@@ -71,8 +75,8 @@ TOPICS: dict[str, list[tuple[str, str | tuple[str, ...], Any, str]]] = {
         ("keep_best", _BOOL, None, "Keep the best epoch's weights, not the last."),
     ],
     "Extraction": [
-        ("site", ("residual", "attention", "mlp", "embeddings", "final"), None, "What is read from the model."),
-        ("pooling", ("last", "first", "mean", "max"), None, "How a text's tokens become one vector."),
+        ("site", SITES, None, "What is read from the model."),
+        ("pooling", POOLINGS, None, "How a text's tokens become one vector."),
         ("template", _TEXT, "{text}", "A prompt, with {text} where the text goes."),
         ("chat", _BOOL, False, "Send the prompt through the tokenizer's chat template."),
         ("chat_options", _TEXT, None, 'JSON for that template, such as {"enable_thinking": false}.'),
@@ -115,7 +119,7 @@ TOPICS: dict[str, list[tuple[str, str | tuple[str, ...], Any, str]]] = {
     ],
     "Machine": [
         ("memory_gb", _FLOAT, None, "What the trainer's arrays may take on each device; by default half its memory."),
-        ("precision", ("float32", "tensorfloat32", "bfloat16"), "float32", "Of gradient training on an accelerator."),
+        ("precision", PRECISIONS, "float32", "Of gradient training on an accelerator."),
         ("device_map", _TEXT, "auto", "Where the model goes, as in transformers."),
         ("batch_tokens", _INT, None, "Tokens in a forward pass."),
         ("pack", _BOOL, True, "Compute shared prefixes once."),

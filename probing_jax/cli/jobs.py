@@ -14,15 +14,17 @@ from probing_jax.data.arrays import read_activations, read_labels
 from probing_jax.data.loading import is_built_in, load_texts, missing_files
 from probing_jax.errors import InputError
 from probing_jax.experiments import forecast
-from probing_jax.experiments.arrays import array_examples
 from probing_jax.experiments.cross_validation import cross_validation
-from probing_jax.experiments.execute import Source, execute
-from probing_jax.experiments.inputs import Say, chosen_rows, unique_name
+from probing_jax.experiments.execute import execute
+from probing_jax.experiments.inputs import chosen_rows, unique_name
+from probing_jax.experiments.readout import Origin
 from probing_jax.experiments.score import find_scorers, score
 from probing_jax.experiments.study import ModelRun
-from probing_jax.files import digest
+from probing_jax.experiments.sweep import array_examples
+from probing_jax.manifests import digest
+from probing_jax.progress import Say
+from probing_jax.results.combining import load_runs
 from probing_jax.results.records import Run
-from probing_jax.results.storage import load_runs
 from probing_jax.train.activations import Activations
 from probing_jax.train.devices import describe_backend
 
@@ -106,7 +108,7 @@ class _Arrays(Job):
         targets = replace(labels.targets, values=labels.targets.values[rows])
         groups = None if labels.groups is None else labels.groups[rows]
         examples = replace(array_examples(Path(f.labels).name, self.x, targets, groups, None), rows=rows)
-        self.trial, self.source = cross_validation(examples, design), Source(model=Path(f.activations).name)
+        self.trial, self.origin = cross_validation(examples, design), Origin(model=Path(f.activations).name)
         self.limits, self.say = settings.compute(f), say
 
     def fingerprints(self) -> dict[str, Any]:
@@ -118,7 +120,7 @@ class _Arrays(Job):
 
     def compute(self, output: Path) -> Run:
         self.say("\n".join(describe_backend()))
-        return execute(self.trial, self.x, self.source, self.limits, output)
+        return execute(self.trial, self.x, self.origin, self.limits, output)
 
 
 class _Score(Job):

@@ -86,7 +86,7 @@ def _check_experiments(experiments: list[str]) -> None:
 
 
 def _manage_cache(values: FlagValues) -> int:
-    from probing_jax.store import list_cache, remove_from_cache
+    from probing_jax.store.cache import list_cache, remove_from_cache
 
     if values.clear_cache and values.dry_run:
         raise InputError("--clear_cache has no dry run. --list_cache shows what the cache holds.")

@@ -16,7 +16,8 @@ from probing_jax.experiments.intervene import DEFAULT_TEMPLATE, Intervention
 from probing_jax.experiments.patching import read_pairs
 from probing_jax.experiments.study import Study
 from probing_jax.recipes import Recipe, get_recipe, with_solver
-from probing_jax.store import DEFAULT_PAIR, Extraction
+from probing_jax.store.interventions import DEFAULT_PAIR
+from probing_jax.store.settings import Extraction
 from probing_jax.train.compute import Compute
 
 _LAYER_RULES = ("patching", "paper")

@@ -1,39 +1,29 @@
-"""Activations and labels made elsewhere. Arrays are mapped from disk where the format allows, and never unpickled."""
+"""Activations and labels made elsewhere."""
 
-import json
-import math
 import os
 import re
-import struct
-import zipfile
-import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import ml_dtypes
 import numpy as np
 
 from probing_jax.data import columns
+from probing_jax.data.array_files import SUFFIXES, Readers, open_arrays
 from probing_jax.data.cleaning import describe
-from probing_jax.data.dataset import link, text_key
-from probing_jax.data.files import missing_file, suggest
 from probing_jax.data.formats import read_table, refuse_pickle
-from probing_jax.data.table import TEXT_NAMES, listed, name_key
+from probing_jax.data.groups import link, text_key
+from probing_jax.data.table import TEXT_NAMES, name_key
 from probing_jax.data.targets import Targets, as_targets
 from probing_jax.errors import InputError
-
-_SUFFIXES = (".npy", ".npz", ".safetensors")
-_TENSOR_TYPES = {"BF16": ml_dtypes.bfloat16, "BOOL": "?"} | {
-    f"{kind}{8 * size}": f"<{kind.lower()}{size}" for kind in "FIU" for size in (1, 2, 4, 8)
-}
-_Readers = dict[str, Callable[[], np.ndarray]]
+from probing_jax.files import StrPath
+from probing_jax.phrases import listed, suggest
 
 
 @dataclass(frozen=True, eq=False)
-class Activations:
+class StoredActivations:
     """`values` is [layers, examples, width], in the file's own type. `layers` numbers its first axis."""
 
     values: np.ndarray
@@ -49,13 +39,13 @@ class Labels:
     notes: tuple[str, ...]
 
 
-def read_activations(source: str | os.PathLike[str]) -> Activations:
+def read_activations(source: StrPath) -> StoredActivations:
     """Reads [layers, examples, width] or [examples, width]. "FILE:NAME" picks one array of several.
 
     Arrays named like layer_0, layer_1, ... are stacked, which takes memory, as does a compressed .npz.
     """
     path, key = _parse_source(source)
-    readers = _open(path)
+    readers = open_arrays(path)
     numbered = [(match, name) for name in readers if (match := re.fullmatch(r"(\D*)(\d+)(\D*)", name))]
     layers: tuple[int, ...] = ()
     if not key and numbered and len({match.group(1, 3) for match, _ in numbered}) == 1 and numbered[0][0][1] != "arr_":
@@ -75,12 +65,12 @@ def read_activations(source: str | os.PathLike[str]) -> Activations:
     if values.dtype.kind != "f" and values.dtype != ml_dtypes.bfloat16:
         raise InputError(f"Activations must be floating-point numbers, but {path} holds {values.dtype}. Convert them.")
     values = values if values.ndim == 3 else values[None]
-    return Activations(values, layers or tuple(range(len(values))))
+    return StoredActivations(values, layers or tuple(range(len(values))))
 
 
 def read_labels(
-    source: str | os.PathLike[str],
-    activations: Activations | None = None,
+    source: StrPath,
+    activations: StoredActivations | None = None,
     *,
     text_column: str | None = None,
     label_columns: Sequence[str] | None = None,
@@ -95,8 +85,8 @@ def read_labels(
     """
     path, key = _parse_source(source)
     groups, notes = None, []
-    if path.suffix.lower() in _SUFFIXES:
-        readers = _open(path)
+    if path.suffix.lower() in SUFFIXES:
+        readers = open_arrays(path)
         if label_columns and len(label_columns) > 1:
             raise InputError(f"label_columns (--label_columns) can name only one array of {path}. Stack the labels.")
         values = _pick(path, readers, key or next(iter(label_columns or ()), ""), ("labels", "label", "y", "targets"))
@@ -128,7 +118,7 @@ def read_labels(
     return Labels(targets, groups, (*notes, describe(targets)))
 
 
-def _check_count(path: Path, shape: tuple[int, ...], activations: Activations | None) -> None:
+def _check_count(path: Path, shape: tuple[int, ...], activations: StoredActivations | None) -> None:
     if activations is None or shape[:1] == activations.values.shape[1:2]:
         return
     layers, examples, width = activations.values.shape
@@ -143,95 +133,17 @@ def _check_count(path: Path, shape: tuple[int, ...], activations: Activations | 
     )
 
 
-def _parse_source(source: str | os.PathLike[str]) -> tuple[Path, str]:
+def _parse_source(source: StrPath) -> tuple[Path, str]:
     keyed = re.fullmatch(r"(.*\.(?:npz|safetensors)):(.+)", os.fspath(source), re.IGNORECASE)
     path = Path(keyed[1] if keyed else source).expanduser()
     refuse_pickle(path, ".npy, .npz or .safetensors")
     return path, keyed[2] if keyed else ""
 
 
-def _pick(path: Path, readers: _Readers, key: str, usual: Sequence[str]) -> np.ndarray:
+def _pick(path: Path, readers: Readers, key: str, usual: Sequence[str]) -> np.ndarray:
     if key and key not in readers:
         raise InputError(f"{path} has no array {key!r}.{suggest(key, readers)} It holds {listed(list(readers))}.")
     names = [key] if key else [name for name in readers if name.lower() in usual] or list(readers)
     if len(names) != 1:
         raise InputError(f"Cannot tell which array of {path} to take: {listed(names)}. Name it as {path}:NAME.")
     return readers[names[0]]()
-
-
-def _open(path: Path) -> _Readers:
-    """A reader for each array, so that one that is not wanted is never touched."""
-    if not os.path.exists(path):
-        raise missing_file(path)
-    if path.suffix.lower() not in _SUFFIXES:
-        raise InputError(f"{path} is not one of {', '.join(_SUFFIXES)}. Save it with numpy.save or safetensors.")
-    lister = {".npy": _list_npy, ".npz": _list_npz, ".safetensors": _list_tensors}[path.suffix.lower()]
-    return {name: partial(_guarded, path, read) for name, read in _guarded(path, partial(lister, path)).items()}
-
-
-def _guarded(path: Path, read: Callable[[], Any]) -> Any:
-    from safetensors import SafetensorError
-
-    try:
-        return read()
-    except InputError:
-        raise
-    except (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error, SafetensorError) as error:
-        raise InputError(
-            f"{path} is damaged, cut short or not a {path.suffix} file ({error}). Save it again."
-        ) from None
-
-
-def _list_npy(path: Path) -> _Readers:
-    return {"array": partial(_map_npy, path, 0)}
-
-
-def _list_npz(path: Path) -> _Readers:
-    with zipfile.ZipFile(path) as archive:
-        return {part.filename.removesuffix(".npy"): partial(_read_member, path, part) for part in archive.infolist()}
-
-
-def _read_member(path: Path, part: zipfile.ZipInfo) -> np.ndarray:
-    if part.compress_type == zipfile.ZIP_STORED:
-        with path.open("rb") as file:
-            # A member's own header has 30 bytes, and ends with the lengths of two fields that follow it.
-            file.seek(part.header_offset + 26)
-            return _map_npy(path, part.header_offset + 30 + sum(struct.unpack("<HH", file.read(4))))
-    with zipfile.ZipFile(path) as archive, archive.open(part) as member:
-        shape, order, dtype = _read_header(path, member)
-        return np.frombuffer(member.read(math.prod(shape) * dtype.itemsize), dtype).reshape(shape, order=order)
-
-
-def _map_npy(path: Path, start: int) -> np.ndarray:
-    with path.open("rb") as file:
-        file.seek(start)
-        shape, order, dtype = _read_header(path, file)
-        return np.memmap(path, dtype, "r", file.tell(), shape, order)
-
-
-def _read_header(path: Path, file: IO[bytes]) -> tuple[tuple[int, ...], Any, np.dtype]:
-    old = np.lib.format.read_magic(file) == (1, 0)
-    shape, fortran, dtype = (np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0)(file)
-    if dtype.hasobject:
-        raise InputError(
-            f"{path} holds pickled Python objects, which can run code and are never opened. "
-            "Save an array of numbers, or of strings with .astype(str)."
-        )
-    # NumPy saves bfloat16 as two raw bytes.
-    return shape, "F" if fortran else "C", np.dtype(ml_dtypes.bfloat16) if dtype == np.dtype("V2") else dtype
-
-
-def _list_tensors(path: Path) -> _Readers:
-    from safetensors import safe_open
-
-    # The library checks the file, but would copy a tensor into memory and has no bfloat16 for NumPy.
-    with safe_open(path, "numpy") as checked, path.open("rb") as file:
-        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
-        return {name: partial(_map_tensor, path, file.tell(), header[name]) for name in checked.offset_keys()}
-
-
-def _map_tensor(path: Path, start: int, entry: dict[str, Any]) -> np.ndarray:
-    if entry["dtype"] not in _TENSOR_TYPES:
-        raise InputError(f"{path} holds {entry['dtype']}, which we cannot read. Save it as float32 or bfloat16.")
-    dtype: Any = _TENSOR_TYPES[entry["dtype"]]
-    return np.memmap(path, dtype, "r", start + entry["data_offsets"][0], tuple(entry["shape"]))

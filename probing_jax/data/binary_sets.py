@@ -8,8 +8,8 @@ import numpy as np
 
 from probing_jax.data.cleaning import Rows
 from probing_jax.data.columns import read_groups, read_text_column
-from probing_jax.data.dataset import link
 from probing_jax.data.formats import read_table
+from probing_jax.data.groups import link
 from probing_jax.data.identities import SHIPPED, indicators
 from probing_jax.data.table import Table
 from probing_jax.data.targets import Targets

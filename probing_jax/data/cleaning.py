@@ -8,11 +8,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from probing_jax.data.dataset import Dataset, make_dataset, text_key
+from probing_jax.data.dataset import Dataset, make_dataset
+from probing_jax.data.groups import text_key
 from probing_jax.data.limits import MAX_TEXT_CHARS
-from probing_jax.data.table import listed
 from probing_jax.data.targets import Targets, as_targets
 from probing_jax.errors import InputError
+from probing_jax.phrases import listed
 
 
 @dataclass

@@ -9,10 +9,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from probing_jax.data.label_values import is_flag, label_value
 from probing_jax.data.limits import MAX_LABELS
-from probing_jax.data.table import LABEL_NAMES, TEXT_NAMES, Table, is_blank, listed, name_key
-from probing_jax.data.targets import Targets, as_targets, is_flag, label_value
+from probing_jax.data.table import LABEL_NAMES, TEXT_NAMES, Table, is_blank, name_key
+from probing_jax.data.targets import Targets, as_targets
 from probing_jax.errors import InputError
+from probing_jax.phrases import listed
 
 _INDEX_NAME = re.compile(r"|unnamed.*|_index_level.*|level_0|(.*[_.])?(id|idx|index)|row(_?(number|no))?|no\.?|nr\.?")
 _SPLITS = {"train": "train", "dev": "dev", "val": "dev", "valid": "dev", "validation": "dev", "test": "test"}

@@ -1,4 +1,4 @@
-"""Texts with their labels, and which of them must stay on one side of a split."""
+"""Texts with their labels and groups."""
 
 import hashlib
 import json
@@ -9,9 +9,8 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from scipy import sparse
-from scipy.sparse.csgraph import connected_components
 
+from probing_jax.data.groups import link, text_key
 from probing_jax.data.targets import Targets, as_targets
 from probing_jax.errors import InputError
 
@@ -111,23 +110,3 @@ def make_dataset(
         rows=np.arange(len(texts)) if rows is None else np.asarray(rows, dtype=np.int64),
         notes=tuple(notes),
     )
-
-
-def text_key(text: str) -> str:
-    """Texts count as duplicates when they differ only in letter case and whitespace."""
-    return " ".join(text.lower().split())
-
-
-def link(*keys: Any) -> np.ndarray:
-    """Group ids such that rows that agree on any key share one, transitively. A missing key links nothing."""
-    count = len(keys[0])
-    starts, ends = [], []
-    for key in keys:
-        codes = pd.factorize(pd.Series(key, dtype=object))[0]
-        rows = np.flatnonzero(codes >= 0)
-        first = rows[np.unique(codes[rows], return_index=True)[1]]
-        starts.append(rows)
-        ends.append(first[codes[rows]])
-    edges = np.concatenate(starts), np.concatenate(ends)
-    graph = sparse.coo_array((np.ones(len(edges[0]), bool), edges), shape=(count, count))
-    return connected_components(graph, directed=False)[1].astype(np.int64)

@@ -8,13 +8,10 @@ import uuid
 from dataclasses import dataclass
 from pathlib import Path
 
-import platformdirs
-from tqdm import tqdm
-
-from probing_jax.data.files import check_size
+from probing_jax.data.user_files import check_size
 from probing_jax.errors import InputError
-
-Folder = str | os.PathLike[str] | None
+from probing_jax.files import StrPath, cache_root
+from probing_jax.progress import progress_bar
 
 _TIMEOUT_SECONDS = 30
 
@@ -39,9 +36,9 @@ class PublishedFile:
     by_hand: str | None = None  # What `url` asks of a visitor, if it is a page and not the file.
 
 
-def folders(data_dir: Folder, cache_dir: Folder) -> list[Path]:
+def folders(data_dir: StrPath | None, cache_dir: StrPath | None) -> list[Path]:
     """Where files are sought, in order."""
-    cache = Path(cache_dir or platformdirs.user_cache_dir("probing_jax")).expanduser() / "data"
+    cache = cache_root(cache_dir) / "data"
     if data_dir and Path(data_dir).expanduser().is_file():
         raise InputError(f"data_dir (--data_dir) must be a folder, but {data_dir} is a file.")
     return [Path(data_dir).expanduser(), cache] if data_dir else [cache]
@@ -98,7 +95,7 @@ def _download(file: PublishedFile, path: Path) -> None:
                 raise DatasetUnavailable(f"{file.url} gave a web page in place of the file. {advice}")
             expected = reply.length or file.size
             path.parent.mkdir(parents=True, exist_ok=True)
-            progress = tqdm(total=expected, desc=path.name, unit="B", unit_scale=True, leave=False, disable=None)
+            progress = progress_bar(path.name, expected, "B", unit_scale=True, leave=False, disable=None)
             with partial.open("wb") as out, progress:
                 while block := reply.read(2**16):
                     progress.update(out.write(block))

@@ -11,9 +11,9 @@ import numpy as np
 import pandas as pd
 
 from probing_jax.data.delimited import read_delimited
-from probing_jax.data.files import check_size, decode, read_bytes
 from probing_jax.data.records import from_records, read_json
 from probing_jax.data.table import Table
+from probing_jax.data.user_files import check_size, decode, read_bytes
 from probing_jax.data.workbooks import read_workbook
 from probing_jax.errors import InputError
 

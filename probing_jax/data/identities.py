@@ -1,6 +1,5 @@
 """Identity groups: found in texts by a lexicon, and matched across datasets by a table. Users can replace both."""
 
-import os
 import re
 from collections import defaultdict
 from collections.abc import Collection, Sequence
@@ -16,8 +15,7 @@ from probing_jax.data.limits import MAX_LABELS
 from probing_jax.data.table import Table, name_key
 from probing_jax.data.targets import Targets
 from probing_jax.errors import InputError
-
-File = str | os.PathLike[str] | None
+from probing_jax.files import StrPath
 
 SHIPPED = Path(__file__).parent / "shipped"
 
@@ -34,7 +32,7 @@ def indicators(members: Sequence[Collection[str]], names: Sequence[str] | None =
     return Targets(values.reshape(len(members), len(names)), "multilabel", tuple(names))
 
 
-def find_groups(texts: Sequence[str], lexicon: File = None, names: Sequence[str] | None = None) -> Targets:
+def find_groups(texts: Sequence[str], lexicon: StrPath | None = None, names: Sequence[str] | None = None) -> Targets:
     """Labels each text with the groups whose terms it holds as whole words. The longest term at a place wins."""
     terms = _read_lexicon(lexicon)
     longest: dict[str, int] = defaultdict(int)
@@ -55,7 +53,7 @@ def find_groups(texts: Sequence[str], lexicon: File = None, names: Sequence[str]
     return indicators(members, names)
 
 
-def matched_groups(data: Dataset, table: File = None) -> Dataset:
+def matched_groups(data: Dataset, table: StrPath | None = None) -> Dataset:
     """The dataset with one label for each row of the matching table that it has, under that row's name.
 
     Where a cell lists several labels, an example is positive if it has any, and missing if it has none but lacks one.
@@ -72,19 +70,6 @@ def matched_groups(data: Dataset, table: File = None) -> Dataset:
             labels[group] = np.where((values[:, columns] == 1).any(axis=1), 1, values[:, columns].max(axis=1))
     stacked = np.array(list(labels.values()), np.float32).reshape(len(labels), len(data)).T
     return replace(data, labels=stacked, task="multilabel", label_names=tuple(labels), classes=())
-
-
-def shared_groups(first: Dataset, second: Dataset, table: File = None) -> tuple[Dataset, Dataset]:
-    """Both datasets with only the groups that they share as labels, in the same order. There may be none."""
-    first, second = matched_groups(first, table), matched_groups(second, table)
-    names = [name for name in first.label_names if name in second.label_names]
-    return select_labels(first, names), select_labels(second, names)
-
-
-def select_labels(data: Dataset, names: Sequence[str]) -> Dataset:
-    """A multi-label dataset with some of its labels."""
-    columns = [data.label_names.index(name) for name in names]
-    return replace(data, labels=data.labels[:, columns], label_names=tuple(names))
 
 
 def _words(text: str) -> tuple[str, ...]:
@@ -104,7 +89,7 @@ def _read_lists(table: Table, column: str) -> dict[str, list[str]]:
     return lists
 
 
-def _read_lexicon(path: File) -> dict[tuple[str, ...], set[str]]:
+def _read_lexicon(path: StrPath | None) -> dict[tuple[str, ...], set[str]]:
     """Each term's words, with its groups. "jew(s)" stands for two terms."""
     terms = defaultdict(set)
     for group, items in _read_lists(read_table(path or SHIPPED / "lexicon.csv", ["group", "terms"]), "terms").items():

@@ -14,13 +14,13 @@ import pandas as pd
 
 from probing_jax.data.cleaning import Rows
 from probing_jax.data.columns import read_text_column
-from probing_jax.data.dataset import link, text_key
-from probing_jax.data.files import check_size, decode, read_bytes
 from probing_jax.data.formats import parse_table, read_table
+from probing_jax.data.groups import link, text_key
 from probing_jax.data.identities import indicators
 from probing_jax.data.records import parse_json
 from probing_jax.data.table import Table
 from probing_jax.data.targets import Targets
+from probing_jax.data.user_files import check_size, decode, read_bytes
 from probing_jax.errors import InputError
 
 _PARTS = ("train", "dev", "test")

@@ -13,13 +13,15 @@ from probing_jax.data import columns
 from probing_jax.data.catalog import BUILT_IN, FILES, BuiltIn
 from probing_jax.data.cleaning import Rows, clean_texts, to_dataset
 from probing_jax.data.dataset import Dataset
-from probing_jax.data.downloads import Folder, PublishedFile, fetch, find, folders
-from probing_jax.data.files import decode, read_bytes, suggest
+from probing_jax.data.downloads import PublishedFile, fetch, find, folders
 from probing_jax.data.formats import read_table
-from probing_jax.data.identities import File, find_groups
-from probing_jax.data.table import Table, listed, name_key
+from probing_jax.data.identities import find_groups
+from probing_jax.data.table import Table, name_key
 from probing_jax.data.targets import Targets
+from probing_jax.data.user_files import decode, read_bytes
 from probing_jax.errors import InputError
+from probing_jax.files import StrPath
+from probing_jax.phrases import listed, suggest
 
 _GROUPS = ":groups"
 
@@ -47,9 +49,9 @@ def load_dataset(
     deduplicate: bool = False,
     grouped: bool = True,
     identity_groups: bool = False,
-    lexicon: File = None,
-    data_dir: Folder = None,
-    cache_dir: Folder = None,
+    lexicon: StrPath | None = None,
+    data_dir: StrPath | None = None,
+    cache_dir: StrPath | None = None,
 ) -> Dataset:
     """Reads labelled texts. The result's `notes` say what was taken and what was left out. Nothing is balanced.
 
@@ -113,8 +115,8 @@ def load_texts(
     text_column: str | None = None,
     sheet: str | None = None,
     trim: bool = False,
-    data_dir: Folder = None,
-    cache_dir: Folder = None,
+    data_dir: StrPath | None = None,
+    cache_dir: StrPath | None = None,
 ) -> Texts:
     """Reads the texts of any source that `load_dataset` takes, of a list, or of a .txt file with one on each line."""
     source, _ = _parse_source(source)
@@ -137,7 +139,9 @@ def is_built_in(source: Any) -> bool:
     return _built_in(_parse_source(source)[0]) is not None
 
 
-def missing_files(source: Any, *, data_dir: Folder = None, cache_dir: Folder = None) -> list[PublishedFile]:
+def missing_files(
+    source: Any, *, data_dir: StrPath | None = None, cache_dir: StrPath | None = None
+) -> list[PublishedFile]:
     """What loading would download (`url`, and `size` in bytes where known), or ask for `by_hand`. Uses no network."""
     source, _ = _parse_source(source)
     files = FILES.get(source, []) if _built_in(source) else []
@@ -171,7 +175,7 @@ def _name(source: Any) -> str:
     return Path(source).name if isinstance(source, str | os.PathLike) else "data"
 
 
-def _read_built_in(name: str, data_dir: Folder, cache_dir: Folder) -> Rows:
+def _read_built_in(name: str, data_dir: StrPath | None, cache_dir: StrPath | None) -> Rows:
     fetched = [fetch(file, folders(data_dir, cache_dir)) for file in FILES.get(name, [])]
     rows = BUILT_IN[name].read(*(path for path, _ in fetched))
     rows.notes[:0] = [note for _, notes in fetched for note in notes]
@@ -193,7 +197,7 @@ def _read_own(
     return table, [text, *group], rows
 
 
-def _from_lexicon(name: str, rows: Rows, lexicon: File, built_in: BuiltIn | None) -> Targets:
+def _from_lexicon(name: str, rows: Rows, lexicon: StrPath | None, built_in: BuiltIn | None) -> Targets:
     names = built_in.lexicon_groups if built_in and lexicon is None else None
     targets = find_groups(rows.texts if rows.mentions is None else rows.mentions, lexicon, names)
     if not targets.values.any():

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from probing_jax.data.limits import MAX_LABELS, MAX_NESTING
-from probing_jax.data.table import Table, listed, name_key
+from probing_jax.data.table import Table, name_key
 from probing_jax.errors import InputError
+from probing_jax.phrases import listed
 
 
 def read_json(name: str, text: str, *, lines: bool) -> Table:

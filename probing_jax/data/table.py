@@ -8,9 +8,9 @@ from typing import Any
 
 import pandas as pd
 
-from probing_jax.data.files import suggest
-from probing_jax.data.targets import label_value
+from probing_jax.data.label_values import label_value
 from probing_jax.errors import InputError
+from probing_jax.phrases import listed, suggest
 
 TEXT_NAMES = frozenset(
     {"text", "texts", "sentence", "statement", "comment", "comment_text", "message", "body", "content", "post"}
@@ -60,11 +60,6 @@ def name_key(name: Any) -> str:
     """A name without its letter case, its spacing and the marks that editors leave in it."""
     text = unicodedata.normalize("NFKC", str(name)).casefold()
     return re.sub(r"[\s_-]+", "_", text.strip("\ufeff\u200b\"'#*: \t\r\n"))
-
-
-def listed(names: Sequence[str], most: int = 12) -> str:
-    more = f" and {len(names) - most:,} more" if len(names) > most else ""
-    return ", ".join(repr(name[:40]) for name in names[:most]) + more
 
 
 def is_blank(cell: Any) -> bool:

@@ -6,9 +6,10 @@ import zipfile
 from collections.abc import Collection
 from typing import Any
 
-from probing_jax.data.files import check_size, suggest
-from probing_jax.data.table import HEADER_ROWS, Table, from_grid, known_names, listed
+from probing_jax.data.table import HEADER_ROWS, Table, from_grid, known_names
+from probing_jax.data.user_files import check_size
 from probing_jax.errors import InputError
+from probing_jax.phrases import listed, suggest
 
 
 def read_workbook(name: str, data: bytes, wanted: Collection[str], sheet: str | None) -> Table:

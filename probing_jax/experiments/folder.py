@@ -3,6 +3,7 @@
 import errno
 import os
 import platform
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from importlib import metadata
@@ -12,7 +13,8 @@ from typing import Any
 import filelock
 
 from probing_jax.errors import InputError
-from probing_jax.files import differences, read_versioned, require_same, write_json, writing_to
+from probing_jax.files import writing_to
+from probing_jax.manifests import differences, digest, read_versioned, require_same, write_json
 from probing_jax.train.devices import is_primary, wait_for_hosts
 
 FORMAT_VERSION = 1
@@ -91,6 +93,12 @@ class OutputFolder:
             raise InputError(
                 f"Another run is writing to {self.path}. Wait for it, or choose another folder (--output_dir)."
             ) from None
+
+
+def safe_name(*parts: str) -> str:
+    """One readable path component. Users' names cannot steer it, and the hash keeps similar ones apart."""
+    words = (re.sub(r"[^A-Za-z0-9]+", "-", Path(part).name).strip("-")[:40] for part in parts)
+    return "_".join([*words, digest(parts)[:6]])
 
 
 def _versions() -> dict[str, str]:

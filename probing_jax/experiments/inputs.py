@@ -1,14 +1,15 @@
 """From the names of datasets to trials: loading, balancing, subsampling and matching labels across datasets."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from probing_jax.data.dataset import Dataset, link, text_key
+from probing_jax.data.dataset import Dataset
 from probing_jax.data.downloads import DatasetUnavailable
+from probing_jax.data.groups import link, text_key
 from probing_jax.data.identities import matched_groups
 from probing_jax.data.loading import is_built_in, load_dataset
 from probing_jax.data.splits import balance, subsample
@@ -18,9 +19,8 @@ from probing_jax.experiments.cross_validation import cross_validation
 from probing_jax.experiments.design import Design, Examples
 from probing_jax.experiments.transfer import transfer
 from probing_jax.experiments.trial import Trial
+from probing_jax.progress import Say
 from probing_jax.results.records import Failure
-
-Say = Callable[[str], None]
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -11,8 +11,9 @@ from probing_jax.errors import InputError
 from probing_jax.experiments.trial import Trial
 from probing_jax.results.records import InterventionEffect, Run
 from probing_jax.saved import read_probe
-from probing_jax.store import DEFAULT_ANSWERS, DEFAULT_PAIR, Extraction, Steering, run_steering
-from probing_jax.store.settings import check_template
+from probing_jax.store.bridge import run_steering
+from probing_jax.store.interventions import DEFAULT_ANSWERS, DEFAULT_PAIR, Steering
+from probing_jax.store.settings import Extraction, check_template
 from probing_jax.train.activations import Activations
 from probing_jax.train.checkpoints import Checkpoints
 

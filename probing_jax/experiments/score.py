@@ -8,15 +8,12 @@ import pandas as pd
 
 from probing_jax.data.loading import Texts
 from probing_jax.errors import InputError
-from probing_jax.experiments.inputs import Say
-from probing_jax.files import digest
+from probing_jax.manifests import digest
+from probing_jax.progress import Say
 from probing_jax.saved import FittedProbe, read_probe, saved_plans
-from probing_jax.store import Extraction, get_dumps
+from probing_jax.store.bridge import get_dumps
 from probing_jax.store.locate import model_revision
-
-# What is not saved with a probe, but chosen where it is used. So a folder from someone else can neither
-# run remote code nor name the server that gets the user's texts and key.
-MACHINE_SETTINGS = ("trust_remote_code", "api_base_url", "device_map", "batch_tokens", "pack")
+from probing_jax.store.settings import MACHINE_SETTINGS, Extraction
 
 
 @dataclass(frozen=True)

@@ -9,17 +9,22 @@ from typing import Any
 
 from probing_jax.errors import InputError
 from probing_jax.experiments.design import Design
-from probing_jax.experiments.execute import Source, execute, plan_folder
-from probing_jax.experiments.inputs import DataSettings, Inputs, Say, prepare
+from probing_jax.experiments.execute import execute, plan_folder
+from probing_jax.experiments.inputs import DataSettings, Inputs, prepare
 from probing_jax.experiments.intervene import Intervention, intervene
 from probing_jax.experiments.layer_choice import paper_layers
 from probing_jax.experiments.patching import Pairs, patching_grid
-from probing_jax.experiments.score import MACHINE_SETTINGS
-from probing_jax.files import digest
-from probing_jax.results.records import Failure, Run
-from probing_jax.store import DEFAULT_ANSWERS, DEFAULT_PAIR, Dump, Extraction, ModelInfo, describe_model, get_dumps
+from probing_jax.experiments.readout import Origin
+from probing_jax.manifests import digest
+from probing_jax.progress import Say
+from probing_jax.results.records import FINDINGS, Failure, Run
+from probing_jax.store.bridge import get_dumps
 from probing_jax.store.cache import API_PREFIX
+from probing_jax.store.dump import Dump
+from probing_jax.store.interventions import DEFAULT_ANSWERS, DEFAULT_PAIR
 from probing_jax.store.locate import locate, model_revision
+from probing_jax.store.models import ModelInfo, describe_model
+from probing_jax.store.settings import MACHINE_SETTINGS, Extraction
 from probing_jax.train.activations import Activations
 from probing_jax.train.checkpoints import Checkpoints
 from probing_jax.train.compute import Compute
@@ -103,8 +108,7 @@ class ModelRun:
             with self._alone(name):
                 self._train_model(name, model, output)
         joined: dict[str, Any] = {
-            kind: [record for part in self._parts for record in getattr(part, kind)]
-            for kind in ("evaluations", "online", "patching", "interventions", "notes")
+            kind: [record for part in self._parts for record in getattr(part, kind)] for kind in (*FINDINGS, "notes")
         }
         return Run(**joined, failures=self.failures)
 
@@ -144,10 +148,10 @@ class ModelRun:
             dumps = {data.name: model.dumps[data.name] for data in trial.datasets}
             notes = [f"{name} on {data}: {warning}" for data, dump in dumps.items() for warning in dump.warnings]
             extraction = self._saved_extraction(name, dumps[trial.train.name])
-            source = Source(model=name, family=model.info.family, slots=model.slots, notes=notes, extraction=extraction)
+            origin = Origin(model=name, family=model.info.family, slots=model.slots, notes=notes, extraction=extraction)
             self.say(f"{trial.experiment.capitalize()}: {name} on {trial.train.name}")
             x = Activations(*dumps.values())
-            self._parts.append(execute(trial, x, source, study.compute, output))
+            self._parts.append(execute(trial, x, origin, study.compute, output))
             if trial.experiment == "sweep" and "intervene" in study.experiments and is_primary():
                 self.say(f"Intervening in {name} on {trial.train.name}")
                 store = Checkpoints(plan_folder(output, trial, name))

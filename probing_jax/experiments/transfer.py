@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from probing_jax.data.dataset import text_key
+from probing_jax.data.groups import text_key
 from probing_jax.errors import InputError
 from probing_jax.experiments.design import Design, Examples
 from probing_jax.experiments.trial import Split, Trial, View, own_view

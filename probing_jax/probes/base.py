@@ -38,12 +38,12 @@ class Probe:
             KINDS[cls.kind] = cls
 
     @classmethod
-    def fit(cls, probes: Sequence[Self], x: Array, fits: Fits) -> list[Fitted]:
+    def fit_layer(cls, probes: Sequence[Self], x: Array, fits: Fits) -> list[Fitted]:
         """Fits probes with the same `shares_work` on one layer [examples, width]. A pure JAX function."""
         raise NotImplementedError
 
     def floats(self, shape: Shape) -> tuple[int, int]:
-        """About how many numbers `fit` holds besides `x`: once for the layer, and for each fit."""
+        """About how many numbers `fit_layer` holds besides `x`: once for the layer, and for each fit."""
         raise NotImplementedError
 
     def check_task(self, kind: str) -> None:
@@ -61,7 +61,7 @@ class Probe:
 
     @property
     def centring(self) -> str:
-        """What is subtracted before `fit`: a "typical" row, for precision alone, or the mean of the "dataset".
+        """What is subtracted before `fit_layer`: a "typical" row, for precision alone, or the mean of the "dataset".
 
         With "none" nothing is, nor with "own", where each fit returns a centre among its weights.
         """

@@ -44,7 +44,7 @@ class ClosedForm(Probe):
         return 4 * examples * width + 6 * min(examples, width) ** 2 + candidates * (examples + width), outputs * width
 
     @classmethod
-    def fit(cls, probes: Sequence[Self], x: Array, fits: Fits) -> list[Fitted]:
+    def fit_layer(cls, probes: Sequence[Self], x: Array, fits: Fits) -> list[Fitted]:
         def one(fit: Fits) -> list[Fitted]:
             if fit.task.missing:  # Each label then has rows, and so moments, of its own.
                 fitted = lax.map(lambda y: _fit_labels(probes, x, fit, y[None]), fit.y)

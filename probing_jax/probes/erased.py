@@ -42,7 +42,7 @@ class Erased(Probe):
         return 0, 4 * examples * width + 4 * min(examples, width) ** 2 + sum(self.probe.floats(shape))
 
     @classmethod
-    def fit(cls, probes: Sequence[Self], x: Array, fits: Fits) -> list[Fitted]:
+    def fit_layer(cls, probes: Sequence[Self], x: Array, fits: Fits) -> list[Fitted]:
         def one(fit: Fits) -> list[Fitted]:
             rows, mask = take_rows(x, fit.train), (fit.train < len(x)).astype(x.dtype)
             eraser = fit_eraser(rows, _concepts(fit), mask)
@@ -50,7 +50,7 @@ class Erased(Probe):
             left = mask @ jnp.square(eraser(rows) - eraser.mean[None])
             kept = (left > 1e-8 * (mask @ jnp.square(rows - eraser.mean[None]))).astype(x.dtype)
             erased = eraser(x) * kept[None]
-            fitted = [each.probe.fit([each.probe], erased, add_axis(fit))[0] for each in probes]
+            fitted = [each.probe.fit_layer([each.probe], erased, add_axis(fit))[0] for each in probes]
             return [
                 _fold(jax.tree.map(lambda a: a[0], each), eraser, kept, take_rows(erased, fit.train)) for each in fitted
             ]

@@ -105,7 +105,7 @@ class GradientProbe(Probe):
         return self.batch_size > 0
 
     @classmethod
-    def fit(cls, probes: Sequence[Self], x: Array, fits: Fits) -> list[Fitted]:
+    def fit_layer(cls, probes: Sequence[Self], x: Array, fits: Fits) -> list[Fitted]:
         return [batched(lambda fit: probes[0]._fit_one(x, fit), fits)] * len(probes)
 
     def _optimizer(self, width: int, outputs: int, batches: Array | int) -> optax.GradientTransformation:

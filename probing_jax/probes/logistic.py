@@ -65,7 +65,7 @@ class Logistic(Probe):
         )
 
     @classmethod
-    def fit(cls, probes: Sequence[Self], x: Array, fits: Fits) -> list[Fitted]:
+    def fit_layer(cls, probes: Sequence[Self], x: Array, fits: Fits) -> list[Fitted]:
         setup = _Setup(probes[0], x, fits)
         if penalties := [probe.C for probe in probes if probe.C is not None]:
             return setup.with_penalties(penalties)

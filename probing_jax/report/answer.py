@@ -5,8 +5,9 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from probing_jax.phrases import listing
 from probing_jax.report.summary import intervention_findings, patching_findings
-from probing_jax.report.words import METRICS, listing, short_names, with_interval
+from probing_jax.report.words import METRICS, short_names, with_interval
 from probing_jax.results.records import Evaluation, Run
 from probing_jax.stats.comparison import Comparison, compare, fitting_note
 from probing_jax.stats.estimates import chance, default_metric, estimate, headline_metric

@@ -5,9 +5,10 @@ from dataclasses import replace
 
 import numpy as np
 
+from probing_jax.phrases import listing
 from probing_jax.report.answer import decoding_probe
 from probing_jax.report.summary import training_notes
-from probing_jax.report.words import BASELINES, METRICS, listing, titles
+from probing_jax.report.words import BASELINES, METRICS, titles
 from probing_jax.results.records import Evaluation, ProbeScores, Run
 from probing_jax.stats.comparison import compare
 from probing_jax.stats.estimates import chance, default_metric, estimate, scored_fits, varies

@@ -1,20 +1,19 @@
 """Writing a run's output folder."""
 
-import os
 from pathlib import Path
 
-from probing_jax.files import write_atomically
+from probing_jax.files import StrPath, write_atomically
 from probing_jax.report.canvas import render
 from probing_jax.report.charts import charts
 from probing_jax.report.page import page
 from probing_jax.results import tables
-from probing_jax.results.files import write_csv
+from probing_jax.results.csv_files import write_csv
 from probing_jax.results.records import Run
 from probing_jax.results.storage import save_run
 from probing_jax.stats.table import comparisons_table
 
 
-def write_output(run: Run, folder: str | os.PathLike[str]) -> Path:
+def write_output(run: Run, folder: StrPath) -> Path:
     """Writes the scores, tables, figures and report, replacing files of their names, and returns the report's path.
 
     Each file appears whole or not at all. The scores come first, since all the rest can be made again from them.

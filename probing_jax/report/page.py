@@ -9,13 +9,14 @@ import numpy as np
 import pandas as pd
 from scipy.special import expit, softmax
 
+from probing_jax.phrases import listing
 from probing_jax.report.answer import answer
 from probing_jax.report.caveats import caveats
 from probing_jax.report.charts import KINDS, Chart
 from probing_jax.report.evidence_plots import class_name, shown_label
 from probing_jax.report.summary import TEST_CHOSEN, summary_table
 from probing_jax.report.template import FRAGMENT, MACROS, PAGE
-from probing_jax.report.words import METRICS, listing, plain, short_names, titles
+from probing_jax.report.words import METRICS, plain, short_names, titles
 from probing_jax.results.records import Evaluation, Run
 from probing_jax.stats.selection import at_best_layers
 from probing_jax.stats.table import group_by, reference_probe

@@ -1,6 +1,5 @@
 """What `sweep` returns. Matplotlib is imported only once a figure or a page is asked for."""
 
-import os
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -10,11 +9,13 @@ import numpy as np
 import pandas as pd
 
 from probing_jax.errors import InputError
+from probing_jax.files import StrPath
+from probing_jax.phrases import listing
 from probing_jax.report.summary import closing_table
-from probing_jax.report.words import listing
 from probing_jax.results import tables
-from probing_jax.results.records import Evaluation, Run
-from probing_jax.results.storage import SCORES_FILE, load_runs
+from probing_jax.results.combining import load_runs
+from probing_jax.results.records import FINDINGS, Evaluation, Run
+from probing_jax.results.storage import SCORES_FILE
 from probing_jax.stats import comparison, selection
 from probing_jax.stats.estimates import check_request
 from probing_jax.stats.table import reference_probe
@@ -87,7 +88,7 @@ class Result:
                 raise InputError(f"There is no {name} {value!r} in this result. It has {listing(known, 30)}.")
             kept = {
                 kind: [record for record in getattr(run, kind) if getattr(record, name, value) == value]
-                for kind in ("evaluations", "online", "patching", "interventions")
+                for kind in FINDINGS
             }
             run = replace(run, **kept)  # type: ignore[arg-type]
         return Result(run)
@@ -104,7 +105,7 @@ class Result:
             f"This result has no figure {name!r}. It has {listing((c.name for c in found), 30) or 'none'}."
         )
 
-    def save(self, folder: str | os.PathLike[str]) -> Path:
+    def save(self, folder: StrPath) -> Path:
         """Writes the tables, figures and report into a folder that holds no results yet; returns the report's path."""
         from probing_jax.report.output import write_output
 
@@ -136,6 +137,6 @@ class Result:
         return evaluations[0]
 
 
-def load_results(*folders: str | os.PathLike[str]) -> Result:
+def load_results(*folders: StrPath) -> Result:
     """The result in an output folder, or those of several folders as one analysis."""
     return Result(load_runs(folders))

@@ -49,8 +49,3 @@ def with_interval(value: float, interval: tuple[float, float], sign: str = "") -
     if np.isnan(interval[0]):
         return f"{value:{sign}.3f}"
     return f"{value:{sign}.3f} ({interval[0]:{sign}.3f} to {interval[1]:{sign}.3f})"
-
-
-def listing(items: Iterable[object], limit: int = 6) -> str:
-    names = [str(item) for item in items]
-    return ", ".join(names[:limit]) + (f" and {len(names) - limit} more" if len(names) > limit else "")

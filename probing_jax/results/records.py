@@ -1,7 +1,7 @@
 """What experiments hand over: plain frozen records, from which every table, test and figure is derived.
 
 `probing_jax.report.result.Result(run)` wraps a run for Python users, `probing_jax.report.output.write_output(run,
-folder)` writes it, and `probing_jax.results.storage.load_runs(folders)` reads it back.
+folder)` writes it, and `probing_jax.results.storage.load_run(folder)` reads it back.
 """
 
 from collections.abc import Mapping, Sequence
@@ -9,9 +9,12 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-TASKS = ("binary", "multilabel", "multiclass", "regression")
+from probing_jax.data.tasks import TASKS
+
 CONTROLS = ("", "shuffled", "erased", "erased_shuffled", "baseline")
 BASELINE_LAYER = -1
+PER_FIT = ("converged", "steps", "inner_loss", "penalty")  # The fields of `ProbeScores` that say how a fit ended.
+FINDINGS = ("evaluations", "online", "patching", "interventions")  # The fields of `Run` that hold a model's records.
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -106,7 +109,7 @@ class Evaluation:
         for name, scores in self.probes.items():
             outputs = (len(self.classes) or scores.logits.shape[-1]) if self.task == "multiclass" else labels
             _expect(f"logits of {name}", scores.logits.shape, (len(self.seeds), len(self.layers), n, outputs))
-            for item in ("converged", "steps", "inner_loss", "penalty"):
+            for item in PER_FIT:
                 self.per_fit(name, item)
 
     @property

@@ -1,4 +1,4 @@
-"""A run's records in one file, scores.npz, and several such files combined into one run.
+"""A run's records in one file, scores.npz.
 
 The file is a NumPy archive. Its entry "index" is UTF-8 JSON with the format version and the records, in which each
 array is replaced by {"array": its entry} and each list of texts by its position in "texts". Nothing is pickled.
@@ -16,7 +16,8 @@ from typing import Any
 import numpy as np
 
 from probing_jax.errors import InputError
-from probing_jax.files import replacing
+from probing_jax.files import StrPath, replacing
+from probing_jax.manifests import refuse_newer
 from probing_jax.results import records
 from probing_jax.results.records import Evaluation, Run
 
@@ -55,7 +56,7 @@ def save_run(run: Run, folder: Path) -> None:
         np.savez(file, index=np.frombuffer(json.dumps(index).encode(), np.uint8), **arrays)
 
 
-def load_run(folder: str | os.PathLike[str]) -> Run:
+def load_run(folder: StrPath) -> Run:
     path = Path(folder).expanduser() / SCORES_FILE
     if not os.path.isfile(path):
         raise InputError(
@@ -66,11 +67,7 @@ def load_run(folder: str | os.PathLike[str]) -> Run:
             if archive.zip.testzip():
                 raise zipfile.BadZipFile("wrong checksum")
             index = json.loads(archive["index"].tobytes())
-            if index["format_version"] > FORMAT_VERSION:
-                raise InputError(
-                    f"{path} has format version {index['format_version']}, and this probing_jax reads up to "
-                    f"{FORMAT_VERSION}. Upgrade probing_jax."
-                )
+            refuse_newer(path, index["format_version"], FORMAT_VERSION)
             return _decode(index, archive)
     except InputError:
         raise
@@ -111,46 +108,3 @@ def _decode(index: dict[str, Any], archive: Mapping[str, np.ndarray]) -> Run:
         settings=dict(run["settings"]),
         notes=run["notes"],
     )
-
-
-def load_runs(folders: Sequence[str | os.PathLike[str]]) -> Run:
-    """The runs in these output folders as one. A result that two of them hold would count twice, and is refused."""
-    if not folders:
-        raise InputError("Give at least one output folder.")
-    runs = [load_run(folder) for folder in folders]
-    owners: dict[str, int] = {}
-    for position, run in enumerate(runs):
-        for content in _contents(run):
-            if (owner := owners.setdefault(content, position)) != position:
-                raise InputError(
-                    f"{folders[owner]} and {folders[position]} both hold {content}. Leave one of them out."
-                )
-    values: dict[str, dict[str, None]] = {}
-    for run in runs:
-        for name, value in run.settings.items():
-            values.setdefault(name, {})[str(value)] = None
-    notes = [note for run in runs for note in run.notes]
-    if len(values.get("recipe", ())) > 1:
-        notes.append(f"The combined runs used different recipes: {', '.join(values['recipe'])}.")
-    return Run(
-        evaluations=[e for run in runs for e in run.evaluations],
-        online=[block for run in runs for block in run.online],
-        patching=_distinct([grid for run in runs for grid in run.patching]),
-        interventions=[effect for run in runs for effect in run.interventions],
-        failures=list(dict.fromkeys(failure for run in runs for failure in run.failures)),
-        settings={name: " | ".join(seen) for name, seen in values.items()},
-        notes=list(dict.fromkeys(notes)),
-    )
-
-
-def _contents(run: Run) -> list[str]:
-    return [
-        *(f"the {e.experiment} of {e.model} trained on {e.train} and scored on {e.eval}" for e in run.evaluations),
-        *(f"the online code of {block.model} on {block.train}" for block in run.online),
-        *(f"the intervention in {effect.model} from {effect.train}" for effect in run.interventions),
-    ]
-
-
-def _distinct(grids: list[records.PatchingGrid]) -> list[records.PatchingGrid]:
-    """Runs that choose layers by patching each hold the model's grid, which no test counts."""
-    return list({(grid.model, tuple(grid.tokens), grid.grid.round(2).tobytes()): grid for grid in grids}.values())

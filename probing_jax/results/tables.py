@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from probing_jax import metrics
-from probing_jax.results.records import Evaluation, Run
+from probing_jax.results.records import PER_FIT, Evaluation, Run
 
 FIT = ["experiment", "model", "layer", "probe", "train", "eval", "label", "fold", "seed"]
 CODE = ["model", "train", "layer", "probe", "label"]
@@ -65,7 +65,7 @@ def _probe_table(e: Evaluation, probe: str) -> pd.DataFrame:
         "seed": np.asarray(e.seeds)[seed],
         **{name: flat(array) for name, array in values.items()},
         "n": flat(n),
-        **{item: flat(e.per_fit(probe, item)) for item in ("converged", "steps", "inner_loss", "penalty")},
+        **{item: flat(e.per_fit(probe, item)) for item in PER_FIT},
         "family": e.family,
         "slot": np.array([e.slots.get(number, "") for number in e.layers], object)[layer],
         "note": flat(note),

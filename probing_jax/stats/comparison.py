@@ -8,6 +8,7 @@ import pandas as pd
 from scipy.special import ndtr, ndtri, stdtr
 
 from probing_jax import metrics
+from probing_jax.data.groups import link
 from probing_jax.errors import InputError
 from probing_jax.results.records import Evaluation
 from probing_jax.stats.estimates import Estimate, default_metric, difference
@@ -172,13 +173,11 @@ def pool(evaluations: Sequence[Evaluation], estimates: Sequence[Estimate]) -> Es
 
 def _shared_groups(evaluations: Sequence[Evaluation]) -> np.ndarray:
     """One id for each group of each evaluation in turn, the same where groups have a source row in common."""
-    from scipy.sparse import coo_array, csgraph
-
     groups, total = [], 0
     for e in evaluations:
         names, index = np.unique(e.groups, return_inverse=True)
         groups.append(total + index)
         total += len(names)
-    rows = total + np.unique(np.concatenate([e.rows for e in evaluations]), return_inverse=True)[1]
-    graph = coo_array((np.ones(len(rows)), (np.concatenate(groups), rows)), shape=(rows.max() + 1,) * 2)
-    return csgraph.connected_components(graph, directed=False)[1][:total]
+    own, shared = np.concatenate(groups), np.empty(total, np.int64)
+    shared[own] = link(own, np.concatenate([e.rows for e in evaluations]))
+    return shared

@@ -2,14 +2,15 @@
 
 from collections.abc import Mapping, Sequence
 
-from probing_jax.store.cache import Folder, Request, cache_root
+from probing_jax.files import StrPath, cache_root
+from probing_jax.store.cache import Request
 from probing_jax.store.child import run_in_child
 from probing_jax.store.dump import DTYPE, Dump
-from probing_jax.store.files import check_free_space
 from probing_jax.store.interventions import DEFAULT_ANSWERS, DEFAULT_PAIR, PatchResult, Steering, SteerResult
 from probing_jax.store.locate import model_revision
 from probing_jax.store.models import ModelInfo, describe_model
 from probing_jax.store.settings import Extraction, Output
+from probing_jax.store.space import check_free_space
 from probing_jax.store.writer import PARTIAL_FILE
 
 
@@ -17,7 +18,7 @@ def get_dumps(
     model: str,
     datasets: Mapping[str, Sequence[str]],
     settings: Extraction | None = None,
-    cache_dir: Folder | None = None,
+    cache_dir: StrPath | None = None,
 ) -> dict[str, dict[Output, Dump]]:
     """One model's activations on several named lists of texts, as `dumps[name][site, pooling]`.
 
@@ -50,7 +51,7 @@ def run_patching(
 
 
 def run_steering(model: str, steering: Steering, settings: Extraction | None = None) -> SteerResult:
-    """`extract.api.steer` in a child process. `settings` say how to load the model, and give the length limit."""
+    """Steers in a child process. `settings` say how to load the model, and give the length limit."""
     return SteerResult(**run_in_child("steer", model, settings or Extraction(), {"steering": vars(steering)}))
 
 

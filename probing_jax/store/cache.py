@@ -2,7 +2,6 @@
 
 import hashlib
 import logging
-import os
 import re
 import shutil
 from collections.abc import Iterable, Sequence
@@ -11,15 +10,13 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-import platformdirs
-
 from probing_jax.errors import InputError
-from probing_jax.files import digest, writing_to
+from probing_jax.files import StrPath, cache_root, writing_to
+from probing_jax.manifests import digest
 from probing_jax.store.dump import ARRAY_FILE, FORMAT_VERSION, DamagedDumpError, Dump, Metadata
 from probing_jax.store.settings import Extraction, Output, check_texts
 
 API_PREFIX = "openai:"
-Folder = str | os.PathLike[str]
 
 # Layers, sites and poolings choose among dumps; the rest change only speed or placement.
 _NOT_IN_KEY = {"layers", "sites", "poolings", "device_map", "batch_tokens", "pack"}
@@ -29,20 +26,11 @@ _ENTRY_NAME = re.compile(r"[0-9a-f]{24}-[0-9a-f]{8}")
 _log = logging.getLogger(__name__)
 
 
-def default_cache_dir() -> Path:
-    """$PROBING_JAX_CACHE, or the user's cache folder."""
-    return Path(os.environ.get("PROBING_JAX_CACHE") or platformdirs.user_cache_dir("probing_jax")).expanduser()
-
-
-def cache_root(cache_dir: Folder | None) -> Path:
-    return (default_cache_dir() if cache_dir is None else Path(cache_dir).expanduser()).absolute()
-
-
 class Request:
     """One model's activations on one list of texts: where they belong in the cache, and which are there."""
 
     def __init__(
-        self, model: str, revision: str, texts: Iterable[str], settings: Extraction, cache_dir: Folder | None
+        self, model: str, revision: str, texts: Iterable[str], settings: Extraction, cache_dir: StrPath | None
     ) -> None:
         self.model, self.revision, self.settings = model, revision, settings
         self.texts = check_texts(texts)
@@ -110,14 +98,14 @@ class CacheEntry:
         return line
 
 
-def list_cache(cache_dir: Folder | None = None) -> list[CacheEntry]:
+def list_cache(cache_dir: StrPath | None = None) -> list[CacheEntry]:
     """The dumps in a cache, oldest first. Each prints as one line."""
     folders = (cache_root(cache_dir) / "dumps").glob("*")
     entries = [_entry(folder) for folder in folders if _ENTRY_NAME.fullmatch(folder.name) and folder.is_dir()]
     return sorted(entries, key=lambda entry: entry.modified)
 
 
-def remove_from_cache(names: str | Iterable[str], cache_dir: Folder | None = None) -> list[CacheEntry]:
+def remove_from_cache(names: str | Iterable[str], cache_dir: StrPath | None = None) -> list[CacheEntry]:
     """Removes and returns the entries named by their name, its first six characters or more, their model, or "all"."""
     entries, chosen = list_cache(cache_dir), {}
     for name in [names] if isinstance(names, str) else names:

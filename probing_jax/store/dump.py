@@ -2,7 +2,6 @@
 
 import json
 import math
-import os
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -11,6 +10,8 @@ from typing import Any
 import numpy as np
 
 from probing_jax.errors import InputError
+from probing_jax.files import StrPath
+from probing_jax.manifests import refuse_newer
 from probing_jax.store.settings import resolve_layers
 
 FORMAT_VERSION = 1
@@ -55,15 +56,12 @@ class Metadata:
     def read(cls, folder: Path) -> "Metadata":
         try:
             fields = json.loads((folder / METADATA_FILE).read_bytes())
-            version = fields.pop("format_version")
-            if version <= FORMAT_VERSION:
-                return cls(**fields)
+            refuse_newer(folder / METADATA_FILE, fields.pop("format_version"), FORMAT_VERSION)
+            return cls(**fields)
+        except InputError:
+            raise
         except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
             raise DamagedDumpError(f"The dump in {folder} has no readable {METADATA_FILE} ({error}).") from None
-        raise InputError(
-            f"The dump in {folder} has format version {version}, newer than version {FORMAT_VERSION}, which this "
-            "release reads. Upgrade probing-jax, or use another cache_dir (--cache_dir)."
-        )
 
 
 class Dump(np.lib.mixins.NDArrayOperatorsMixin):
@@ -76,7 +74,7 @@ class Dump(np.lib.mixins.NDArrayOperatorsMixin):
     ndim = 3
     dtype = np.dtype(np.float32)
 
-    def __init__(self, path: str | os.PathLike[str], layers: Sequence[int] | None = None) -> None:
+    def __init__(self, path: StrPath, layers: Sequence[int] | None = None) -> None:
         self.path = Path(path).absolute()
         self.metadata = Metadata.read(self.path)
         held = self.metadata.layers

@@ -8,8 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from probing_jax.errors import InputError
-from probing_jax.files import digest, write_atomically
-from probing_jax.store.cache import API_PREFIX, Folder, cache_root
+from probing_jax.files import StrPath, cache_root, write_atomically
+from probing_jax.manifests import digest
+from probing_jax.store.cache import API_PREFIX
 from probing_jax.store.settings import Extraction
 
 _MODEL_FILES = ("*.json", "*.safetensors", "pytorch_model*.bin", "*.model", "*.txt", "*.jinja", "*.py", "*.tiktoken")
@@ -95,7 +96,7 @@ def api_base_url(settings: Extraction) -> str:
     return (settings.api_base_url or os.environ.get("OPENAI_BASE_URL") or "https://api.openai.com/v1").rstrip("/")
 
 
-def model_revision(model: str, settings: Extraction, cache_dir: Folder | None) -> str:
+def model_revision(model: str, settings: Extraction, cache_dir: StrPath | None) -> str:
     """A string that changes whenever the model does: a hub commit, or a hash of a folder's files."""
     if model.startswith(API_PREFIX):
         return digest([model, api_base_url(settings)])

@@ -10,7 +10,6 @@ from typing import Any
 from probing_jax.errors import InputError
 from probing_jax.store.cache import API_PREFIX
 from probing_jax.store.child import run_in_child
-from probing_jax.store.dump import DTYPE
 from probing_jax.store.locate import locate
 from probing_jax.store.settings import BLOCK_SITES, Extraction, resolve_layers
 
@@ -34,11 +33,6 @@ class ModelInfo:
     def resolve_layers(self, layers: Any) -> tuple[int, ...]:
         """Block numbers counted from zero, refusing those that the model lacks."""
         return resolve_layers(layers, self.depth, self.name)
-
-    def dump_bytes(self, examples: int, settings: Extraction) -> int:
-        """Disk taken by all the dumps that the settings ask for."""
-        layers = sum(len(settings.layers_at(site, self.depth)) for site, _ in settings.outputs)
-        return layers * examples * self.width * DTYPE.itemsize
 
 
 def describe_model(model: str, settings: Extraction | None = None) -> ModelInfo:

@@ -13,6 +13,9 @@ SITES = (*BLOCK_SITES, "embeddings", "final")
 POOLINGS = ("last", "first", "mean", "max")
 DTYPES = ("auto", "float32", "bfloat16")
 PLACEHOLDER = "{text}"
+# What is not saved with a probe, but chosen where it is used. So a folder from someone else can neither
+# run remote code nor name the server that gets the user's texts and key.
+MACHINE_SETTINGS = ("trust_remote_code", "api_base_url", "device_map", "batch_tokens", "pack")
 
 Output = tuple[str, str]
 """A site and a pooling: one dump."""

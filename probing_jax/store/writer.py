@@ -17,7 +17,7 @@ from filelock import BaseFileLock, FileLock
 from probing_jax.errors import InputError
 from probing_jax.files import write_atomically, writing_to
 from probing_jax.store.dump import ARRAY_FILE, DTYPE, METADATA_FILE, DamagedDumpError, Dump, Metadata, array_start
-from probing_jax.store.files import check_free_space
+from probing_jax.store.space import check_free_space
 
 PARTIAL_FILE = "activations.partial"
 _TO_DO, _DONE, _TRUNCATED = 0, 1, 2

@@ -14,7 +14,8 @@ import jax
 import numpy as np
 
 from probing_jax.errors import InputError
-from probing_jax.files import read_versioned, require_same, write_json, writing_to
+from probing_jax.files import writing_to
+from probing_jax.manifests import read_versioned, require_same, write_json
 from probing_jax.train.devices import is_primary, wait_for_hosts
 from probing_jax.train.trainer import LayerOutcome
 

@@ -65,7 +65,7 @@ def plan_chunks(
 
 
 def _cost(group: Sequence[Probe], shape: Shape) -> tuple[int, int]:
-    """Bytes for a layer and for each fit. The layer's centred copy and a fit's held-out rows come on top of `fit`."""
+    """Bytes for a layer and for each fit: what the probes declare, the layer's centred copy and the held-out rows."""
     shared, each = zip(*(probe.floats(shape) for probe in group), strict=True)
     layer, held = shape.examples * shape.width, len(group) * shape.outputs * (shape.examples + shape.width)
     copy = 0 if group[0].centring in ("none", "own") else layer

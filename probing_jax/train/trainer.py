@@ -1,6 +1,5 @@
 """Runs a plan: compiles once per group of probes, then streams the layers through."""
 
-import sys
 from collections import deque
 from collections.abc import Hashable, Iterator, Sequence
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
@@ -14,6 +13,7 @@ from threadpoolctl import threadpool_limits
 from tqdm.auto import tqdm
 
 from probing_jax.probes.base import Shape
+from probing_jax.progress import progress_bar
 from probing_jax.train import devices
 from probing_jax.train.activations import Activations
 from probing_jax.train.chunks import Chunks, Machine, plan_chunks
@@ -34,13 +34,12 @@ def train(
     per_layer = len(plan.fits) * len(plan.probes)
     with ExitStack() as stack:
         stack.enter_context(threadpool_limits(1, "blas"))  # LAPACK's idle threads spin, and halve XLA's speed.
-        bar = tqdm(
-            desc=title,
-            unit="fit",
-            total=len(x.layers) * per_layer,
+        bar = progress_bar(
+            title,
+            len(x.layers) * per_layer,
+            "fit",
             initial=(len(x.layers) - len(layers)) * per_layer,
             disable=None if compute.progress is None else not compute.progress,
-            mininterval=0.2 if sys.stderr.isatty() else 5,
             smoothing=0.05,
         )
         stack.enter_context(bar)

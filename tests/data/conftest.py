@@ -4,7 +4,7 @@ import pytest
 @pytest.fixture(autouse=True)
 def private_cache(tmp_path, monkeypatch):
     """Keeps tests away from the user's downloads."""
-    monkeypatch.setattr("platformdirs.user_cache_dir", lambda name: str(tmp_path / "cache"))
+    monkeypatch.setenv("PROBING_JAX_CACHE", str(tmp_path / "cache"))
 
 
 @pytest.fixture

@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
 
-from probing_jax.data.dataset import link, make_dataset
+from probing_jax.data.dataset import make_dataset
+from probing_jax.data.groups import link
 from probing_jax.errors import InputError
 
 

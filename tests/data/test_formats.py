@@ -11,8 +11,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from probing_jax.data.files import read_bytes
 from probing_jax.data.loading import load_dataset, load_texts
+from probing_jax.data.user_files import read_bytes
 from probing_jax.errors import InputError
 
 TEXTS = ["Fine, thanks", "café “closed”", "007", "NA", 'Say "no"; twice', "two\nlines", "1.50", "=SUM(A1)", "text"]

@@ -3,7 +3,7 @@ import pandas as pd
 import pytest
 
 from probing_jax.data.dataset import make_dataset
-from probing_jax.data.identities import SHIPPED, find_groups, matched_groups, shared_groups
+from probing_jax.data.identities import SHIPPED, find_groups, matched_groups
 from probing_jax.data.loading import load_dataset
 from probing_jax.errors import InputError
 
@@ -47,19 +47,18 @@ def test_several_labels_in_a_cell_are_merged(write):
     first = make_dataset("first", list("wxyz"), labels)
     second = make_dataset("second", list("xy"), pd.DataFrame({"q": [0, 1], "p": [1, 0], "a": [1, 1]}))
     table = write("table.csv", "group,default,second\nAB,a; b,p\nC,c,q\nD,,a\n")
-    first, second = shared_groups(first, second, table)
+    first, second = matched_groups(first, table), matched_groups(second, table)
 
-    assert first.label_names == second.label_names == ("AB", "C")
+    assert (first.label_names, second.label_names) == (("AB", "C"), ("AB", "C", "D"))
     np.testing.assert_array_equal(first.labels, [[1, 0], [0, 1], [np.nan, 1], [1, 0]])
-    assert second.labels.tolist() == [[1, 0], [0, 1]]
+    assert second.labels.tolist() == [[1, 0, 1], [0, 1, 1]]
 
 
 def test_the_real_datasets_share_their_groups(data_dir):
     crows, stereoset, hatecheck, toxicity = (
-        load_dataset(name, data_dir=data_dir)
+        set(matched_groups(load_dataset(name, data_dir=data_dir)).label_names)
         for name in ("crows_pairs", "stereoset_subset", "hatecheck:groups", "hatecheck")
     )
-    assert len(shared_groups(crows, stereoset)[0].label_names) == 9
-    assert shared_groups(hatecheck, stereoset)[0].label_names == ("women", "Black people", "Muslims")
-    assert len(matched_groups(hatecheck).label_names) == 7
-    assert shared_groups(crows, toxicity)[1].labels.shape == (3728, 0)
+    assert len(crows & stereoset) == 9
+    assert hatecheck & stereoset == {"women", "Black people", "Muslims"}
+    assert (len(hatecheck), len(toxicity)) == (7, 0)

@@ -10,7 +10,8 @@ from probing_jax.data.dataset import make_dataset
 from probing_jax.experiments import intervene as module
 from probing_jax.experiments.cross_validation import cross_validation
 from probing_jax.experiments.design import Design, Examples
-from probing_jax.experiments.execute import Source, execute, plan_folder
+from probing_jax.experiments.execute import execute, plan_folder
+from probing_jax.experiments.readout import Origin
 from probing_jax.recipes import RECIPES
 from probing_jax.train.activations import Activations
 from probing_jax.train.checkpoints import Checkpoints
@@ -24,7 +25,7 @@ def test_shifts_follow_the_probe_and_random_ones_have_their_norm(tmp_path, monke
     trial = cross_validation(
         Examples.of(data, data.groups), Design(recipe=RECIPES["default"], probes=["mass_mean", "mlp"])
     )
-    execute(trial, Activations(x), Source(), Compute(), tmp_path)
+    execute(trial, Activations(x), Origin(), Compute(), tmp_path)
     asked = []
 
     def answer_by_first_feature(model, steering, settings):

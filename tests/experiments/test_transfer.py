@@ -10,7 +10,8 @@ from probing_jax import InputError, Logistic
 from probing_jax.data.dataset import make_dataset
 from probing_jax.data.targets import Targets
 from probing_jax.experiments.design import Design, Examples
-from probing_jax.experiments.execute import Source, execute
+from probing_jax.experiments.execute import execute
+from probing_jax.experiments.readout import Origin
 from probing_jax.experiments.transfer import transfer
 from probing_jax.recipes import RECIPES
 from probing_jax.train.activations import Activations
@@ -28,7 +29,7 @@ def examples(name, ids, labels, **options):
 def evaluations(design, datasets, arrays):
     trial = transfer(datasets[0], datasets[1:], design)
     x = Activations(*(arrays[data.name] for data in trial.datasets))
-    return trial, {e.eval: e for e in execute(trial, x, Source(), Compute(), None).real}
+    return trial, {e.eval: e for e in execute(trial, x, Origin(), Compute(), None).real}
 
 
 def test_shared_labels_are_scored_by_their_own_probe_on_texts_that_it_never_saw():

@@ -10,7 +10,8 @@ import pytest
 import extract
 from extract import stream
 from probing_jax.errors import InputError
-from probing_jax.store import Extraction, get_dumps
+from probing_jax.store.bridge import get_dumps
+from probing_jax.store.settings import Extraction
 
 pytest.importorskip("openai")
 KEY, MODEL = "sk-made-up-for-this-test", "openai:text-embedding-3-small"

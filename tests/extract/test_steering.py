@@ -2,9 +2,10 @@ import numpy as np
 import pytest
 import torch
 
-from extract.api import steer
+from extract.steering import steer_texts
 from probing_jax.errors import InputError
-from probing_jax.store import Steering
+from probing_jax.store.interventions import Steering
+from probing_jax.store.settings import Extraction
 from tests.extract.oracle import blocks_of
 from tests.tiny_models import WIDTH, tiny_model, tiny_tokenizer
 
@@ -47,7 +48,7 @@ def test_steering_equals_a_naive_hook(family, layers, last_tokens, examples, cap
     shifts[0] = 0
     steering = Steering(TEXTS, BEFORE + "{text}" + AFTER, ANSWERS, layers, shifts, last_tokens)
 
-    result = steer(model, steering, tokenizer, batch_tokens=120)
+    result = steer_texts(model, tokenizer, steering, Extraction(batch_tokens=120))
 
     expected = np.array(
         [
@@ -65,7 +66,9 @@ def test_a_long_statement_loses_its_end_and_the_question_stays():
     model, tokenizer = tiny_model(), tiny_tokenizer()
     template, shifts = BEFORE + "{text}" + AFTER, np.ones((1, 1, 1, WIDTH), np.float32)
     limit = len(tokenizer(BEFORE + " that is a" + AFTER).input_ids)
-    result = steer(model, Steering([TEXTS[2]], template, ANSWERS, [0], shifts), tokenizer, max_length=limit)
+    result = steer_texts(
+        model, tokenizer, Steering([TEXTS[2]], template, ANSWERS, [0], shifts), Extraction(max_length=limit)
+    )
     assert result.truncated == 1
     assert result.logit_diff[0, 0] == pytest.approx(
         naive(model, tokenizer, " that is a", [0], shifts[0, 0], 1)[1], abs=1e-5
@@ -76,4 +79,9 @@ def test_shifts_of_the_wrong_shape_are_refused():
     with pytest.raises(InputError, match=r"\[conditions, 2 layers, 5 or 1, width\]"):
         Steering(TEXTS, "{text}", ANSWERS, [0, 1], np.zeros((1, 1, 1, WIDTH)))
     with pytest.raises(InputError, match="width 7"):
-        steer(tiny_model(), Steering(TEXTS, "{text}", ANSWERS, [0], np.zeros((1, 1, 1, 7))), tiny_tokenizer())
+        steer_texts(
+            tiny_model(),
+            tiny_tokenizer(),
+            Steering(TEXTS, "{text}", ANSWERS, [0], np.zeros((1, 1, 1, 7))),
+            Extraction(),
+        )

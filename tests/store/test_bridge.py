@@ -13,9 +13,13 @@ import psutil
 import pytest
 
 import extract
-from extract.api import steer
+from extract.steering import steer_texts
 from probing_jax.errors import InputError
-from probing_jax.store import Extraction, Steering, bridge, get_dumps, list_cache, run_patching, run_steering
+from probing_jax.store import bridge
+from probing_jax.store.bridge import get_dumps, run_patching, run_steering
+from probing_jax.store.cache import list_cache
+from probing_jax.store.interventions import Steering
+from probing_jax.store.settings import Extraction
 from tests.extract.oracle import TEXTS, assert_close, one_at_a_time
 from tests.tiny_models import WIDTH, save_tiny_model, tiny_model, tiny_tokenizer
 
@@ -84,7 +88,9 @@ def test_patching_and_steering_in_a_child_equal_those_in_this_process(model):
     assert (found.tokens, found.pairs[1].substituted) == (expected.tokens, expected.pairs[1].substituted)
 
     steering = Steering(TEXTS, "{text}. Tone:", (" healthy", " toxic"), [0], np.ones((2, 1, 1, WIDTH)))
-    np.testing.assert_allclose(run_steering(model, steering).logit_diff, steer(model, steering).logit_diff, atol=1e-5)
+    np.testing.assert_allclose(
+        run_steering(model, steering).logit_diff, steer_texts(model, None, steering, Extraction()).logit_diff, atol=1e-5
+    )
 
 
 def test_a_killed_run_takes_its_child_along_and_resumes(model, tmp_path):

@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 
 from probing_jax.errors import InputError
-from probing_jax.store import Dump, Extraction, list_cache, remove_from_cache
-from probing_jax.store.cache import Request
-from probing_jax.store.dump import Metadata
+from probing_jax.store.cache import Request, list_cache, remove_from_cache
+from probing_jax.store.dump import Dump, Metadata
+from probing_jax.store.settings import Extraction
 from probing_jax.store.writer import DumpWriter
 
 VERSION_1 = Path(__file__).parent / "dump_v1"

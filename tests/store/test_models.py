@@ -7,7 +7,9 @@ import pytest
 from huggingface_hub import errors
 
 from probing_jax.errors import InputError
-from probing_jax.store import Extraction, describe_model, locate
+from probing_jax.store import locate
+from probing_jax.store.models import describe_model
+from probing_jax.store.settings import Extraction
 from tests.tiny_models import DEPTH, WIDTH, save_tiny_model, tiny_model
 
 
@@ -42,7 +44,6 @@ def test_sizes_come_from_the_config_and_the_weights(name, family, tmp_path):
     info = describe_model(save_tiny_model(tmp_path, name))
     assert (info.family, info.depth, info.width, info.download_bytes) == (family, DEPTH, WIDTH, 0)
     assert info.parameters == tiny_model(name).num_parameters()
-    assert info.dump_bytes(10, Extraction(layers=[0, -1], sites=["mlp", "final"])) == 3 * 10 * WIDTH * 4
     with pytest.raises(InputError, match=r"asks for \[-4\], but .* has 3 layers"):
         describe_model(str(tmp_path), Extraction(layers=[-4]))
 

@@ -1,14 +1,13 @@
 """Reading a user's file into text. Standard library only, since the command line starts with it."""
 
 import codecs
-import difflib
 import gzip
 import zlib
-from collections.abc import Iterable
 from pathlib import Path
 
 from probing_jax.data.limits import MAX_FILE_BYTES
 from probing_jax.errors import InputError
+from probing_jax.phrases import suggest
 
 # UTF-32's little-endian mark begins with UTF-16's, so it comes first.
 _MARKS = {
@@ -72,10 +71,3 @@ def decode(data: bytes, name: str) -> tuple[str, str]:
     raise InputError(
         f"{name}, line {line}: this is not text in one of UTF-8, UTF-16 or Windows-1252. Save it as UTF-8."
     )
-
-
-def suggest(word: str, choices: Iterable[str]) -> str:
-    """A sentence that names the closest choices, with a space before it, or nothing."""
-    by_case = {choice.lower(): choice for choice in choices}
-    close = difflib.get_close_matches(word.lower(), by_case, n=3)
-    return f" Did you mean {' or '.join(repr(by_case[choice]) for choice in close)}?" if close else ""

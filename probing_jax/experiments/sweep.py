@@ -1,6 +1,5 @@
 """`sweep`: probing arrays that are already at hand."""
 
-import os
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -8,13 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from probing_jax.data.dataset import link, text_key
+from probing_jax.data.groups import link, text_key
 from probing_jax.data.targets import as_targets
 from probing_jax.errors import InputError
 from probing_jax.experiments.cross_validation import cross_validation
 from probing_jax.experiments.design import Design, Examples
-from probing_jax.experiments.execute import Source, execute
+from probing_jax.experiments.execute import execute
 from probing_jax.experiments.folder import OutputFolder
+from probing_jax.experiments.readout import Origin
+from probing_jax.files import StrPath
 from probing_jax.probes.base import Probe
 from probing_jax.recipes import get_recipe
 from probing_jax.report.result import Result
@@ -40,7 +41,7 @@ def sweep(
     controls: Sequence[str] = (),
     texts: Sequence[str] | None = None,
     refit: bool = False,
-    output_dir: str | os.PathLike[str] | None = None,
+    output_dir: StrPath | None = None,
     memory_gb: float | None = None,
     precision: str = "float32",
     progress: bool | None = None,
@@ -83,17 +84,17 @@ def sweep(
     )
     trial = cross_validation(array_examples("data", activations, as_targets(labels, task), groups, texts), design)
     compute = Compute(memory_gb=memory_gb, precision=precision, progress=progress)
-    source = Source(model=x.metadata.model, notes=x.warnings) if isinstance(x, Dump) else Source()
+    origin = Origin(model=x.metadata.model, notes=x.warnings) if isinstance(x, Dump) else Origin()
     settings = {"recipe": recipe, "probes": ", ".join(trial.probes), "seed": str(seed), "repeats": str(repeats)}
     if output_dir is None:
-        return Result(replace(execute(trial, activations, source, compute, None), settings=settings))
+        return Result(replace(execute(trial, activations, origin, compute, None), settings=settings))
 
     from probing_jax.report.output import write_output  # Matplotlib is slow to import.
 
     folder, plan = OutputFolder(Path(output_dir)), trial.plans["probes"]
-    identity = {"model": source.model, "controls": sorted(design.controls), "layers": activations.layers}
+    identity = {"model": origin.model, "controls": sorted(design.controls), "layers": activations.layers}
     with folder.claimed(settings | identity, {"activations": activations.fingerprint, **plan.fingerprints()}):
-        run = replace(execute(trial, activations, source, compute, folder.path), settings=settings)
+        run = replace(execute(trial, activations, origin, compute, folder.path), settings=settings)
         if is_primary() and not folder.finished:
             write_output(run, folder.path)
             folder.finish()

@@ -1,0 +1,28 @@
+"""Which examples must stay on one side of a split."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy import sparse
+from scipy.sparse.csgraph import connected_components
+
+
+def text_key(text: str) -> str:
+    """Texts count as duplicates when they differ only in letter case and whitespace."""
+    return " ".join(text.lower().split())
+
+
+def link(*keys: Any) -> np.ndarray:
+    """Group ids such that rows that agree on any key share one, transitively. A missing key links nothing."""
+    count = len(keys[0])
+    starts, ends = [], []
+    for key in keys:
+        codes = pd.factorize(pd.Series(key, dtype=object))[0]
+        rows = np.flatnonzero(codes >= 0)
+        first = rows[np.unique(codes[rows], return_index=True)[1]]
+        starts.append(rows)
+        ends.append(first[codes[rows]])
+    edges = np.concatenate(starts), np.concatenate(ends)
+    graph = sparse.coo_array((np.ones(len(edges[0]), bool), edges), shape=(count, count))
+    return connected_components(graph, directed=False)[1].astype(np.int64)
