@@ -15,11 +15,15 @@ from extract.stream import fill, open_source
 from probing_jax.errors import InputError
 from probing_jax.files import StrPath
 from probing_jax.manifests import digest
+from probing_jax.phrases import suggest
 from probing_jax.store.cache import Request
 from probing_jax.store.interventions import DEFAULT_ANSWERS, DEFAULT_PAIR, PatchResult
 from probing_jax.store.locate import model_revision
 from probing_jax.store.models import describe_model
 from probing_jax.store.settings import Extraction
+
+_LOADING = ("dtype", "revision", "trust_remote_code", "device_map", "blocks", "batch_tokens", "pack")
+_PROMPTING = ("template", "chat", "chat_options", "max_length", "trim", "skip_first", "skip_special")
 
 
 def activations(
@@ -44,12 +48,14 @@ def activations(
         pooling: last, first, mean or max; or a list of them.
         cache_dir: Where dumps are kept. A loaded model is cached only if this is given: it is then known by its
             weights, config and tokenizer, and hooks of your own would go unnoticed.
-        **options: The other fields of `probing_jax.store.Extraction`, such as template, chat and max_length.
+        **options: template, chat, chat_options, max_length, trim, skip_first, skip_special, dtype, revision,
+            trust_remote_code, device_map, blocks, batch_tokens, pack and api_base_url, as the flags of those names.
 
     Returns:
         A `Dump`: array-like float32 [layers, examples, width] in the order of `texts`, read from disk on demand.
         If `site` or `pooling` is a list, a dict of them by (site, pooling).
     """
+    _check_options(options, (*_PROMPTING, *_LOADING, "api_base_url"))
     settings = Extraction(layers=layers, sites=site, poolings=pooling, **options)
     model = os.fspath(model) if isinstance(model, os.PathLike) else model
     named = isinstance(model, str)
@@ -78,8 +84,8 @@ def activations(
 
 def patch(
     model: Any,
-    clean: str | Sequence[str] = DEFAULT_PAIR[0],
-    corrupted: str | Sequence[str] = DEFAULT_PAIR[1],
+    clean: str | Sequence[str] | None = None,
+    corrupted: str | Sequence[str] | None = None,
     answers: Sequence[str] = DEFAULT_ANSWERS,
     tokenizer: Any = None,
     **options: Any,
@@ -88,14 +94,26 @@ def patch(
 
     `.logit_diff[layer, token]` is the logit of `answers[0]` minus that of `answers[1]` after the prompt. Prompts of
     different lengths are aligned at their ends from their first difference on, and answers are compared at their first
-    different token. Lists of prompts are pairs to average over. `options` are fields of `Extraction`, such as dtype.
+    different token. Lists of prompts are pairs to average over; without prompts, a five-shot pair on toxicity is used.
+    `options` say how to load the model: dtype, revision, trust_remote_code, device_map, blocks, batch_tokens and pack.
     """
+    _check_options(options, _LOADING)
+    if clean is None and corrupted is None:
+        clean, corrupted = DEFAULT_PAIR
+    if clean is None or corrupted is None:
+        raise InputError("Patching compares two prompts. Give both clean and corrupted, or neither.")
     from extract.patching import patch_pairs
 
     cleans, corrupteds = ([prompt] if isinstance(prompt, str) else list(prompt) for prompt in (clean, corrupted))
     if len(cleans) != len(corrupteds):
         raise InputError(f"There are {len(cleans)} clean prompts and {len(corrupteds)} corrupted. Give them in pairs.")
     return patch_pairs(model, tokenizer, list(zip(cleans, corrupteds, strict=True)), answers, Extraction(**options))
+
+
+def _check_options(options: Iterable[str], known: Sequence[str]) -> None:
+    for name in options:
+        if name not in known:
+            raise InputError(f"There is no option {name!r} here.{suggest(name, known)} Choose from {', '.join(known)}.")
 
 
 def _revision(model: Any, tokenizer: Any, settings: Extraction, cache_dir: StrPath | None) -> str:

@@ -38,6 +38,9 @@ def _reasons(f: FlagValues) -> Iterator[tuple[set[str], str]]:
         yield {"keep_groups"}, "the groups of given activations are always kept together"
     elif recipe(f).site in ("embeddings", "final"):
         yield {"layers"}, f"--site={recipe(f).site} has one layer (--site=residual has all)"
+    if experiments == {"patching"}:
+        reading = _topics("Your files", "Extraction") - {"dtype", "revision", "blocks"}
+        yield fitting | reading | {"datasets", "probes"}, "patching reads its own prompts as they stand"
     if "transfer" not in experiments:
         yield {"eval_datasets", "eval_rows", "group_table"}, "--experiment has no transfer"
     if f.holdout is not None or not experiments & {"sweep", "intervene"}:

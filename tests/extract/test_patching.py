@@ -121,6 +121,10 @@ def test_what_cannot_be_patched_is_refused():
     model, tokenizer = tiny_model(), tiny_tokenizer()
     with pytest.raises(InputError, match="causal language model with its head"):
         extract.patch(tiny_model("bert"), CLEAN, CORRUPTED, tokenizer=tokenizer)
+    with pytest.raises(InputError, match="both clean and corrupted"):
+        extract.patch(model, CLEAN, tokenizer=tokenizer)
+    with pytest.raises(InputError, match="no option 'chat'"):
+        extract.patch(model, tokenizer=tokenizer, chat=True)
     with pytest.raises(InputError, match="causal language model with its head"):
         extract.patch(model.model, CLEAN, CORRUPTED, tokenizer=tokenizer)
     with pytest.raises(InputError, match="one is the start of the other"):
