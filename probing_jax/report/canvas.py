@@ -2,7 +2,6 @@
 
 import io
 import math
-import warnings
 from collections.abc import Iterable, Sequence
 
 import matplotlib as mpl
@@ -14,6 +13,7 @@ from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 from matplotlib.image import AxesImage
 
+from probing_jax.report.fonts import drawable
 from probing_jax.report.words import plain
 
 # Okabe and Ito's palette, which colour-blind readers can tell apart; markers repeat the difference for print.
@@ -31,7 +31,7 @@ class Plot(Figure):
 
 def label(text: object, limit: int = 48) -> str:
     """A user's text as Matplotlib will print it, and not typeset it."""
-    return plain(text, limit).replace("$", r"\$")
+    return plain(drawable(plain(text, limit)), limit).replace("$", r"\$")
 
 
 def style(position: int) -> dict[str, str]:
@@ -130,8 +130,7 @@ def render(figure: Figure, formats: Sequence[str], dpi: int = 200) -> dict[str, 
     """The figure in each format. It is laid out once, which is most of the cost of drawing it."""
     files = {}
     # Publishers refuse Matplotlib's default Type 3 fonts, and only a setting changes them.
-    with warnings.catch_warnings(), mpl.rc_context({"pdf.fonttype": 42}):
-        warnings.filterwarnings("ignore", "Glyph .* missing from")
+    with mpl.rc_context({"pdf.fonttype": 42}):
         if engine := figure.get_layout_engine():
             engine.execute(figure)
         figure.set_layout_engine(None)

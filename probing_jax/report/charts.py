@@ -11,6 +11,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from probing_jax.report import evidence_plots, matrix_plots, score_plots
+from probing_jax.report.fonts import with_fallbacks
 from probing_jax.report.words import short_names, titles
 from probing_jax.results import tables
 from probing_jax.results.records import Evaluation, Run
@@ -84,7 +85,10 @@ class Chart:
     kind: str
     name: str
     subject: str
-    draw: Callable[[], Figure]
+    _draw: Callable[[], Figure]
+
+    def draw(self) -> Figure:
+        return with_fallbacks(self._draw())
 
 
 def charts(run: Run, results: pd.DataFrame, metric: str | None = None) -> list[Chart]:

@@ -10,7 +10,9 @@ import matplotlib as mpl
 import numpy as np
 import pytest
 
+from probing_jax.report.canvas import render
 from probing_jax.report.charts import charts
+from probing_jax.report.fonts import drawable
 from probing_jax.report.output import write_output
 from probing_jax.results.records import Run
 from probing_jax.results.tables import results_table
@@ -107,3 +109,13 @@ def test_a_run_in_which_every_fit_diverged_says_so(tmp_path):
 def test_a_run_without_probes_has_a_report(tmp_path):
     page = write_output(Run(patching=full_run().patching), tmp_path).read_text(encoding="utf-8")
     assert "Chosen layers: a = 0" in page and "decodable" not in page
+
+
+@pytest.mark.filterwarnings("error:Glyph")
+def test_labels_in_any_script_are_drawn_or_spelt_out():
+    """Of Matplotlib's own fonts only STIX has the script g, and no font has a private-use code of plane 16."""
+    run = concepts_run()
+    run = replace(run, evaluations=[replace(e, model=f"{e.model} \u210a 毒") for e in run.evaluations])
+    for chart in charts(run, results_table(run.real)):
+        assert render(chart.draw(), ["png"], dpi=30)["png"]
+    assert drawable("é\u210a\U0010fff0") == "é\u210a<10FFF0>"
