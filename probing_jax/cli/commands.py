@@ -18,6 +18,7 @@ from probing_jax.cli.parsing import as_flagfile, identity
 from probing_jax.cli.relevance import unused_flags
 from probing_jax.errors import InputError
 from probing_jax.experiments.folder import OutputFolder
+from probing_jax.experiments.forecast import Needs
 from probing_jax.files import cache_root, write_atomically
 from probing_jax.manifests import digest
 from probing_jax.report.output import write_output
@@ -42,6 +43,8 @@ def start_jax(f: FlagValues) -> None:
         join_hosts(f.coordinator, f.processes, f.process_id)
     elif f.processes is not None or f.process_id is not None:
         raise InputError("--processes and --process_id need --coordinator=HOST:PORT, the address of process 0.")
+    if cache_root(f.cache_dir).is_file():
+        raise InputError(f"The cache must be a folder, but {cache_root(f.cache_dir)} is a file. Change --cache_dir.")
     if f.dry_run or jax.config.values["jax_compilation_cache_dir"]:
         return
     compiled = cache_root(f.cache_dir) / "compiled"
@@ -65,11 +68,12 @@ class Command:
         self.fingerprints = self.job.fingerprints()
         self.folder = OutputFolder(path or _default_folder(f, self.settings, self.fingerprints))
 
-    def run(self) -> None:
+    def run(self, needs: Needs) -> None:
+        """A dry run only adds to `needs`."""
         folder = self.folder
         if self.flags.dry_run:
             folder.check(self.settings)
-            say("\n".join([*self.job.forecast(), f"Output folder: {folder.path}"]))
+            say("\n".join([*self.job.forecast(needs), f"Output folder: {folder.path}"]))
         elif not is_rank_zero():  # The other ranks of torchrun only help to extract.
             with tempfile.TemporaryDirectory() as scratch:
                 self.job.extract(Path(scratch))
@@ -101,10 +105,12 @@ class Command:
             self.folder.finish()
 
 
-def close(f: FlagValues, folder: Path, status: int) -> None:
+def close(f: FlagValues, folder: Path, needs: Needs, status: int) -> None:
     if status and is_primary():
         print("Some of the work was skipped, as said above. The same command tries it again.", file=sys.stderr)
-    if not f.dry_run:
+    if f.dry_run and needs.probes + len(needs.downloads):
+        say(f"\n{needs}")
+    elif not f.dry_run:
         scored = f.experiment == ["score"]
         say(f"Scores: {folder / _PREDICTIONS_FILE}" if scored else f"Report: {folder / 'report.html'}")
 

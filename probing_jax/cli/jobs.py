@@ -13,9 +13,9 @@ from probing_jax.cli import settings
 from probing_jax.data.arrays import read_activations, read_labels
 from probing_jax.data.loading import is_built_in, load_texts, missing_files
 from probing_jax.errors import InputError
-from probing_jax.experiments import forecast
 from probing_jax.experiments.cross_validation import cross_validation
 from probing_jax.experiments.execute import execute
+from probing_jax.experiments.forecast import Needs, describe_models, describe_trial, size
 from probing_jax.experiments.inputs import chosen_rows, unique_name
 from probing_jax.experiments.readout import Origin
 from probing_jax.experiments.score import find_scorers, score
@@ -40,7 +40,7 @@ class Job:
     def fingerprints(self) -> dict[str, Any]:
         return {}
 
-    def forecast(self) -> Iterable[str]:
+    def forecast(self, needs: Needs) -> Iterable[str]:
         return ["The input is sound."]
 
     def extract(self, output: Path) -> None:
@@ -79,12 +79,12 @@ class _Models(Job):
     def fingerprints(self) -> dict[str, Any]:
         return self.run.fingerprints
 
-    def forecast(self) -> Iterable[str]:
+    def forecast(self, needs: Needs) -> Iterable[str]:
         for name, file in self.downloads:
             how = "must be fetched by hand from" if file.by_hand else "will be downloaded from"
-            size = f" ({forecast.size(file.size)})" if file.size else ""
-            yield f"{name} is not here, and is left out of the figures below: {file.path}{size} {how} {file.url}"
-        yield from forecast.describe_models(self.run)
+            large = f" ({size(file.size)})" if file.size else ""
+            yield f"{name} is not here, and is left out of the figures below: {file.path}{large} {how} {file.url}"
+        yield from describe_models(self.run, needs)
 
     def extract(self, output: Path) -> None:
         self.run.extract(output)
@@ -114,9 +114,8 @@ class _Arrays(Job):
     def fingerprints(self) -> dict[str, Any]:
         return {"activations": self.x.fingerprint, **self.trial.plans["probes"].fingerprints()}
 
-    def forecast(self) -> Iterable[str]:
-        line, disk = forecast.describe_trial(self.trial, len(self.x.layers), self.x.width, self.limits)
-        return [f"{line}; disk for probes {forecast.size(disk)}"]
+    def forecast(self, needs: Needs) -> Iterable[str]:
+        return [describe_trial(self.trial, len(self.x.layers), self.x.width, self.limits, needs)]
 
     def compute(self, output: Path) -> Run:
         self.say("\n".join(describe_backend()))

@@ -49,8 +49,9 @@ def _run_all(runs: list[FlagValues]) -> int:
     warnings.showwarning = lambda message, *_, **__: print(f"Warning: {message}", file=sys.stderr)
     from probing_jax.cli import commands  # Imports JAX, which --help must not wait for.
     from probing_jax.data.downloads import DatasetUnavailable
+    from probing_jax.experiments.forecast import Needs
 
-    flags, status = runs[0], 0
+    flags, needs, status = runs[0], Needs(), 0
     commands.start_jax(flags)
     first = commands.Command(flags, Path(flags.output_dir) if flags.output_dir else None)
     following = {}
@@ -60,16 +61,16 @@ def _run_all(runs: list[FlagValues]) -> int:
         except DatasetUnavailable:
             commands.say(f"Skipping {name}, since none of its datasets is here.")
             status = 1
-    first.run()
+    first.run(needs)
     for name, command in following.items():
         commands.say(f"\nNext: {name}")
         try:
-            command.run()
+            command.run(needs)
         except InputError as error:
             print(f"Error in {name}: {error}", file=sys.stderr)
             status = 1
     status = max(status, *(int(command.job.incomplete) for command in (first, *following.values())))
-    commands.close(flags, first.folder.path, status)
+    commands.close(flags, first.folder.path, needs, status)
     return status
 
 

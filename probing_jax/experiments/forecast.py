@@ -1,6 +1,7 @@
 """What a run will fit, download and need, before it starts. Nothing here loads a model."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 
 from probing_jax.experiments.layer_choice import SLOTS
 from probing_jax.experiments.study import ModelRun
@@ -14,28 +15,41 @@ from probing_jax.train.trainer import chunks_for
 _RUNTIME = 0.8e9  # Python, JAX and the compiled programs.
 
 
+@dataclass
+class Needs:
+    """Bytes, added up over the parts of a study. A model is downloaded once for all of them."""
+
+    downloads: dict[str, int] = field(default_factory=dict)
+    activations: int = 0
+    probes: int = 0
+
+    def __str__(self) -> str:
+        return (
+            f"In all: models to download {size(sum(self.downloads.values()))}; disk for activations "
+            f"{size(self.activations)}, less what is cached already; disk for probes {size(self.probes)}."
+        )
+
+
 def size(count: float) -> str:
     return f"{count / 1e9:,.1f} GB" if count >= 1e9 else f"{count / 1e6:,.1f} MB"
 
 
-def describe_trial(trial: Trial, layers: int, width: int, compute: Compute) -> tuple[str, int]:
-    """A line about its fits and their memory, and the bytes that its probes take on disk."""
+def describe_trial(trial: Trial, layers: int, width: int, compute: Compute, needs: Needs) -> str:
+    """A line about its fits and their memory."""
     plans = trial.plans.values()
     fits = layers * sum(len(plan.fits) * len(plan.probes) for plan in plans)
     memory = max(chunks_for(plan, width, layers, this_machine(), compute).bytes for plan in plans)
     columns = sum(p.hidden or width if isinstance(p, MLP) else trial.task.outputs for p in trial.probes.values())
-    disk = 4 * layers * width * columns * len(trial.plans["probes"].with_role(*SAVED_ROLES))
+    needs.probes += 4 * layers * width * columns * len(trial.plans["probes"].with_role(*SAVED_ROLES))
     scored = ", ".join(trial.datasets[view.dataset].name for view in trial.views)
-    line = (
+    return (
         f"{trial.experiment} on {trial.train.name}, scored on {scored}: {fits:,} fits ({layers} layers, "
         f"{len(trial.splits)} folds, {' and '.join(trial.probes)}); memory about {size(memory + _RUNTIME)}"
     )
-    return line, disk
 
 
-def describe_models(run: ModelRun) -> Iterator[str]:
-    study, download, cache, output = run.study, 0, 0, 0
-    examples = sum(map(len, run.inputs.datasets.values()))
+def describe_models(run: ModelRun, needs: Needs) -> Iterator[str]:
+    study, examples = run.study, sum(map(len, run.inputs.datasets.values()))
     for name, model in run.models.items():
         info, settings = model.info, run.settings_for(name)
         layers = len(settings.layers_at(settings.sites[0], info.depth))
@@ -45,11 +59,6 @@ def describe_models(run: ModelRun) -> Iterator[str]:
         yield f"{name}: {info.depth} layers of width {info.width:,}"
         yield f"  download {size(info.download_bytes)}; memory for the weights {weights}; activations {size(dump)}"
         for trial in run.inputs.trials:
-            line, disk = describe_trial(trial, layers, info.width, study.compute)
-            output += disk
-            yield f"  {line}"
-        download, cache = download + info.download_bytes, cache + dump
-    yield (
-        f"In all: models to download {size(download)}; disk for activations {size(cache)}, less what is cached "
-        f"already; disk for probes {size(output)}."
-    )
+            yield f"  {describe_trial(trial, layers, info.width, study.compute, needs)}"
+        needs.downloads[name] = info.download_bytes
+        needs.activations += dump

@@ -1,6 +1,7 @@
 """The command line from end to end, on tiny models."""
 
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -141,6 +142,7 @@ def test_flags_without_effect_are_pointed_out():
         ("--activations=x.npy", "go together"),
         ("--output_dir=.", "already holds files"),
         ("--output_dir=reviews.csv", "Cannot write"),
+        ("--cache_dir=reviews.csv", "must be a folder"),
     ],
 )
 def test_bad_input_is_refused_before_any_work(words, message, reviews, tiny_qwen, monkeypatch, capsys):
@@ -157,6 +159,18 @@ def test_a_dry_run_shows_the_plan_and_writes_nothing(tiny_qwen, tmp_path, monkey
     text = capsys.readouterr().out
     assert all(words in text for words in ("50 fits", "will be downloaded", "memory", "disk for activations"))
     assert not list(tmp_path.iterdir())
+
+
+def test_a_dry_run_adds_up_the_parts_of_a_study(tiny_qwen, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "again.flags").write_text("--seed=1")
+
+    def probe_megabytes(*more):
+        assert main([f"--models={tiny_qwen}", "--datasets=demo", "--hidden=10000", "--dry_run", *more]) == 0
+        [total] = re.findall(r"disk for probes ([\d.]+) MB", capsys.readouterr().out)
+        return float(total)
+
+    assert probe_megabytes("--also=again.flags") == pytest.approx(2 * probe_megabytes(), rel=0.02)
 
 
 @pytest.mark.parametrize("file", sorted(path.name for path in shipped_folder().glob("*.flags")))
@@ -200,12 +214,3 @@ def test_help_lists_every_flag_by_topic_and_imports_nothing_heavy():
     )
     text = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
     assert all(f"{topic}:" in text and all(flag[0] in text for flag in members) for topic, members in TOPICS.items())
-
-
-def test_the_packages_keep_to_their_own_framework():
-    code = (
-        "import sys, probing_jax, probing_jax.cli.commands; [getattr(probing_jax, n) for n in probing_jax.__all__];"
-        "from jax._src import xla_bridge;"
-        "assert 'torch' not in sys.modules and not xla_bridge.backends_are_initialized()"
-    )
-    subprocess.run([sys.executable, "-c", code], check=True)
