@@ -9,7 +9,7 @@ import numpy as np
 from scipy.special import expit, softmax
 
 from probing_jax.errors import InputError
-from probing_jax.files import StrPath, writing_to
+from probing_jax.files import StrPath, write_atomically
 from probing_jax.solvers.fits import first_layer
 from probing_jax.store.dump import Dump
 from probing_jax.train.checkpoints import PLAN_FILE, Checkpoints
@@ -73,8 +73,7 @@ class FittedProbe:
         file = Path(path).expanduser()
         if file.exists():
             raise InputError(f"{file} already exists, and would be overwritten. Give a new name.")
-        with writing_to(file.parent):
-            file.write_bytes(save(tensors, {"probe": self.name, "layer": str(self.layer), "task": self.task}))
+        write_atomically(file, save(tensors, {"probe": self.name, "layer": str(self.layer), "task": self.task}))
 
     def _check(self, x: Any) -> np.ndarray:
         if isinstance(x, Dump):  # Its first axis counts the layers that it holds, which need not be all.

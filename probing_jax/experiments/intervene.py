@@ -71,7 +71,8 @@ def intervene(
     shifts = [np.zeros_like(next(iter(units.values()))), *(strength * units[key] for key, strength in conditions)]
     texts = [(trial.train.texts or ())[row] for row in rows]
     steering = Steering(texts, plan.template, plan.answers, blocks, np.stack(shifts), plan.last_tokens)
-    natural, *steered = run_steering(model, steering, settings).prob_diff.astype(np.float64)
+    outcome = run_steering(model, steering, settings)
+    natural, *steered = outcome.prob_diff.astype(np.float64)
 
     positive, groups = y[rows, 0] == 1, trial.train.groups[rows]
     gap = natural[positive].mean() - natural[~positive].mean()
@@ -98,7 +99,13 @@ def intervene(
         f"Left alone, {model} does not clearly tell the classes of {trial.train.name} apart in its answers (gap "
         f"{gap:+.3f} ± {margin:.3f}), so an intervention's share of that gap is unreliable; read its change instead."
     )
-    return Run(interventions=effects, notes=[] if gap > margin else [note])
+    notes = [] if gap > margin else [note]
+    if outcome.truncated:
+        notes.append(
+            f"{outcome.truncated} of the {len(rows)} texts of {trial.train.name} that were shifted in {model} were "
+            "truncated to fit the question (--max_length)."
+        )
+    return Run(interventions=effects, notes=notes)
 
 
 def _unit_shifts(

@@ -30,7 +30,8 @@ def test_shifts_follow_the_probe_and_random_ones_have_their_norm(tmp_path, monke
 
     def answer_by_first_feature(model, steering, settings):
         asked.append(steering)
-        return SimpleNamespace(prob_diff=x[2, list(map(int, steering.texts)), 0] + steering.shifts[:, 0, :, 0])
+        answers = x[2, list(map(int, steering.texts)), 0] + steering.shifts[:, 0, :, 0]
+        return SimpleNamespace(prob_diff=answers, truncated=2)
 
     monkeypatch.setattr(module, "run_steering", answer_by_first_feature)
     plan = module.Intervention(layers=[-1], strengths=[1.0], random_directions=2)
@@ -40,7 +41,8 @@ def test_shifts_follow_the_probe_and_random_ones_have_their_norm(tmp_path, monke
     rows, train = list(map(int, asked[0].texts)), trial.splits[0].train
     _, mass_mean, first, second, mlp, third, _ = asked[0].shifts[:, 0]
     difference = x[2, train][y[train] == 1].mean(0) - x[2, train][y[train] == 0].mean(0)
-    assert not set(rows) & set(train) and y[rows].mean() == 0.5 and not run.notes
+    assert not set(rows) & set(train) and y[rows].mean() == 0.5
+    assert [note[:17] for note in run.notes] == ["2 of the 60 texts"]
     np.testing.assert_allclose(mass_mean, np.tile(difference, (60, 1)), atol=1e-3)
     for shift, random in [(mass_mean, first), (mass_mean, second), (mlp, third)]:
         np.testing.assert_allclose(np.linalg.norm(random, axis=1), np.linalg.norm(shift, axis=1), rtol=1e-4)
