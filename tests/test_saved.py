@@ -12,8 +12,9 @@ from sklearn.preprocessing import StandardScaler
 from sklearn.utils.estimator_checks import check_estimator
 from torch import nn
 
-from probing_jax import InputError, Logistic, ProbeClassifier, load_probe, load_results, sweep
-from tests.helpers import signal
+from probing_jax import MLP, InputError, Logistic, ProbeClassifier, load_probe, load_results, sweep
+from probing_jax.experiments.patching import patching_grid
+from tests.helpers import contents, signal
 
 X, Y = signal()
 X[:, :, 1] *= 1000
@@ -83,6 +84,19 @@ def test_a_stored_folder_of_format_1_opens_whole():
     for name in ("logistic", "mlp"):
         ours = load_probe(STORED, "best", name, fold=1).decision_function(x[held])
         np.testing.assert_allclose(ours, result.scores(name)[0, held], atol=1e-5)
+
+
+def test_a_stored_folder_of_format_1_resumes(tmp_path):
+    folder = shutil.copytree(STORED, tmp_path / "run")
+    before = contents(folder / "probes")
+    result = sweep(*signal(layers=1, n=40, width=3), [Logistic(C=1.0), MLP(2)], folds=2, output_dir=folder)
+    np.testing.assert_array_equal(result.scores("mlp"), load_results(STORED).scores("mlp"))
+    assert contents(folder / "probes") == before
+
+
+def test_a_stored_patching_grid_of_format_1_is_read_without_the_model():
+    grid = patching_grid("model", [], [], None, STORED)
+    assert grid.grid.tolist() == [[-1, 3, -1], [-1, -1, 3]] and grid.chosen == {"c": 0, "d": 1}
 
 
 @pytest.mark.parametrize("file", ["run.json", "probes/*/plan.json"])

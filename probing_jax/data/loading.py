@@ -47,7 +47,6 @@ def load_dataset(
     sheet: str | None = None,
     trim: bool = False,
     deduplicate: bool = False,
-    grouped: bool = True,
     identity_groups: bool = False,
     lexicon: StrPath | None = None,
     data_dir: StrPath | None = None,
@@ -65,7 +64,6 @@ def load_dataset(
         sheet: the sheet of a workbook that has several.
         trim: remove the whitespace around each text. Built-in datasets are always trimmed.
         deduplicate: keep only the first copy of a text, and none of a text with conflicting labels.
-        grouped: if False, the dataset's own grouping is ignored, and only duplicate texts share a fold.
         identity_groups: label each text with the identity groups that it is about, in place of its own labels.
         lexicon: a file of groups and their terms, in place of the shipped one.
         data_dir: where the files of built-in datasets lie. Missing ones are downloaded into it, or into
@@ -85,7 +83,7 @@ def load_dataset(
     else:
         name = _name(source)
         table, taken, rows = _read_own(source, text_column, label_columns, group_column, sheet)
-        if group_column and grouped:
+        if group_column:
             rows.groups = columns.read_groups(table, group_column)
             rows.notes.append(f"Rows with the same {group_column!r} share a fold.")
         if not identity_groups:
@@ -104,8 +102,6 @@ def load_dataset(
         name, targets = name + _GROUPS, rows.identities
     if targets is None:
         targets = _from_lexicon(name, rows, lexicon, built_in)
-    if not grouped:
-        rows.groups = None
     return to_dataset(name, rows, targets, trim=trim, deduplicate=deduplicate)
 
 

@@ -1,5 +1,5 @@
 """Statistical tests: the papers' paired tests, and a calibrated comparison of probes (`Result.compare`)."""
 
-from probing_jax.stats.classical import PairedTest, paired
+from probing_jax.stats.classical import paired
 
-__all__ = ["PairedTest", "paired"]
+__all__ = ["paired"]

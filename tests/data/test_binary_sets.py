@@ -31,11 +31,11 @@ def test_conflicting_code_reviews_can_be_left_out(data_dir):
     assert sum(text.startswith("=") for text in data.texts) == 4
 
 
-def test_hatecheck_by_target_and_without_its_templates(data_dir):
-    data = load_dataset("hatecheck:groups", data_dir=data_dir, grouped=False)
+def test_hatecheck_by_target(data_dir):
+    data = load_dataset("hatecheck:groups", data_dir=data_dir)
     counts = dict(zip(data.label_names, data.labels.sum(axis=0), strict=True))
     assert (data.name, len(counts), counts["women"], counts["gay people"]) == ("hatecheck:groups", 7, 509, 551)
-    assert len(set(data.groups)) == 3728
+    assert data.groups.tolist() == load_dataset("hatecheck", data_dir=data_dir).groups.tolist()
 
 
 def test_the_demo_is_not_given_away_by_length_or_punctuation():

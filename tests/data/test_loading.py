@@ -82,7 +82,6 @@ def test_groups_and_split_come_from_their_columns():
     source = {"Text": SENTENCES, "y": [0, 1, 0, 1], "Thread ID": [7, "7.0", None, None], "split": ["train", "Val"] * 2}
     data = load_dataset(source, group_column="thread_id")
     assert (data.groups.tolist(), data.split.tolist()) == ([0, 0, 1, 2], ["train", "dev"] * 2)
-    assert load_dataset(source, group_column="thread_id", grouped=False).groups.tolist() == [0, 1, 2, 3]
     assert "Not used: 'Thread ID'." in load_dataset(source).notes
 
 
