@@ -100,7 +100,7 @@ def read_labels(
             notes.append(f"Examples with the same {name!r} share a fold.")
     else:
         table = read_table(path, [*(label_columns or ()), *([group_column] if group_column else [])], sheet)
-        _check_count(path, (len(table),), activations)
+        _check_count(path, (len(table),), activations, table.notes)
         taken = [i for i, name in enumerate(table.header) if name_key(name) in TEXT_NAMES - set(label_columns or ())]
         taken = [table.find(text_column)] if text_column else taken
         keys = [[text_key(text) or None for text in columns.read_text_column(table, i)] for i in taken[:1]]
@@ -108,7 +108,7 @@ def read_labels(
         if group_column:
             keys.append(columns.read_groups(table, group_column))
             taken.append(table.find(group_column))
-            notes.append(f"Rows with the same {group_column!r} share a fold.")
+            notes.append(columns.describe_groups(table, group_column, keys[-1]))
         chosen = columns.find_label_columns(table, label_columns, taken)
         targets = columns.read_targets(table, chosen, task, positive)
         groups = link(*keys) if keys else None
@@ -118,11 +118,13 @@ def read_labels(
     return Labels(targets, groups, (*notes, describe(targets)))
 
 
-def _check_count(path: Path, shape: tuple[int, ...], activations: StoredActivations | None) -> None:
+def _check_count(
+    path: Path, shape: tuple[int, ...], activations: StoredActivations | None, notes: Sequence[str] = ()
+) -> None:
     if activations is None or shape[:1] == activations.values.shape[1:2]:
         return
     layers, examples, width = activations.values.shape
-    advice = "Give one row of labels for each example, in the same order."
+    advice = " ".join([*notes, "Give one row of labels for each example, in the same order, with NA where unknown."])
     if shape[:1] in ((layers,), (width,)):
         advice = "The axes of the activations seem to be in another order: transpose them."
     elif shape[1:] == (examples,):

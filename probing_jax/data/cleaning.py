@@ -111,7 +111,8 @@ def describe(targets: Targets) -> str:
     if targets.task == "binary":
         return f"{count:,} examples. The positive class is {sizes[1]} and the negative one is {sizes[0]}."
     more = " and more" if len(targets.classes) > len(sizes) else ""
-    return f"{count:,} examples in {len(targets.classes):,} classes: {', '.join(sizes)}{more}."
+    doubt = " If -1 means unknown, empty those cells." if targets.classes[0] == "-1" else ""
+    return f"{count:,} examples in {len(targets.classes):,} classes: {', '.join(sizes)}{more}.{doubt}"
 
 
 def _left_out(rows: Rows, mask: np.ndarray, cause: str) -> list[str]:

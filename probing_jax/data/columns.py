@@ -1,6 +1,7 @@
 """Which columns of a user's table hold the texts, labels, groups and split, and what is in them."""
 
 import re
+import warnings
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
@@ -58,6 +59,23 @@ def read_groups(table: Table, name: str) -> list[Any]:
     """The cells as group keys, with None for an empty one."""
     cells = table.columns[table.find(name, "group_column")]
     return [None if is_blank(cell) else re.sub(r"^(\d+)\.0$", r"\1", str(cell).strip()) for cell in cells]
+
+
+def describe_groups(table: Table, name: str, keys: Sequence[Any]) -> str:
+    """A note on what `read_groups` found. Where the column ties less together than it seems to, also a warning."""
+    blank, count = keys.count(None), len(set(keys) - {None})
+    note = f"Rows with the same {name!r} share a fold; it has {count:,} values."
+    if blank:
+        doubt = (
+            f"{name!r} is empty in {blank:,} of {len(keys):,} rows (first at {table.place(keys.index(None))}), and "
+            "each counts as a group of its own. If they belong to the row above, fill them in."
+        )
+    elif count == len(keys):
+        doubt = f"No two rows of {table.name} have the same {name!r}, so it keeps nothing together."
+    else:
+        return note
+    warnings.warn(doubt, stacklevel=2)
+    return f"{note} {doubt}"
 
 
 def read_split(table: Table) -> list[str] | None:

@@ -49,7 +49,8 @@ def label_value(cell: Any) -> float | str | None:
     word = " ".join(unicodedata.normalize("NFKC", _text(cell)).casefold().split())
     if word in _MISSING:
         return None
-    return float(word.replace(",", ".")) if _NUMBER.fullmatch(word) else word
+    number = word.removesuffix("%").strip()
+    return float(number.replace(",", ".")) / (1 if number == word else 100) if _NUMBER.fullmatch(number) else word
 
 
 def is_flag(value: float | str | None) -> bool:
@@ -57,7 +58,8 @@ def is_flag(value: float | str | None) -> bool:
     return value in YES or value in NO or value in (0.0, 1.0, -1.0)
 
 
-def read_column(name: str, cells: np.ndarray) -> LabelColumn:
+def read_column(name: str, cells: np.ndarray, as_names: bool = False) -> LabelColumn:
+    """With `as_names`, decimals count as they are spelt, so that the classes 1.1 and 1.10 stay apart."""
     if cells.dtype.kind not in "OUSbiu" and cells.dtype != np.float32:
         cells = cells.astype(np.float64)
     try:
@@ -67,11 +69,13 @@ def read_column(name: str, cells: np.ndarray) -> LabelColumn:
             f"The labels in {name!r} are lists or other nested values. Give one value per example and label."
         ) from None
     values = [label_value(cell) for cell in distinct]
-    commas = [cell.strip() for cell in distinct if isinstance(cell, str) and "," in cell]
-    if commas and all(re.fullmatch(r"-?[1-9]\d{0,2},\d{3}", cell) for cell in commas):
-        raise InputError(
-            f"{name!r} holds {commas[0]!r}, whose comma could mark thousands or decimals. Write it without one."
-        )
+    if as_names:
+        values = [
+            cell.strip() if isinstance(cell, str) and isinstance(value, float) and not value.is_integer() else value
+            for cell, value in zip(distinct, values, strict=True)
+        ]
+    else:
+        _refuse_thousands(name, [cell.strip() for cell in distinct if isinstance(cell, str)])
     # 1, TRUE and yes are one class, however they are mixed.
     words = {value for value in values if value is not None}
     if len(words) > 2 and all(map(is_flag, words)) and not {0.0, -1.0} <= words:
@@ -86,8 +90,22 @@ def read_column(name: str, cells: np.ndarray) -> LabelColumn:
     return LabelColumn(name, recode[codes], levels, [spellings[level] for level in levels])
 
 
+def _refuse_thousands(name: str, cells: list[str]) -> None:
+    for mark, word in ((",", "comma"), (".", "point")):
+        marked = [cell for cell in cells if mark in cell]
+        if not marked or not all(re.fullmatch(rf"-?[1-9]\d{{0,2}}[{mark}]\d{{3}}", cell) for cell in marked):
+            continue
+        # Decimals that keep their trailing zeros would not stand beside bare whole numbers.
+        if mark == "," or (any(cell.endswith("0") for cell in marked) and any(map(str.isdigit, cells))):
+            raise InputError(
+                f"{name!r} holds {marked[0]!r}, whose {word} could mark thousands or decimals. Write thousands without "
+                "a mark, and all decimals alike, with a point."
+            )
+
+
 def _spell(cell: Any, value: float | str) -> str:
-    if isinstance(value, float) and value.is_integer() and not isinstance(cell, bool | np.bool_):
+    as_written = isinstance(cell, bool | np.bool_) or re.fullmatch(r"0[0-9]+", _text(cell).strip())
+    if isinstance(value, float) and value.is_integer() and not as_written:
         return str(int(value))
     return _text(cell).strip()
 

@@ -85,7 +85,7 @@ def load_dataset(
         table, taken, rows = _read_own(source, text_column, label_columns, group_column, sheet)
         if group_column:
             rows.groups = columns.read_groups(table, group_column)
-            rows.notes.append(f"Rows with the same {group_column!r} share a fold.")
+            rows.notes.append(columns.describe_groups(table, group_column, rows.groups))
         if not identity_groups:
             chosen = columns.find_label_columns(table, label_columns, taken)
             rows.targets = columns.read_targets(table, chosen, task, positive)
@@ -188,7 +188,10 @@ def _read_own(
     text = columns.find_text_column(table, text_column, group + labels)
     notes = [*table.notes, f"Texts come from {table.header[text]!r}."]
     if split := columns.read_split(table):
-        notes.append("The column 'split' gives the train and test parts.")
+        notes.append(
+            "The column 'split' gives the train and test parts under --experiment=transfer. A sweep ignores it, and "
+            "makes folds of all rows."
+        )
     rows = Rows(columns.read_text_column(table, text), split=split, notes=notes, place=table.place)
     return table, [text, *group], rows
 

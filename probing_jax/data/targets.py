@@ -20,7 +20,7 @@ from probing_jax.data.tasks import TASKS
 from probing_jax.errors import InputError
 
 # The class that is looked for, where the two classes have names of their own.
-_SOUGHT = YES | {"toxic", "hateful", "hate", "rude", "offensive", "abusive", "spam", "correct"}
+_SOUGHT = YES | {"toxic", "hateful", "hate", "rude", "offensive", "abusive", "spam", "correct", "unsafe", "harmful"}
 _FEW_CLASSES = 20
 
 
@@ -54,7 +54,7 @@ def as_targets(labels: Any, task: str | None = None, *, positive: Any = None) ->
         if task in (None, labels.task) and positive is None:
             return labels
         labels = pd.DataFrame(labels.values, columns=list(labels.label_names))
-    columns = [read_column(name, cells) for name, cells in _split_columns(labels)]
+    columns = [read_column(name, cells, task == "multiclass") for name, cells in _split_columns(labels)]
     names = tuple(column.name for column in columns)
     task = task or _infer_task(columns, positive)
     if task == "multilabel":
@@ -83,6 +83,8 @@ def _split_columns(labels: Any) -> list[tuple[str, np.ndarray]]:
     else:
         if hasattr(labels, "detach"):  # A PyTorch tensor, which may be on a GPU or in bfloat16.
             labels = labels.detach().cpu().double()
+        if np.ma.is_masked(labels):
+            labels = np.where(labels.mask, None, labels.data)
         array = np.asarray(labels, dtype=object if isinstance(labels, list | tuple) else None)
         shape = (len(array), 1) if array.ndim == 1 else array.shape
     if len(shape) != 2 or 0 in shape:
@@ -108,6 +110,7 @@ def _infer_task(columns: list[LabelColumn], positive: Any) -> str:
     count = len(column.levels)
     if count <= 2 or positive is not None:
         return "binary"
+    _refuse_placeholder(column)
     if not column.numeric:
         numbers = sum(isinstance(level, float) for level in column.levels)
         if numbers >= 2 and numbers > count / 2:
@@ -117,10 +120,28 @@ def _infer_task(columns: list[LabelColumn], positive: Any) -> str:
                 f"{np.argmax(column.codes == numbers)}, counted from 0). Correct or empty those cells, or set task "
                 "(--task) to multiclass if they are a class."
             )
+        if count > max(_FEW_CLASSES, len(column.codes) / 2):
+            raise InputError(
+                f"{column.name!r} has {count:,} different values in {len(column.codes):,} rows ({column.shown()}), too "
+                "many for classes. Name the labels with label_columns (--label_columns), or set task (--task)."
+            )
         return "multiclass"
     whole = all(float(level).is_integer() for level in column.levels)
     codes = column.levels == list(range(count)) and len(column.codes) >= 2 * count
     return "multiclass" if whole and (count <= _FEW_CLASSES or codes) else "regression"
+
+
+def _refuse_placeholder(column: LabelColumn) -> None:
+    """A mark for "unknown" would become a class of its own, or an outlier."""
+    marks = [i for i, level in enumerate(column.levels) if isinstance(level, str) and not level.strip("?-.")]
+    lowest, second = column.levels[:2]
+    if lowest in (-9, -99, -100, -999, -9999) and isinstance(second, float) and second >= -1:
+        marks.append(0)
+    if marks and not (set(column.levels) & {"+", "++"}):
+        raise InputError(
+            f"{column.name!r} holds {column.spellings[marks[0]]!r} (first in row {np.argmax(column.codes == marks[0])},"
+            " counted from 0). If that means unknown, empty those cells; if it is a label, set task (--task)."
+        )
 
 
 def _require_variety(column: LabelColumn) -> None:

@@ -2,6 +2,7 @@
 
 import codecs
 import gzip
+import re
 import zlib
 from pathlib import Path
 
@@ -63,7 +64,7 @@ def decode(data: bytes, name: str) -> tuple[str, str]:
     lenient = data.decode("utf-8", "replace")
     invalid = lenient.count("\ufffd")
     valid = len(lenient) - len(lenient.encode("ascii", "ignore")) - invalid
-    if encoding is None and valid < invalid / 4:
+    if encoding is None and valid < invalid / 4 and _is_western(data):
         try:
             return data.decode("cp1252"), "cp1252"
         except UnicodeDecodeError:
@@ -71,3 +72,9 @@ def decode(data: bytes, name: str) -> tuple[str, str]:
     raise InputError(
         f"{name}, line {line}: this is not text in one of UTF-8, UTF-16 or Windows-1252. Save it as UTF-8."
     )
+
+
+def _is_western(data: bytes) -> bool:
+    """Accented letters stand among plain ones. In Cyrillic, Greek or Chinese code pages, whole words are high bytes."""
+    runs = re.findall(rb"[\x80-\xff]+", data[: 16 * _BLOCK])
+    return 2 * sum(len(run) for run in runs if len(set(run)) > 3) <= max(sum(map(len, runs)), 16)

@@ -1,6 +1,7 @@
 """Excel workbooks. Formulas are never evaluated."""
 
 import io
+import re
 import warnings
 import zipfile
 from collections.abc import Collection
@@ -11,10 +12,13 @@ from probing_jax.data.user_files import check_size
 from probing_jax.errors import InputError
 from probing_jax.phrases import listed, suggest
 
+_MERGED = re.compile(rb"""<(?:\w+:)?mergeCell\s+ref=["']([A-Z]{1,3})(\d+):[A-Z]{1,3}(\d+)""")
+
 
 def read_workbook(name: str, data: bytes, wanted: Collection[str], sheet: str | None) -> Table:
     try:
-        check_size(f"{name}, unpacked,", sum(part.file_size for part in zipfile.ZipFile(io.BytesIO(data)).infolist()))
+        archive = zipfile.ZipFile(io.BytesIO(data))
+        check_size(f"{name}, unpacked,", sum(part.file_size for part in archive.infolist()))
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # About styles and extensions, which we do not read.
             book = _open(data, values=False)
@@ -23,12 +27,15 @@ def read_workbook(name: str, data: bytes, wanted: Collection[str], sheet: str | 
             saved = cells
             if any(cell.data_type == "f" for row in cells for cell in row):
                 saved = _cells(_open(data, values=True)[title])
+            # openpyxl gives merged ranges only in the mode that builds every cell, and takes many times the memory.
+            merged = _MERGED.findall(archive.read(book[title]._worksheet_path))
     except InputError:
         raise
     except Exception as error:  # A damaged workbook can fail in the zip, XML or spreadsheet layer.
         raise InputError(f"{name} is not a readable Excel workbook ({error}). Save it again as .xlsx or CSV.") from None
-    rows = enumerate(zip(cells, saved, strict=True), 1)
-    table = from_grid(name, [(line, list(map(_value, *pair))) for line, pair in rows], wanted, "row")
+    rows = [list(map(_value, *pair)) for pair in zip(cells, saved, strict=True)]
+    _fill_down(rows, merged)
+    table = from_grid(name, list(enumerate(rows, 1)), wanted, "row")
     table.notes[:0] = notes
     return table
 
@@ -52,6 +59,18 @@ def _value(cell: Any, saved: Any) -> Any:
         return None
     value = cell.value if saved.value is None and saved.data_type != "str" else saved.value
     return unescape(value) if isinstance(value, str) else value
+
+
+def _fill_down(rows: list[list[Any]], merged: list[tuple[bytes, bytes, bytes]]) -> None:
+    """A cell that is merged over several rows, as a thread's id may be, belongs to each of them."""
+    from openpyxl.utils import column_index_from_string
+
+    for letters, first, last in merged:
+        column, span = column_index_from_string(letters.decode()) - 1, rows[int(first) - 1 : int(last)]
+        if span and column < len(span[0]):
+            for row in span[1:]:
+                row += [None] * (column + 1 - len(row))
+                row[column] = span[0][column]
 
 
 def _choose_sheet(name: str, book: Any, wanted: Collection[str], sheet: str | None) -> tuple[str, list[str]]:

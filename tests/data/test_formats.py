@@ -171,3 +171,22 @@ def test_a_broken_file_is_refused_with_the_cause(write, name, content, cause):
 def test_the_size_limit_holds_after_unpacking(write):
     with pytest.raises(InputError, match="limit of 1 MiB"):
         read_bytes(write("a.csv.gz", gzip.compress(bytes(2**21))), limit=2**20)
+
+
+def test_a_merged_cell_belongs_to_each_of_its_rows(tmp_path):
+    frame = pd.DataFrame({"thread": [7, 7, 7, 8, 8, 9], "i": range(6), "text": list("abcdef"), "label": [0, 1] * 3})
+    frame.set_index(["thread", "i"]).to_excel(tmp_path / "merged.xlsx")
+    assert load_dataset(tmp_path / "merged.xlsx", group_column="thread").groups.tolist() == [0, 0, 0, 1, 1, 2]
+
+
+@pytest.mark.parametrize(("threads", "doubt"), [([1, None, 2, None], "empty in 2 of 4"), ([1, 2, 3, 4], "No two rows")])
+def test_a_group_column_that_ties_nothing_together_is_warned_of(threads, doubt):
+    with pytest.warns(UserWarning, match=doubt):
+        load_dataset({"thread": threads, "text": list("abcd"), "label": [0, 1, 0, 1]}, group_column="thread")
+
+
+@pytest.mark.parametrize(("text", "encoding"), [("Большое спасибо", "cp1251"), ("今天天气很好", "gbk")])
+def test_other_code_pages_are_refused_and_not_garbled(text, encoding, tmp_path):
+    (tmp_path / "a.csv").write_bytes(f"text,label\n{text},0\n{text}!,1\n".encode(encoding))
+    with pytest.raises(InputError, match="Save it as UTF-8"):
+        load_dataset(tmp_path / "a.csv")

@@ -78,6 +78,7 @@ def test_an_ambiguous_table_names_the_cause_and_the_flag(columns, options, cause
         load_dataset(columns, **options)
 
 
+@pytest.mark.filterwarnings("ignore:.*group of its own")
 def test_groups_and_split_come_from_their_columns():
     source = {"Text": SENTENCES, "y": [0, 1, 0, 1], "Thread ID": [7, "7.0", None, None], "split": ["train", "Val"] * 2}
     data = load_dataset(source, group_column="thread_id")

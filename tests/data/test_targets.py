@@ -20,6 +20,7 @@ from probing_jax.errors import InputError
         ["y", "n", "n", "y"],
         ["hateful", "non-hateful", "non-hateful", "hateful"],
         ["biased", "unbiased", "unbiased", "biased"],
+        ["unsafe", "safe", "safe", "unsafe"],
         ["abusive", "fine", "fine", "abusive"],
         ["male", "female", "female", "male"],
         np.array([[1], [0], [0], [1]], ml_dtypes.bfloat16),
@@ -78,7 +79,11 @@ def test_several_labels_may_be_missing_rare_or_empty():
         ([], None, "shape"),
         ([[1], [0, 1]], None, "nested"),
         ([0, 1, 2], "binary", "has 3"),
-        ([0, 1, "?", 1], None, r"also '\?' \(first in row 2"),
+        ([0, 1, "x", 1], None, r"also 'x' \(first in row 2"),
+        (["yes", "no", "?", "?"], None, r"holds '\?' \(first in row 2"),
+        ([0, 1, -99, -99], None, "holds '-99'"),
+        ([f"=B{i}>20" for i in range(40)], None, "40 different values"),
+        (["1.200", "950", "12.300"], None, "thousands or decimals"),
         ([[-1, 0], [0, 1], [1, 1]], None, "unknown"),
         ([0.5, np.inf, 1], None, "infinite in row 1"),
         (["a", "b"], "regression", "needs numbers"),
@@ -89,3 +94,10 @@ def test_several_labels_may_be_missing_rare_or_empty():
 def test_unusable_labels_are_refused_with_the_cause(labels, task, cause):
     with pytest.raises(InputError, match=cause):
         as_targets(labels, task)
+
+
+def test_percentages_masks_and_numbered_classes():
+    np.testing.assert_allclose(as_targets(["5%", "12,5 %", "100%"]).values[:, 0], [0.05, 0.125, 1])
+    np.testing.assert_array_equal(as_targets(np.ma.masked_equal([0, 1, 7], 7)).values[:, 0], [0, 1, np.nan])
+    assert as_targets(["1.1", "1.10", "1.2"], "multiclass").classes == ("1.1", "1.10", "1.2")
+    assert as_targets(["1.200", "950.000", "12.300"]).task == "regression"
