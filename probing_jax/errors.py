@@ -1,4 +1,6 @@
-"""The error that the command line shows without a traceback."""
+"""How a run ends early without a traceback."""
+
+INTERRUPTED = 130  # The exit status after Ctrl-C.
 
 
 class InputError(ValueError):

@@ -8,13 +8,13 @@ from pathlib import Path
 
 from absl.flags import FlagValues
 
+from probing_jax.cli import interrupts
 from probing_jax.cli.flagfiles import Argument, expand
 from probing_jax.cli.flags import EXPERIMENTS
 from probing_jax.cli.parsing import help_text, parse
 from probing_jax.errors import InputError
 
 _HELP = {"help", "h", "helpshort", "helpfull", "?"}
-_INTERRUPTED = 130
 
 
 def main(argv: Sequence[str]) -> int:
@@ -38,8 +38,7 @@ def main(argv: Sequence[str]) -> int:
     except MemoryError:
         print("Error: out of memory. Set a budget (--memory_gb), or use fewer examples.", file=sys.stderr)
     except KeyboardInterrupt:
-        print("\nInterrupted. Finished work is kept, and the same command resumes from it.", file=sys.stderr)
-        return _INTERRUPTED
+        return interrupts.announce()
     return 2
 
 
@@ -47,9 +46,11 @@ def _run_all(runs: list[FlagValues]) -> int:
     # JAX would take most of each GPU at its start, and leave none for the model of an intervention.
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     warnings.showwarning = lambda message, *_, **__: print(f"Warning: {message}", file=sys.stderr)
-    from probing_jax.cli import commands  # Imports JAX, which --help must not wait for.
-    from probing_jax.data.downloads import DatasetUnavailable
-    from probing_jax.experiments.forecast import Needs
+    interrupts.catch_lost_interrupts()
+    with interrupts.ending_at_once():
+        from probing_jax.cli import commands  # Imports JAX, which --help must not wait for.
+        from probing_jax.data.downloads import DatasetUnavailable
+        from probing_jax.experiments.forecast import Needs
 
     flags, needs, status = runs[0], Needs(), 0
     commands.start_jax(flags)

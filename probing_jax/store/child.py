@@ -13,11 +13,10 @@ from typing import Any
 
 import numpy as np
 
-from probing_jax.errors import InputError
+from probing_jax.errors import INTERRUPTED, InputError
 from probing_jax.files import writing_to
 from probing_jax.store.settings import Extraction
 
-INTERRUPTED = 128 + signal.SIGINT
 # With -P and our own folder first on the path, a user's extract.py cannot stand in for the package. The handler makes
 # a Ctrl-C during the slow imports as quiet as a later one, and is safe because dumps survive a kill at any point.
 _START = (
