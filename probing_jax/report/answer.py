@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from probing_jax.phrases import listing
-from probing_jax.report.summary import intervention_findings, patching_findings
+from probing_jax.report.summary import decoding_probe, intervention_findings, patching_findings, rules_out_gain
 from probing_jax.report.words import METRICS, short_names, with_interval
 from probing_jax.results.records import Evaluation, Run
 from probing_jax.stats.comparison import Comparison, compare, fitting_note
@@ -30,14 +30,6 @@ def answer(run: Run) -> dict[str, list[str]]:
         found += [(question, f"In the {name}: {text}" if len(experiments) > 1 else text) for question, text in own]
     found += [*intervention_findings(run), *patching_findings(run)]
     return {question: [text for _, text in pairs] for question, pairs in group_by(found, lambda pair: pair[0]).items()}
-
-
-def decoding_probe(e: Evaluation) -> str | None:
-    """The simplest probe that beats chance at its best layer."""
-    for probe in sorted(e.probes, key=lambda p: (p != reference_probe(e), not e.probes[p].linear)):
-        if best_layer(e, probe, default_metric(e)).interval[0] > chance(e):
-            return probe
-    return None
 
 
 def _one(e: Evaluation) -> Iterator[tuple[str, str]]:
@@ -101,7 +93,7 @@ def _non_linearity(evaluations: Sequence[Evaluation], a: str, b: str) -> str:
         "equivalent": f"No: it is within {c.margin} of the {b} probe.",
         "inconclusive": f"This run cannot tell whether it differs from the {b} probe by more than {c.margin}.",
     }[c.verdict]
-    if c.verdict == "inconclusive" and c.interval[1] <= c.margin:
+    if rules_out_gain(c):
         opening = f"No: any gain over the {b} probe is under {c.margin}."
     if c.verdict != "better" and len(better):
         opening = "At some layers only."

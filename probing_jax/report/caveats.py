@@ -6,8 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from probing_jax.phrases import listing
-from probing_jax.report.answer import decoding_probe
-from probing_jax.report.summary import training_notes
+from probing_jax.report.summary import decoding_probe, training_notes
 from probing_jax.report.words import BASELINES, METRICS, titles
 from probing_jax.results.records import Evaluation, ProbeScores, Run
 from probing_jax.stats.comparison import compare

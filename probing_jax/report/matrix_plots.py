@@ -104,17 +104,18 @@ def cosine_tables(evaluations: Sequence[Evaluation]) -> dict[str, pd.DataFrame]:
     }
     if not fitted:
         return {}
-    (_, probe), (e, directions) = next(iter(fitted.items()))
+    (first, probe), (e, directions) = next(iter(fitted.items()))
+    datasets = short_names(train for train, _ in fitted)
+    shown = f"{plain(datasets[first], 16)}, {probe}" if len(datasets) > 1 else probe
     layer = best_layer(e, probe).layer
     tables = {}
     if len(e.layers) > 1:
-        tables[f"{probe}: between layers"] = _cosines(directions, e.layers)
+        tables[f"{shown}: between layers"] = _cosines(directions, e.layers)
     if directions.shape[1] > 1:
         names = (e.classes or range(directions.shape[1])) if e.task == "multiclass" else e.label_names
-        tables[f"{probe}: between labels, layer {layer}"] = _cosines(
+        tables[f"{shown}: between labels, layer {layer}"] = _cosines(
             directions[list(e.layers).index(layer), :, None], names
         )
-    datasets = short_names(train for train, _ in fitted)
     comparable = {
         (f"{plain(datasets[train], 16)}, {name}" if len(datasets) > 1 else name): other[list(o.layers).index(layer)]
         for (train, name), (o, other) in fitted.items()

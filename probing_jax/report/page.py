@@ -14,7 +14,7 @@ from probing_jax.report.answer import answer
 from probing_jax.report.caveats import caveats
 from probing_jax.report.charts import KINDS, Chart
 from probing_jax.report.evidence_plots import class_name, shown_label
-from probing_jax.report.summary import TEST_CHOSEN, summary_table
+from probing_jax.report.summary import footnotes, summary_table
 from probing_jax.report.template import FRAGMENT, MACROS, PAGE
 from probing_jax.report.words import METRICS, plain, short_names, titles
 from probing_jax.results.records import Evaluation, Run
@@ -26,10 +26,8 @@ _EXAMPLES, _DATASETS = 5, 8
 
 def _render(template: str, run: Run, **values: Any) -> str:
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
-    summary = summary_table(run)
-    footnote = TEST_CHOSEN if len(summary) and summary["best layer"].str.endswith("*").any() else ""
     return environment.from_string(MACROS + template).render(
-        answer=answer(run), caveats=caveats(run), summary=summary, footnote=footnote, **values
+        answer=answer(run), caveats=caveats(run), summary=summary_table(run), footnotes=footnotes(run), **values
     )
 
 

@@ -1,5 +1,6 @@
 """What `sweep` returns. Matplotlib is imported only once a figure or a page is asked for."""
 
+import os
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -139,4 +140,6 @@ class Result:
 
 def load_results(*folders: StrPath) -> Result:
     """The result in an output folder, or those of several folders as one analysis."""
+    if not all(isinstance(folder, str | os.PathLike) for folder in folders):
+        raise InputError("load_results takes output folders, each as an argument of its own: load_results(*folders).")
     return Result(load_runs(folders))

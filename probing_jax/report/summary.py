@@ -1,14 +1,16 @@
 """Each probe at its best layer and against the linear reference: the table of the report and of the terminal."""
 
+import numpy as np
 import pandas as pd
 
-from probing_jax.report.words import METRICS, data_name, plain, short_names, with_interval
-from probing_jax.results.records import Run
-from probing_jax.stats.comparison import compare, training_note
+from probing_jax.phrases import listing
+from probing_jax.report.words import METRICS, data_name, plain, short_names, titles, with_interval
+from probing_jax.results.records import Evaluation, Run
+from probing_jax.stats.comparison import Comparison, compare, training_note
+from probing_jax.stats.estimates import chance, default_metric
 from probing_jax.stats.selection import best_layer
-from probing_jax.stats.table import probe_pairs, studies
+from probing_jax.stats.table import probe_pairs, reference_probe, studies
 
-TEST_CHOSEN = "* chosen on test scores, so the score is optimistic"
 _TERMINAL_ROWS = 24
 
 
@@ -28,13 +30,30 @@ def summary_table(run: Run) -> pd.DataFrame:
                 "best layer": f"{best.layer}{'*' if best.chosen_on == 'test scores' else ''}",
                 f"{METRICS[best.metric]} (95%)": with_interval(best.score, best.interval),
             }
+            if (ranking := default_metric(e)) != best.metric:  # With a rare class, accuracy is high for any probe.
+                row[METRICS[ranking]] = with_interval(best_layer(e, probe, ranking).score, (np.nan, np.nan))
             if probe in pairs:
                 c = compare([e], probe, pairs[probe])
-                outcome = f"{c.verdict}, {c.difference:+.3f} {METRICS[c.metric]}"
+                outcome = f"{'no better' if rules_out_gain(c) else c.verdict}, {c.difference:+.3f} {METRICS[c.metric]}"
                 row[f"vs {c.b}{over}"] = outcome if pd.notna(c.difference) else "not scored"
             rows.append(row)
     table = pd.DataFrame(rows).fillna("")
     return table.drop(columns="experiment") if rows and table["experiment"].nunique() == 1 else table
+
+
+def footnotes(run: Run) -> list[str]:
+    """What the table's scores mean, where a reader would take them for those of the layer beside them."""
+    best, notes = [best_layer(e, probe) for e in run.real for probe in e.probes], []
+    if any(set(each.by_fold) != {each.layer} for each in best):
+        notes.append("Each fold is scored at the layer that its own inner split chose, which may not be the best one.")
+    if any(each.chosen_on == "test scores" for each in best):
+        notes.append("* chosen on test scores, so the score is optimistic")
+    return notes
+
+
+def rules_out_gain(c: Comparison) -> bool:
+    """Whether an inconclusive comparison leaves open only "worse" and "equivalent"."""
+    return c.verdict == "inconclusive" and c.interval[1] <= c.margin
 
 
 def closing_table(run: Run) -> str:
@@ -50,8 +69,9 @@ def closing_table(run: Run) -> str:
         lines += ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
         if len(table) > len(shown):
             lines.append(f"... and {len(table) - len(shown)} more rows in the report")
-        if shown["best layer"].str.endswith("*").any():
-            lines.append(TEST_CHOSEN)
+        lines += footnotes(run)
+        if failed := [title for e, title in titles(run.real).items() if decoding_probe(e) is None]:
+            lines.append("No probe clearly beats chance" + (f": {listing(failed, 3)}." if len(run.real) > 1 else "."))
     for (experiment, a, b, metric), evaluations in studies(run).items():
         if len(evaluations) > 1:
             c = compare(evaluations, a, b)
@@ -98,3 +118,11 @@ def intervention_findings(run: Run) -> list[tuple[str, str]]:
             text += " It goes the opposite way to the shift, so it is no sign that the model reads this direction."
         found.append(("Does the model use the direction?", text))
     return found
+
+
+def decoding_probe(e: Evaluation) -> str | None:
+    """The simplest probe that beats chance at its best layer."""
+    for probe in sorted(e.probes, key=lambda p: (p != reference_probe(e), not e.probes[p].linear)):
+        if best_layer(e, probe, default_metric(e)).interval[0] > chance(e):
+            return probe
+    return None

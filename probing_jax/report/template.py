@@ -29,7 +29,7 @@ MACROS = """\
 {% if summary | length > 24 %}
 <details><summary>Every probe at its best layer ({{ summary | length }} rows)</summary>{{ table(summary) }}</details>
 {% elif summary | length %}{{ table(summary) }}{% endif %}
-{% if footnote %}<p class="note">{{ footnote }}</p>{% endif %}
+{% for footnote in footnotes %}<p class="note">{{ footnote }}</p>{% endfor %}
 {% endmacro %}
 """
 
