@@ -17,6 +17,7 @@ from probing_jax.files import StrPath
 from probing_jax.manifests import digest
 from probing_jax.phrases import suggest
 from probing_jax.store.cache import Request
+from probing_jax.store.dump import UNCACHED
 from probing_jax.store.interventions import DEFAULT_ANSWERS, DEFAULT_PAIR, PatchResult
 from probing_jax.store.locate import model_revision
 from probing_jax.store.models import describe_model
@@ -62,7 +63,7 @@ def activations(
     scratch = None if named or cache_dir is not None else tempfile.mkdtemp(prefix="probing_jax-")
     try:
         name = model if named else getattr(model, "name_or_path", "") or type(model).__name__
-        revision = "uncached" if scratch else _revision(model, tokenizer, settings, cache_dir)
+        revision = UNCACHED if scratch else _revision(model, tokenizer, settings, cache_dir)
         request = Request(name, revision, texts, settings, scratch or cache_dir)
         if missing := request.missing():
             if named:

@@ -1,6 +1,7 @@
 """A probe as a scikit-learn classifier."""
 
 import warnings
+from dataclasses import fields, replace
 from typing import Any, Self
 
 import numpy as np
@@ -14,7 +15,7 @@ from probing_jax.errors import InputError
 from probing_jax.experiments.sweep import array_examples
 from probing_jax.experiments.trial import task_of
 from probing_jax.probes.base import Probe
-from probing_jax.recipes import choose_probes, get_recipe
+from probing_jax.recipes import choose_probes, get_recipe, named_probe
 from probing_jax.saved import FittedProbe, merge_fits
 from probing_jax.train.activations import Activations
 from probing_jax.train.compute import Compute
@@ -34,8 +35,19 @@ class ProbeClassifier(ClassifierMixin, BaseEstimator):
     def __init__(self, probe: str | Probe = "logistic", recipe: str = "default", random_state: int = 0) -> None:
         self.probe, self.recipe, self.random_state = probe, recipe, random_state
 
+    def set_params(self, **params: Any) -> Self:
+        """Also takes the probe's settings, as in `probe__C`, so that a search can vary them."""
+        nested = {key.removeprefix("probe__"): params.pop(key) for key in list(params) if key.startswith("probe__")}
+        super().set_params(**params)
+        if nested:
+            spec = self.probe if isinstance(self.probe, Probe) else named_probe(get_recipe(self.recipe), self.probe)
+            if unknown := sorted(set(nested) - {field.name for field in fields(spec)}):
+                raise InputError(f"The {spec.kind} probe has no setting {', '.join(unknown)}.")
+            self.probe = replace(spec, **nested)
+        return self
+
     def fit(self, X: Any, y: Any) -> Self:
-        X, y = validate_data(self, X, y, dtype=np.float32)
+        X, y = validate_data(self, _from_torch(X), _from_torch(y), dtype=np.float32)
         check_classification_targets(y)
         classes, indices = np.unique(y, return_inverse=True)
         if len(classes) < 2:
@@ -60,7 +72,7 @@ class ProbeClassifier(ClassifierMixin, BaseEstimator):
             warnings.warn(f"The {name} probe did not converge. Allow it more steps.", ConvergenceWarning, stacklevel=2)
         self.classes_, self.probe_ = (
             classes,
-            FittedProbe(name, 0, task, targets.label_names, targets.classes, probe.calibrated, layers),
+            FittedProbe(name, 0, task, targets.label_names, tuple(range(len(classes))), probe.calibrated, layers),
         )
         return self
 
@@ -78,4 +90,11 @@ class ProbeClassifier(ClassifierMixin, BaseEstimator):
 
     def _validate(self, X: Any) -> np.ndarray:
         check_is_fitted(self)
-        return validate_data(self, X, reset=False)
+        return validate_data(self, _from_torch(X), reset=False)
+
+
+def _from_torch(x: Any) -> Any:
+    """Scikit-learn takes no tensor that is in bfloat16, on a GPU, or has a gradient."""
+    if not hasattr(x, "detach"):
+        return x
+    return (x.float() if x.is_floating_point() else x).detach().cpu().numpy()

@@ -1,6 +1,6 @@
 """Named sets of settings: the sound default, and what each paper did."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
@@ -84,7 +84,7 @@ def choose_probes(
     """The probes by the names that they have in the results. Those of one kind are told apart by what differs."""
     if probes is None:
         probes = ["ridge" if task == "regression" else "logistic", "mlp"]
-    given = [probes] if isinstance(probes, str | Probe) else list(probes)
+    given = list(probes) if isinstance(probes, Iterable) and not isinstance(probes, str) else [probes]
     specs = [probe if isinstance(probe, Probe) else named_probe(recipe, probe) for probe in given]
     specs = _override(specs, overrides or {})
     if not specs:
@@ -106,6 +106,8 @@ def choose_probes(
 
 
 def named_probe(recipe: Recipe, name: str) -> Probe:
+    if isinstance(name, type):
+        raise InputError(f"The probe {name.__name__} is a class. Call it, as in {name.__name__}().")
     if name in ("logistic", "mlp"):
         return replace(getattr(recipe, name), name=name)
     if not isinstance(name, str) or name not in KINDS:

@@ -1,6 +1,9 @@
 """Probes that a run has saved, ready to score raw activations."""
 
+import os
+import warnings
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -23,9 +26,10 @@ class FittedProbe:
     layer: int
     task: str
     label_names: tuple[str, ...]
-    classes: tuple[str, ...]
+    classes: tuple[Any, ...]
     has_probabilities: bool
     _layers: Sequence[tuple[np.ndarray, np.ndarray]]  # Kernel and bias in float64, with a ReLU between two.
+    _reading: Mapping[str, Any] | None = None  # Of the dump that it was fitted on.
 
     def __repr__(self) -> str:
         return f"FittedProbe({self.name!r}, layer={self.layer}, task={self.task!r})"
@@ -47,12 +51,10 @@ class FittedProbe:
         return np.stack([expit(-logits), expit(logits)], axis=-1) if self.task == "binary" else expit(logits)
 
     def predict(self, x: Any) -> np.ndarray:
-        """Indices into `classes`; zeros and ones for several labels (NaN for one that was not learnt); or numbers."""
+        """One of `classes`; zeros and ones for several labels (NaN for one that was not learnt); or numbers."""
         logits = self.decision_function(x)
-        if self.task == "multiclass":
-            return logits.argmax(-1)
-        if self.task == "binary":
-            return (logits > 0).astype(np.int64)
+        if self.classes:
+            return np.array(self.classes)[logits.argmax(-1) if self.task == "multiclass" else (logits > 0).astype(int)]
         return logits if self.task == "regression" else np.heaviside(logits, 0)
 
     def gradient(self, x: Any) -> np.ndarray:
@@ -77,8 +79,14 @@ class FittedProbe:
 
     def _check(self, x: Any) -> np.ndarray:
         if isinstance(x, Dump):  # Its first axis counts the layers that it holds, which need not be all.
+            if self._reading and (found := x.metadata.differences_from(self._reading)):
+                message = f"These activations were not read as those that the probe was fitted on: {'; '.join(found)}."
+                warnings.warn(message, stacklevel=3)
             x = x.select([self.layer])[0]
-        values = np.asarray(x.detach().cpu().double() if hasattr(x, "detach") else x, np.float64)
+        try:
+            values = np.asarray(x.detach().cpu().double() if hasattr(x, "detach") else x, np.float64)
+        except (ValueError, TypeError):
+            raise InputError("A probe scores arrays of activations. Read texts with extract.activations.") from None
         width = len(self._layers[0][0])
         if values.ndim not in (1, 2) or values.shape[-1] != width:
             raise InputError(
@@ -116,6 +124,8 @@ def load_probe(
 
 
 def saved_plans(output_dir: StrPath, **wanted: str | None) -> list[Checkpoints]:
+    if not isinstance(output_dir, str | os.PathLike):
+        raise InputError("Probes are loaded from a folder. Give sweep an output_dir, and pass that.")
     stores = [Checkpoints(file.parent) for file in sorted(Path(output_dir).expanduser().glob(f"probes/*/{PLAN_FILE}"))]
     if not stores:
         raise InputError(f"{output_dir} holds no saved probes. Give the output folder of a sweep or a transfer.")
@@ -146,9 +156,20 @@ def read_probe(store: Checkpoints, layer: int | str, name: str, fold: int | None
     merged = merge_fits(store.load(number, names)[name], chosen)
     if np.isnan(merged[-1][1]).all():
         raise InputError(f"The {name} probe of layer {number} diverged, or had one class to learn from. Take another.")
-    task, label_names, classes = about["task"], tuple(about["label_names"]), tuple(about["classes"])
+    task, label_names, classes = about["task"], tuple(about["label_names"]), _as_values(about["classes"])
     logits = task != "regression" and name not in about["uncalibrated"]
-    return FittedProbe(name, int(number), task, label_names, classes, logits, merged)
+    return FittedProbe(name, int(number), task, label_names, classes, logits, merged, about.get("reading"))
+
+
+def _as_values(classes: Sequence[str]) -> tuple[Any, ...]:
+    """Classes are stored as text. Truth values and numbers become so again, and compare equal to the labels."""
+    if {name.lower() for name in classes} == {"false", "true"}:
+        return tuple(name.lower() == "true" for name in classes)
+    for kind in (int, float):
+        with suppress(ValueError):
+            if [str(kind(name)) for name in classes] == list(classes):
+                return tuple(map(kind, classes))
+    return tuple(classes)
 
 
 def merge_fits(outcome: Mapping[str, np.ndarray], chosen: list[int]) -> list[tuple[np.ndarray, np.ndarray]]:

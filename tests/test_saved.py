@@ -1,5 +1,6 @@
 import json
 import shutil
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -7,6 +8,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 from sklearn.linear_model import LogisticRegression
+from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from sklearn.utils.estimator_checks import check_estimator
@@ -39,10 +41,19 @@ def test_a_saved_probe_gives_its_held_out_scores_and_the_default_is_their_mean(s
 
 
 def test_a_refit_is_scikit_learns_fit_on_all_rows(tmp_path):
-    y = np.arange(180) % 3
+    y = np.arange(180) % 4 % 3
     sweep(X, y, [Logistic(C=1.0)], refit=True, output_dir=tmp_path)
-    expected = make_pipeline(StandardScaler(), LogisticRegression(tol=1e-9)).fit(X[2], y).predict_proba(X[1])
-    np.testing.assert_allclose(load_probe(tmp_path, -1).predict_proba(X[1]), expected, atol=1e-3)
+    expected = make_pipeline(StandardScaler(), LogisticRegression(tol=1e-9)).fit(X[2], y)
+    probe = load_probe(tmp_path, -1)
+    np.testing.assert_allclose(probe.predict_proba(X[1]), expected.predict_proba(X[1]), atol=1e-3)
+    np.testing.assert_allclose(probe.decision_function(X[1]), expected.decision_function(X[1]), atol=3e-3)
+
+
+@pytest.mark.parametrize("classes", [(1, 2), (False, True), ("rude", "civil"), (0.5, 2.5), ("007", "x")])
+def test_a_saved_probe_predicts_the_labels_themselves(classes, tmp_path):
+    y = np.array(classes)[Y]
+    sweep(X, y, ["lda"], layers=2, output_dir=tmp_path)
+    assert (load_probe(tmp_path, probe="lda").predict(X[2]) == y).mean() > 0.9
 
 
 def test_exports_load_into_pytorch(saved, tmp_path):
@@ -112,6 +123,17 @@ def test_the_classifier_passes_scikit_learns_checks():
     assert sum(outcome["status"] == "passed" for outcome in outcomes) > 45
 
 
+def test_a_search_can_vary_the_probes_settings():
+    def scores(model, setting):
+        search = GridSearchCV(model, {setting: [0.01]}, cv=2, scoring="neg_log_loss", refit=False)
+        return search.fit(X[2], Y).cv_results_["mean_test_score"]
+
+    oracle = make_pipeline(StandardScaler(), LogisticRegression(tol=1e-9))
+    np.testing.assert_allclose(
+        scores(ProbeClassifier(), "probe__C"), scores(oracle, "logisticregression__C"), atol=1e-3
+    )
+
+
 def test_a_probe_finds_its_block_in_a_dump_of_some_layers(tiny_qwen, tmp_path):
     import extract
 
@@ -119,7 +141,10 @@ def test_a_probe_finds_its_block_in_a_dump_of_some_layers(tiny_qwen, tmp_path):
     sweep(x, Y, ["mass_mean", "ridge"], output_dir=tmp_path)
     probe = load_probe(tmp_path, -3, "mass_mean")
     assert probe.layer == 2
-    np.testing.assert_array_equal(probe.predict_proba(x), probe.predict_proba(x[1]))
+    with warnings.catch_warnings(action="error"):
+        np.testing.assert_array_equal(probe.predict_proba(x), probe.predict_proba(x[1]))
+    with pytest.warns(UserWarning, match="pooling was 'last' and is now 'mean'"):
+        probe.predict(extract.activations(tiny_qwen, ["Text"], pooling="mean"))
     with pytest.raises(InputError, match="no layer -1"):
         load_probe(tmp_path, -1, "mass_mean")
     with pytest.raises(InputError, match="not logits"):

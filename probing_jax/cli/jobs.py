@@ -3,6 +3,7 @@
 import zlib
 from collections.abc import Iterable
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -127,14 +128,15 @@ class _Score(Job):
         if not f.datasets:
             raise InputError("--experiment=score needs texts to score. Give them with --datasets.")
         self.datasets, self.cache_dir = [], settings.cache_dir(f)
-        for source in f.datasets:
-            columns = {} if is_built_in(source) else settings.given(f, "text_column", "sheet")
-            data = load_texts(source, **columns, **settings.given(f, "trim", "data_dir", "cache_dir"))
-            self.datasets.append(replace(data, name=unique_name(data.name, source, f.datasets)))
-            say(f"{data.name}: {len(data.texts):,} texts. {' '.join(data.notes)}")
         layers = settings.listed_layers(f) or ()
         self.scorers = find_scorers(f.runs, f.models, f.probes, layers, settings.extraction(f), self.cache_dir)
-        self.say = say
+        trim = f.trim or all(scorer.settings.trim for scorer in self.scorers)
+        for source in f.datasets:
+            columns = {} if is_built_in(source) else settings.given(f, "text_column", "sheet")
+            data = load_texts(source, trim=trim, **columns, **settings.given(f, "data_dir", "cache_dir"))
+            self.datasets.append(replace(data, name=unique_name(data.name, source, f.datasets)))
+            say(f"{data.name}: {len(data.texts):,} texts. {' '.join(data.notes)}")
+        self.say = cache(say)  # Scorers that read one dump would each repeat its warnings.
 
     def fingerprints(self) -> dict[str, Any]:
         probes = digest([scorer.fingerprint for scorer in self.scorers])[:16]

@@ -10,7 +10,7 @@ from absl.flags import FlagValues
 from probing_jax.cli.flags import TOPICS
 from probing_jax.cli.parsing import parse_layers, parse_numbers
 from probing_jax.errors import InputError
-from probing_jax.experiments.design import CONTROLS, Design
+from probing_jax.experiments.design import Design, named_controls
 from probing_jax.experiments.inputs import DataSettings
 from probing_jax.experiments.intervene import DEFAULT_TEMPLATE, Intervention
 from probing_jax.experiments.patching import read_pairs
@@ -92,7 +92,7 @@ def design(f: FlagValues) -> Design:
         recipe=recipe(f),
         probes=f.probes or None,
         overrides=overrides,
-        controls={"all": CONTROLS, "none": ()}.get(",".join(f.controls), f.controls),
+        controls=named_controls(f.controls),
         **given(f, "folds", "holdout", "seed", "repeats", "refit"),
     )
 

@@ -70,7 +70,9 @@ def _predict(task: Task, c: float, x: Any, y: np.ndarray, held_out: Any) -> np.n
 
     if task.kind == "regression":
         return Ridge(alpha=1 / c).fit(x, y).predict(held_out)[:, None]
-    model = LogisticRegression(C=c, max_iter=2000).fit(x, y)
+    model = LogisticRegression(max_iter=2000)
+    penalty = {"alpha": 1 / c} if "alpha" in model.get_params() else {"C": c}  # Scikit-learn 1.10 deprecates C.
+    model.set_params(**penalty).fit(x, y)
     decision = model.decision_function(held_out).reshape(held_out.shape[0], -1)
     if task.kind == "binary":
         return decision

@@ -1,6 +1,6 @@
 """What an experiment is asked to do, and on which examples."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from numbers import Integral
 from typing import Any
@@ -15,6 +15,12 @@ from probing_jax.probes.base import Probe
 from probing_jax.recipes import Recipe
 
 CONTROLS = ("baselines", "shuffled", "mdl", "erasure")
+
+
+def named_controls(given: Any) -> Sequence[str]:
+    """Takes one name or several, "all" or "none"."""
+    names = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+    return CONTROLS if names == ["all"] else () if names in (["none"], [None]) else names
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

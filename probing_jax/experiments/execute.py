@@ -27,7 +27,7 @@ def execute(trial: Trial, x: Activations, origin: Origin, compute: Compute, outp
         store = None
         if output is not None:
             store = Checkpoints(plan_folder(output, trial, origin.model, purpose))
-            store.begin(_settings(plan, x, compute), _about(trial, plan, origin, x.depth))
+            store.begin(_settings(plan, x, compute), _about(trial, plan, origin, x))
         title = f"{'Erasing' if purpose == 'erasure' else 'Fitting'} {trial.train.name}"
         outcomes = _outcomes(x, plan, compute, store, title)
         found = list(read_evaluations(trial, plan, outcomes, x.layers, origin))
@@ -53,13 +53,14 @@ def _settings(plan: Plan, x: Activations, compute: Compute) -> dict[str, Any]:
     return {"probes": list(plan.probes), **probes, **shared, **plan.fingerprints()}
 
 
-def _about(trial: Trial, plan: Plan, origin: Origin, depth: int) -> dict[str, Any]:
+def _about(trial: Trial, plan: Plan, origin: Origin, x: Activations) -> dict[str, Any]:
     targets, saved = trial.train.targets, [plan.fits[i] for i in plan.with_role(*SAVED_ROLES)]
     return {
         "experiment": trial.experiment,
         "model": origin.model,
         "dataset": trial.train.name,
-        "depth": depth,
+        "depth": x.depth,
+        "reading": x.reading,
         "uncalibrated": [name for name, probe in plan.probes.items() if not probe.calibrated],
         "task": targets.task,
         "label_names": targets.label_names,

@@ -59,7 +59,7 @@ def find_scorers(
 
 
 def score(scorer: Scorer, datasets: Sequence[Texts], cache_dir: Path | None, say: Say) -> pd.DataFrame:
-    """One row per text, probe and label."""
+    """One row per text, probe, and label or class."""
     dumps = get_dumps(scorer.model, {data.name: data.texts for data in datasets}, scorer.settings, cache_dir)
     parts = []
     for data in datasets:
@@ -70,11 +70,13 @@ def score(scorer: Scorer, datasets: Sequence[Texts], cache_dir: Path | None, say
             where = {"eval": data.name, "row": data.rows, "text": data.texts, "probe": probe.name, "layer": probe.layer}
             x = dump[dump.layers.index(probe.layer)]
             logits = probe.decision_function(x).reshape(len(x), -1)
-            names = probe.classes if probe.task == "multiclass" else probe.label_names
+            # A binary probe's one score is that of its positive class.
+            classes = probe.classes[-logits.shape[1] :] or ("",)
+            names = [{"label": label, "class": str(name)} for label in probe.label_names for name in classes]
             columns = {"score": logits}
             if probe.has_probabilities:
                 columns["probability"] = probe.predict_proba(x)[:, -len(names) :]
             for i, name in enumerate(names):
                 values = {column: each[:, i] for column, each in columns.items()}
-                parts.append(pd.DataFrame({**scorer.about, **where, "label": name, **values}))
+                parts.append(pd.DataFrame({**scorer.about, **where, **name, **values}))
     return pd.concat(parts, ignore_index=True)

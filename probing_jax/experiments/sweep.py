@@ -11,7 +11,7 @@ from probing_jax.data.groups import link, text_key
 from probing_jax.data.targets import as_targets
 from probing_jax.errors import InputError
 from probing_jax.experiments.cross_validation import cross_validation
-from probing_jax.experiments.design import Design, Examples
+from probing_jax.experiments.design import Design, Examples, named_controls
 from probing_jax.experiments.execute import execute
 from probing_jax.experiments.folder import OutputFolder
 from probing_jax.experiments.readout import Origin
@@ -20,6 +20,7 @@ from probing_jax.probes.base import Probe
 from probing_jax.recipes import get_recipe
 from probing_jax.report.result import Result
 from probing_jax.store.dump import Dump
+from probing_jax.store.settings import check_texts
 from probing_jax.train.activations import Activations
 from probing_jax.train.compute import Compute
 from probing_jax.train.devices import is_primary
@@ -34,7 +35,7 @@ def sweep(
     groups: Any = None,
     seed: int = 0,
     *,
-    layers: Sequence[int] | None = None,
+    layers: Sequence[int] | int | str = "all",
     task: str | None = None,
     holdout: float | None = None,
     repeats: int = 1,
@@ -57,11 +58,11 @@ def sweep(
         folds: a count (by default the recipe's: 5, or 4 for "concepts"), or one fold id per example.
         groups: one id per example; those that share one share a fold.
         seed: for the splits and the training.
-        layers: the layers to probe; by default all.
+        layers: "all", or the layers to probe; negative ones count from the end.
         task: "binary", "multilabel", "multiclass" or "regression", where the labels do not show it.
         holdout: score one held-out share of the examples, in place of folds.
         repeats: how many seeds to train with, counting up from `seed`. The folds stay the same.
-        controls: any of "baselines", "shuffled", "mdl" and "erasure".
+        controls: any of "baselines", "shuffled", "mdl" and "erasure"; or "all".
         texts: one per example, for the baselines and the report. Duplicates then share a fold.
         refit: also fit on all examples, for `load_probe`.
         output_dir: a folder for the probes, tables and report. The same call resumes from it.
@@ -79,7 +80,7 @@ def sweep(
         holdout=holdout,
         seed=seed,
         repeats=repeats,
-        controls=[controls] if isinstance(controls, str) else controls,
+        controls=named_controls(controls),
         refit=refit,
     )
     trial = cross_validation(array_examples("data", activations, as_targets(labels, task), groups, texts), design)
@@ -102,6 +103,7 @@ def sweep(
 
 
 def array_examples(name: str, x: Activations, targets: Any, groups: Any, texts: Sequence[str] | None) -> Examples:
+    texts = None if texts is None else check_texts(texts)
     for what, values in {"labels": targets, "groups": groups, "texts": texts}.items():
         if values is not None and len(values) != x.examples:
             raise InputError(
@@ -113,7 +115,6 @@ def array_examples(name: str, x: Activations, targets: Any, groups: Any, texts: 
     if keys and keys[0].ndim != 1:
         raise InputError(f"groups must hold one id for each example, but has shape {list(keys[0].shape)}.")
     if texts is not None:
-        texts = [str(text) for text in texts]
         keys.append(np.array([text_key(text) for text in texts], object))
     ids = link(*keys) if keys else rows
     return Examples(name=name, targets=targets, groups=ids, together=ids, rows=rows, texts=texts)

@@ -46,7 +46,12 @@ def intercept_only(task: Task, y: Array, weight: Array, width: int) -> Point:
     """The optimum under an infinite penalty, as a start."""
     counts = (one_hot(task, y) * weight[..., None, :]).sum(-1)
     logs = jnp.log(jnp.maximum(counts, 1e-12))
-    b = logs - logs.max(-1, keepdims=True) if task.kind == "multiclass" else logs[..., 1:] - logs[..., :1]
+    # Classes keep their common shift, so starting without one gives scikit-learn's logits.
+    b = (
+        logs - logs.mean(-1, keepdims=True, where=counts > 0)
+        if task.kind == "multiclass"
+        else logs[..., 1:] - logs[..., :1]
+    )
     return Point(jnp.zeros((*b.shape, width), b.dtype), b)
 
 

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -11,13 +11,15 @@ import numpy as np
 
 from probing_jax.errors import InputError
 from probing_jax.files import StrPath
-from probing_jax.manifests import refuse_newer
+from probing_jax.manifests import differences, refuse_newer
 from probing_jax.store.settings import resolve_layers
 
 FORMAT_VERSION = 1
 ARRAY_FILE = "activations.npy"
 METADATA_FILE = "dump.json"
 DTYPE = np.dtype("<f4")  # holds every bfloat16 exactly
+UNCACHED = "uncached"  # the revision of a loaded model that was not hashed
+_PROMPT_SETTINGS = ("template", "chat", "chat_options", "skip_first", "skip_special")
 
 
 class DamagedDumpError(InputError):
@@ -48,6 +50,18 @@ class Metadata:
     @property
     def shape(self) -> tuple[int, int, int]:
         return len(self.layers), self.examples, self.width
+
+    @property
+    def reading(self) -> dict[str, Any]:
+        """What a vector means: a probe that was fitted under one reading gives wrong scores under another."""
+        prompt = {name: self.settings.get(name) for name in _PROMPT_SETTINGS}
+        return {"model": self.model, "revision": self.revision, "site": self.site, "pooling": self.pooling, **prompt}
+
+    def differences_from(self, reading: Mapping[str, Any]) -> list[str]:
+        """One model may go by two names, and one that was passed in loaded has a revision of another kind."""
+        same_model = reading["model"] == self.model or reading["revision"] == self.revision != UNCACHED
+        ignored = {"revision": None, "model": None} if same_model else {"revision": None}
+        return differences({**reading, **ignored}, self.reading | ignored)
 
     def to_bytes(self) -> bytes:
         return json.dumps({"format_version": FORMAT_VERSION, **asdict(self)}, indent=1).encode()

@@ -67,7 +67,7 @@ class Extraction:
     api_base_url: str | None = None
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "layers", _layers(self.layers))
+        object.__setattr__(self, "layers", check_layers(self.layers))
         object.__setattr__(self, "sites", _choices("site", self.sites, SITES))
         object.__setattr__(self, "poolings", _choices("pooling", self.poolings, POOLINGS))
         object.__setattr__(self, "chat_options", dict(self.chat_options))
@@ -100,7 +100,7 @@ class Extraction:
 
 def resolve_layers(layers: str | Sequence[int], depth: int, model: str = "the model") -> tuple[int, ...]:
     """Block numbers counted from zero, in the order asked for, each once."""
-    layers = _layers(layers)
+    layers = check_layers(layers)
     if isinstance(layers, str):
         return tuple(range(depth))
     if unknown := [layer for layer in layers if not -depth <= layer < depth]:
@@ -121,6 +121,9 @@ def check_texts(texts: Iterable[str]) -> list[str]:
     """The texts as a list, refusing anything that no tokenizer takes."""
     if isinstance(texts, str):
         raise InputError("texts must be a list of strings, not one string. Put it in a list.")
+    # A table would give the names of its columns, and a set has no order.
+    if isinstance(texts, Mapping | set | frozenset) or hasattr(texts, "columns") or not isinstance(texts, Iterable):
+        raise InputError(f"texts must be a list of strings, not a {type(texts).__name__}. Pass its column of texts.")
     texts = list(texts)
     if not texts:
         raise InputError("There are no texts to run the model on.")
@@ -134,7 +137,8 @@ def check_texts(texts: Iterable[str]) -> list[str]:
     return texts
 
 
-def _layers(layers: Any) -> str | tuple[int, ...]:
+def check_layers(layers: Any) -> str | tuple[int, ...]:
+    """Gives "all", or the numbers as a tuple."""
     if isinstance(layers, str) and layers == "all":
         return layers
     chosen = list(layers) if isinstance(layers, Iterable) else [layers]

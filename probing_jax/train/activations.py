@@ -10,6 +10,7 @@ import numpy as np
 
 from probing_jax.errors import InputError
 from probing_jax.store.dump import Dump
+from probing_jax.store.settings import check_layers
 
 
 class Activations:
@@ -25,7 +26,7 @@ class Activations:
     def __init__(
         self,
         *datasets: Any,
-        layers: Sequence[int] | None = None,
+        layers: Any = None,
         numbers: Sequence[int] = (),
         rows: np.ndarray | None = None,
     ) -> None:
@@ -34,7 +35,9 @@ class Activations:
         first = self._datasets[0]
         self._held = [int(layer) for layer in numbers or getattr(first, "layers", range(len(first)))]
         self.depth = first.metadata.depth if isinstance(first, Dump) else max(self._held) + 1
-        self.layers = tuple(self._held) if layers is None else self._resolve(layers)
+        asked = "all" if layers is None else check_layers(layers)
+        self.reading = first.metadata.reading if isinstance(first, Dump) else None
+        self.layers = tuple(self._held) if isinstance(asked, str) else self._resolve(asked)
         self._rows = rows if rows is not None and len(rows) < _shape(first)[1] else None
         self.sizes = tuple(_shape(x)[1] if rows is None else len(rows) for x in self._datasets)
         self.examples, self.width = sum(self.sizes), _shape(first)[2]
@@ -76,7 +79,7 @@ class Activations:
 
     def _resolve(self, layers: Sequence[int]) -> tuple[int, ...]:
         chosen = [layer + self.depth if layer < 0 else layer for layer in layers]
-        if not chosen or any(layer not in self._held for layer in chosen):
+        if any(layer not in self._held for layer in chosen):
             raise InputError(
                 f"layers (--layers) asks for {list(layers)}, but the activations hold layers {self._held}. "
                 "Choose among those, or count back from -1."
@@ -93,6 +96,8 @@ def _with_layer_axis(x: Any) -> Any:
         if len(shapes := {tuple(layer.shape) for layer in x}) > 1:
             raise InputError(f"Layers must all have one shape, but these have {sorted(shapes)}. Probe them apart.")
         x = list(x)
+    elif np.ma.is_masked(x):
+        raise InputError("Some activations are masked, and probes need all of them. Fill them, or remove those rows.")
     elif hasattr(x, "toarray"):
         x = x.toarray()
     elif not hasattr(x, "shape") or hasattr(x, "to_numpy"):

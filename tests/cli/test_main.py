@@ -65,7 +65,7 @@ def test_new_texts_are_scored_with_the_runs_model_layer_and_pooling(reviews, swe
         probe = load_probe(reviews / "out", probe=name)
         x = extract.activations(tiny_qwen, texts, layers=[probe.layer], pooling="mean")[0]
         np.testing.assert_allclose(table[table.probe == name].probability, probe.predict_proba(x)[:, 1], atol=1e-4)
-    assert table.text[0] == "'=looks fine to me"
+    assert table.text[0] == "'=looks fine to me" and set(table["class"]) == {probe.classes[1]}
 
 
 def test_qwen_flags_runs_the_whole_toxicity_study(tiny_qwen, data_dir, tmp_path):
@@ -214,3 +214,15 @@ def test_help_lists_every_flag_by_topic_and_imports_nothing_heavy():
     )
     text = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
     assert all(f"{topic}:" in text and all(flag[0] in text for flag in members) for topic, members in TOPICS.items())
+
+
+def test_ctrl_c_during_a_garbage_collection_still_ends_the_run(tmp_path):
+    code = (
+        "import gc, signal, sys; from probing_jax.cli import commands, main;"
+        "signal.signal(signal.SIGINT, signal.default_int_handler);"
+        "interrupt = lambda *_: signal.raise_signal(signal.SIGINT);"
+        "commands.start_jax = lambda _: (gc.callbacks.append(interrupt), gc.collect(), gc.callbacks.pop());"
+        "sys.exit(main.main(['--datasets=demo']))"
+    )
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, cwd=tmp_path)
+    assert (done.returncode, done.stderr.split()[0]) == (130, "Interrupted.")

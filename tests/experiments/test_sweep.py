@@ -33,6 +33,11 @@ NAN[1, 17, 3] = np.nan
         ({"recipe": "best"}, "Unknown recipe"),
         ({"layers": [3]}, r"hold layers \[0, 1, 2\]"),
         ({"controls": ["random"]}, "Unknown controls"),
+        ({"controls": True}, "Unknown controls"),
+        ({"layers": "0"}, "block numbers"),
+        ({"probes": Logistic}, "Call it"),
+        ({"x": np.ma.masked_greater(X, 8)}, "masked"),
+        ({"texts": {"text": ["a"] * len(Y)}}, "its column of texts"),
         ({"seed": -1}, "seed"),
         ({"memory_gb": 1e-6}, "needs about"),
     ],
@@ -129,3 +134,8 @@ def test_a_full_disk_gives_advice_and_the_run_resumes(tmp_path, monkeypatch):
         sweep(X, Y, ["mass_mean"], output_dir=tmp_path)
     assert sweep(X, Y, ["mass_mean"], output_dir=tmp_path).table.equals(sweep(X, Y, ["mass_mean"]).table)
     assert len(calls) == 4
+
+
+def test_a_rare_class_does_not_pass_for_success_in_the_closing_table():
+    text = repr(sweep(X[0], np.arange(len(Y)) < 10, ["mass_mean"]))
+    assert "AUROC" in text and "No probe clearly beats chance" in text

@@ -26,11 +26,11 @@ from tests.tiny_models import WIDTH, save_tiny_model, tiny_model, tiny_tokenizer
 MANY = [f"the cat {i}" for i in range(6000)]
 SCRIPT = """
 import pathlib, sys
-from probing_jax import store
+from probing_jax.store import bridge, ranks
 model, count = sys.argv[1:]
-dumps = store.get_dumps(model, {"many": [f"the cat {i}" for i in range(int(count))]}, cache_dir="cache")
+dumps = bridge.get_dumps(model, {"many": [f"the cat {i}" for i in range(int(count))]}, cache_dir="cache")
 assert "torch" not in sys.modules
-pathlib.Path(f"first-{store.is_rank_zero()}").write_text(str(dumps["many"]["residual", "last"].path))
+pathlib.Path(f"first-{ranks.is_rank_zero()}").write_text(str(dumps["many"]["residual", "last"].path))
 """
 
 
