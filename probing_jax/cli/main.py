@@ -1,5 +1,6 @@
 """The entry point: flags in, exit status out, and no traceback for anything that a user can mend."""
 
+import io
 import os
 import sys
 import warnings
@@ -19,6 +20,8 @@ _HELP = {"help", "h", "helpshort", "helpfull", "?"}
 
 def main(argv: Sequence[str]) -> int:
     """Returns 0; 1 if a model or dataset was skipped; 2 for bad input; 130 after Ctrl-C."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A log in a narrow encoding must not end the run at a user's label.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         arguments = expand(argv)
         if not arguments or any(argument.name in _HELP for argument in arguments):

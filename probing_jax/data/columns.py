@@ -1,6 +1,7 @@
 """Which columns of a user's table hold the texts, labels, groups and split, and what is in them."""
 
 import re
+import unicodedata
 import warnings
 from collections import Counter
 from collections.abc import Sequence
@@ -58,7 +59,8 @@ def read_text_column(table: Table, column: int) -> list[str]:
 def read_groups(table: Table, name: str) -> list[Any]:
     """The cells as group keys, with None for an empty one."""
     cells = table.columns[table.find(name, "group_column")]
-    return [None if is_blank(cell) else re.sub(r"^(\d+)\.0$", r"\1", str(cell).strip()) for cell in cells]
+    keys = ("" if is_blank(cell) else unicodedata.normalize("NFKC", str(cell)).strip() for cell in cells)
+    return [re.sub(r"^(\d+)\.0$", r"\1", key) or None for key in keys]
 
 
 def describe_groups(table: Table, name: str, keys: Sequence[Any]) -> str:

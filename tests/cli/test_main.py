@@ -226,3 +226,10 @@ def test_ctrl_c_during_a_garbage_collection_still_ends_the_run(tmp_path):
     )
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, cwd=tmp_path)
     assert (done.returncode, done.stderr.split()[0]) == (130, "Interrupted.")
+
+
+def test_labels_that_the_terminal_cannot_encode_are_escaped(tmp_path):
+    np.save(tmp_path / "x.npy", np.eye(20))
+    np.save(tmp_path / "y.npy", np.array(["毒", "無"] * 10))
+    flags = ["--activations=x.npy", "--labels=y.npy", "--dry_run"]
+    assert "\\u6bd2" in run(*flags, cwd=tmp_path, env={"PYTHONIOENCODING": "ascii"})
