@@ -16,7 +16,7 @@ from probing_jax.solvers.conjugate import Point, Problems, Solution
 from probing_jax.solvers.fits import Fits, Fitted, row_mask
 from probing_jax.solvers.losses import balanced_weights, known, mean_loss, one_hot
 from probing_jax.solvers.ops import Scaling, scaling, select
-from probing_jax.solvers.preconditioner import HEAVIEST, RANK, spectrum
+from probing_jax.solvers.preconditioner import BLOCK, RANK, spectrum
 
 _PATH = np.logspace(-4, 3, 15, dtype=np.float32)
 _FALLBACK = 8  # C = 1, for a label whose validation rows are too few to choose by.
@@ -61,7 +61,7 @@ class Logistic(Probe):
     def floats(self, shape: Shape) -> tuple[int, int]:
         (examples, width, outputs), rank = shape, min(RANK, shape.width)
         return (examples + 4 * RANK) * (width + RANK), outputs * (
-            12 * examples + 16 * width + rank * (HEAVIEST + 4 * rank)
+            12 * examples + 16 * width + rank * (BLOCK + 5 * rank)
         )
 
     @classmethod

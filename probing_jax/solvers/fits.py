@@ -10,6 +10,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from probing_jax.solvers.ops import project
+
 # {"kernel": [inputs, outputs], "bias": [outputs]}, and "hidden_kernel", "hidden_bias" for a ReLU layer before them.
 # "centre", if there is one, is subtracted from the activations first.
 Weights = dict[str, Array]
@@ -53,8 +55,11 @@ class Fitted(NamedTuple):
     penalty: Array
 
 
-def forward(weights: Weights, x: Array) -> Array:
-    """Logits [examples, outputs] of one fitted probe."""
+def forward(weights: Weights, x: Array, rows: Array) -> Array:
+    """Logits [rows, outputs] of one fitted probe."""
+    if weights.keys() == {"kernel", "bias"}:  # Scoring every row is quicker than copying some.
+        return project(weights["kernel"].T, x).T[rows] + weights["bias"][None]
+    x = x[rows]
     if "centre" in weights:
         x = x - weights["centre"][None]
     if "hidden_kernel" in weights:

@@ -3,7 +3,8 @@
 The Hessian is the sum of `curvature_i x_i x_i'` over the rows, plus the penalty. While the curvature is spread evenly,
 that is a multiple of the correlation matrix, and so diagonal in its eigenvectors. Near the optimum of an almost
 separable problem it sits on a few hundred rows. `sharpen` then works out the Hessian within the leading eigenvectors
-from those rows, which cuts the steps by a factor of two or more.
+from those rows, which cuts the steps by a factor of two or more. It takes as many rows as hold nearly all of the
+curvature: in a first layer, where texts with one last token are almost alike, that is thousands.
 
 The eigenvectors see held-out rows, but a preconditioner only sets the path to the optimum, and not where that is.
 """
@@ -18,7 +19,8 @@ from jax.scipy.linalg import solve_triangular
 from probing_jax.solvers.ops import project, scaling
 
 RANK = 192  # A full eigendecomposition saves a tenth of the steps and costs more than they do.
-HEAVIEST = 896  # Rows from which `sharpen` builds a Hessian.
+BLOCK = 448  # `sharpen` builds a Hessian from the heaviest rows, this many at a time,
+_MOST_BLOCKS, _LEFT_OUT = 8, 0.02  # until this share of the curvature is left.
 _SAMPLE = 8192  # Rows from which the correlations are estimated.
 
 
@@ -43,27 +45,40 @@ def spectrum(x: Array) -> Spectrum:
         basis = jnp.linalg.qr((project(sketch, sample) @ sample).T)[0].T
     projected = project(basis, sample)
     values, rotation = jnp.linalg.eigh(projected @ projected.T)
-    rest = (jnp.square(sample).sum() - values.sum()) / max(width - len(basis), 1)
+    rest = ((scale.inverse > 0).sum(dtype=x.dtype) - values.sum()) / max(width - len(basis), 1)
     floor = jnp.maximum(rest, 1e-5 * jnp.maximum(values[-1], 1))  # Keeps it positive definite in float32.
     vectors, values = rotation.T @ basis, jnp.maximum(values, floor)
-    kernel, bias = scale.fold(vectors.T * lax.rsqrt(values)[None], jnp.zeros_like(values))
-    whitened = jnp.pad(x @ kernel + bias[None], ((0, 0), (0, 1)), constant_values=1)
+    if examples == len(x):
+        whitened = projected.T @ (rotation * lax.rsqrt(values / examples)[None])
+    else:
+        kernel, bias = scale.fold(vectors.T * lax.rsqrt(values)[None], jnp.zeros_like(values))
+        whitened = x @ kernel + bias[None]
+    whitened = jnp.pad(whitened, ((0, 0), (0, 1)), constant_values=1)
     return Spectrum(vectors, jnp.append(values, 1), floor, whitened)
 
 
 def sharpen(shared: Spectrum, curvature: Array, strength: Array, wanted: Array) -> Array:
     """Inverse Hessians [problems, rank + 1, rank + 1], from each problem's curvature [problems, examples]."""
     size, leverage = len(shared.values), jnp.square(shared.whitened).sum(1)
+    block = min(BLOCK, len(leverage))
     identity, unwhiten = jnp.eye(size, dtype=curvature.dtype), lax.rsqrt(shared.values)
 
     def one(curvature: Array, strength: Array) -> Array:
         mass = curvature * leverage
-        heavy, rows = lax.top_k(mass, min(HEAVIEST, len(mass)))
-        weighted = shared.whitened[rows] * jnp.sqrt(curvature[rows])[:, None]
+        heaviest = lax.top_k(mass, min(_MOST_BLOCKS * block, len(mass)))
+        heavy, rows = (jnp.pad(a, (0, -len(a) % block)).reshape(-1, block) for a in heaviest)
+        left = mass.sum() - jnp.cumsum(heavy.sum(1))
+        blocks = 1 + (left[:-1] > _LEFT_OUT * mass.sum()).sum(dtype=jnp.int32)
+
+        def add_block(i: Array, hessian: Array) -> Array:
+            weighted = shared.whitened[rows[i]] * jnp.sqrt(heavy[i] / leverage[rows[i]])[:, None]
+            return hessian + weighted.T @ weighted
+
+        hessian = lax.fori_loop(0, blocks, add_block, jnp.zeros_like(identity))
         # The other rows count as spread evenly. A trace of that stays in any case, for the Cholesky factor's sake.
-        even = jnp.maximum(mass.sum() - heavy.sum(), 1e-3 * mass.sum()) / size
+        even = jnp.maximum(left[blocks - 1], 1e-3 * mass.sum()) / size
         penalty = (strength / shared.values).at[-1].set(0)
-        factor = jnp.linalg.cholesky(weighted.T @ weighted + identity * (even + penalty + 1e-20)[None])
+        factor = jnp.linalg.cholesky(hessian + identity * (even + penalty + 1e-20)[None])
         root = solve_triangular(factor, identity * unwhiten[None], lower=True)
         return root.T @ root
 
@@ -81,7 +96,7 @@ def precondition(
     The two factors on it were tuned on real activations: the even model overrates the curvature of most leading
     directions, and what `sharpen` leaves out of the others stiffens them.
     """
-    curvature, strength = curvature[:, None] * jnp.where(sharp, 2, 0.5), strength[:, None]
+    curvature, strength = curvature[:, None] * jnp.where(sharp, 3, 0.5), strength[:, None]
     leading = jnp.concatenate([project(w, shared.vectors), b[:, None]], axis=1)
     penalty = strength * jnp.ones_like(shared.values).at[-1].set(0)[None]
     within = lax.cond(

@@ -55,7 +55,7 @@ class Program:
         with jax.default_matmul_precision("float32" if first.exact else self.precision):
             fitted = first.fit_layer(self.probes, x if len(rows) == len(x) else x[rows], fits)
         with jax.default_matmul_precision("float32"):
-            logits = [batched(lambda w, test: forward(w, x[test]), f.weights, each["test"]) for f in fitted]
+            logits = [batched(lambda w, test: forward(w, x, test), f.weights, each["test"]) for f in fitted]
         centres = [centre[None] + f.weights.get("centre", jnp.zeros((len(fits.y), 1))) for f in fitted]
         return [
             {**f._asdict(), "weights": {**f.weights, "centre": c}, "logits": z}

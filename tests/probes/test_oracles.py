@@ -58,6 +58,19 @@ def test_separable_data_with_more_dimensions_than_examples(c):
     np.testing.assert_allclose(result.scores("logistic")[0], oracle(logistic(c), x, y, folds), atol=1e-2)
 
 
+@pytest.mark.parametrize("n", [3000, 9000])
+def test_a_first_layer_in_which_most_texts_are_almost_alike(n):
+    """The curvature lies on thousands of rows. A preconditioner from the heaviest thousand takes some 50 steps."""
+    rng, folds = np.random.default_rng(0), np.arange(n) % 3
+    token = np.where(rng.random(n) < 0.8, 0, rng.integers(100, size=n))
+    context = rng.normal(size=(n, 128)) * np.logspace(-1, -3, 128) @ np.linalg.qr(rng.normal(size=(128, 128)))[0]
+    x = (rng.normal(size=(100, 128))[token] + context).astype(np.float32)
+    y = np.where(token > 0, token % 2, context[:, 0] / context[:, 0].std() + rng.normal(size=n) > 0).astype(float)
+    result = sweep(x, y, [Logistic(C=1.0)], folds=folds)
+    np.testing.assert_allclose(result.scores("logistic")[0], oracle(logistic(1.0), x, y, folds), 5e-3, 5e-3)
+    assert result.table.converged.all() and (n > 3000 or result.table.steps.max() < 40)
+
+
 def test_missing_labels_and_class_weights():
     x, latent = raw()
     y = (latent[:, :3] + latent[:, 6:7] > [0, 1, 1.5]).astype(float)
