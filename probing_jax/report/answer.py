@@ -52,7 +52,9 @@ def _one(e: Evaluation) -> Iterator[tuple[str, str]]:
     yield DECODABLE, text
     if decoder and best.chosen_on == "inner split":
         picks = sorted(set(best.by_fold))
-        text = f"Best at layer {best.layer} of the {len(e.layers)} probed, chosen without looking at held-out examples."
+        text = (
+            f"Best at layer {best.layer} of the {len(e.layers)} probed, chosen on inner splits and not on test scores."
+        )
         yield WHERE, text + (f" The folds chose layers {listing(picks)}." if len(picks) > 1 else "")
     elif decoder and best.chosen_on == "test scores":
         yield WHERE, f"Best at layer {best.layer} of the {len(e.layers)} probed, judged by the test scores themselves."

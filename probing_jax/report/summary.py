@@ -3,8 +3,7 @@
 import numpy as np
 import pandas as pd
 
-from probing_jax.phrases import listing
-from probing_jax.report.words import METRICS, data_name, plain, short_names, titles, with_interval
+from probing_jax.report.words import METRICS, data_name, plain, short_names, with_interval
 from probing_jax.results.records import Evaluation, Run
 from probing_jax.stats.comparison import Comparison, compare, training_note
 from probing_jax.stats.estimates import chance, default_metric
@@ -70,8 +69,9 @@ def closing_table(run: Run) -> str:
         if len(table) > len(shown):
             lines.append(f"... and {len(table) - len(shown)} more rows in the report")
         lines += footnotes(run)
-        if failed := [title for e, title in titles(run.real).items() if decoding_probe(e) is None]:
-            lines.append("No probe clearly beats chance" + (f": {listing(failed, 3)}." if len(run.real) > 1 else "."))
+        if failed := sum(decoding_probe(e) is None for e in run.real):
+            where = f" in {failed} of {len(run.real)} evaluations" if len(run.real) > 1 else ""
+            lines.append(f"No probe clearly beats chance{where}.")
     for (experiment, a, b, metric), evaluations in studies(run).items():
         if len(evaluations) > 1:
             c = compare(evaluations, a, b)
