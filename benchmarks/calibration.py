@@ -13,7 +13,7 @@ from functools import partial
 import numpy as np
 from threadpoolctl import threadpool_limits
 
-from probing_jax.results.records import Evaluation, ProbeScores
+from probing_jax.scores.records import Evaluation, ProbeScores
 from probing_jax.stats import paired
 from probing_jax.stats.comparison import compare
 from probing_jax.stats.estimates import difference

@@ -17,9 +17,9 @@ import probing_jax
 from benchmarks import peers
 from benchmarks.extraction_common import timed
 from benchmarks.training import THREADS
-from probing_jax.recipes import RECIPES
-from probing_jax.store.bridge import get_dumps
-from probing_jax.store.settings import Extraction
+from probing_jax.activations.extraction import Extraction
+from probing_jax.models.bridge import get_dumps
+from probing_jax.probes.recipes import RECIPES
 
 MODELS = ["distilbert/distilbert-base-uncased", "FacebookAI/roberta-base", "google-bert/bert-base-uncased"]
 PROBES = ("logistic", "mlp")

@@ -19,7 +19,7 @@ import extract
 from benchmarks.extraction_common import add_model_flags, load, random_words, timed
 from extract.kernels import fast_products
 from probing_jax.data.loading import load_dataset
-from probing_jax.store.interventions import DEFAULT_PAIR
+from probing_jax.models.interventions import DEFAULT_PAIR
 
 BATCH, MAX_LENGTH, PREFIX_TOKENS = 32, 512, 100
 CASES = ("hatecheck", "code", "few-shot")

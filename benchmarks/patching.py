@@ -12,7 +12,7 @@ import torch
 
 import extract
 from benchmarks.extraction_common import add_model_flags, load, random_words, timed
-from probing_jax.store.interventions import DEFAULT_ANSWERS, DEFAULT_PAIR
+from probing_jax.models.interventions import DEFAULT_ANSWERS, DEFAULT_PAIR
 
 
 @torch.inference_mode()

@@ -22,9 +22,9 @@ import probing_jax
 from benchmarks import peers
 from benchmarks.extraction_common import MODEL, timed
 from benchmarks.scale import synthetic
+from probing_jax.activations.extraction import Extraction
 from probing_jax.data.splits import assign_folds
-from probing_jax.store.bridge import get_dumps
-from probing_jax.store.settings import Extraction
+from probing_jax.models.bridge import get_dumps
 from probing_jax.train.devices import describe_backend
 
 CORES = os.cpu_count() or 1

@@ -12,16 +12,16 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from extract.stream import fill, open_source
+from probing_jax.activations.cache import Request
+from probing_jax.activations.dump import UNCACHED
+from probing_jax.activations.extraction import Extraction
 from probing_jax.errors import InputError
-from probing_jax.files import StrPath
-from probing_jax.manifests import digest
-from probing_jax.phrases import suggest
-from probing_jax.store.cache import Request
-from probing_jax.store.dump import UNCACHED
-from probing_jax.store.interventions import DEFAULT_ANSWERS, DEFAULT_PAIR, PatchResult
-from probing_jax.store.locate import model_revision
-from probing_jax.store.models import describe_model
-from probing_jax.store.settings import Extraction
+from probing_jax.models.info import describe_model
+from probing_jax.models.interventions import DEFAULT_ANSWERS, DEFAULT_PAIR, PatchResult
+from probing_jax.models.locate import model_revision
+from probing_jax.support.files import StrPath
+from probing_jax.support.manifests import digest
+from probing_jax.support.phrases import suggest
 
 _LOADING = ("dtype", "revision", "trust_remote_code", "device_map", "blocks", "batch_tokens", "pack")
 _PROMPTING = ("template", "chat", "chat_options", "max_length", "trim", "skip_first", "skip_special")

@@ -6,10 +6,10 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from extract.source import Progress, Vectors, refuse_empty
+from probing_jax.activations.cache import API_PREFIX
+from probing_jax.activations.extraction import PLACEHOLDER, Extraction, Output
 from probing_jax.errors import InputError
-from probing_jax.store.cache import API_PREFIX
-from probing_jax.store.locate import api_base_url
-from probing_jax.store.settings import PLACEHOLDER, Extraction, Output
+from probing_jax.models.locate import api_base_url
 
 # The API's limits are in tokens. No token is shorter than a byte, so counting UTF-8 bytes keeps within them, whatever
 # tokenizer the server has.

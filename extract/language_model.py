@@ -15,8 +15,8 @@ from extract.kernels import fast_products
 from extract.masks import follows_tree_mask
 from extract.prompts import starts_with_bos
 from extract.tree import shared_length
+from probing_jax.activations.extraction import Extraction
 from probing_jax.errors import InputError
-from probing_jax.store.settings import Extraction
 
 Edit = Callable[[int, Tensor], Tensor | None]
 """Given a layer and its output, [batch, tokens, width], returns what to put in its place, if anything."""

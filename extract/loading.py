@@ -10,12 +10,12 @@ from typing import Any
 import torch
 import transformers
 
+from probing_jax.activations.cache import API_PREFIX
+from probing_jax.activations.extraction import Extraction
 from probing_jax.errors import InputError
-from probing_jax.manifests import digest
-from probing_jax.store.cache import API_PREFIX
-from probing_jax.store.locate import explain_load_failure, locate
-from probing_jax.store.ranks import rank_and_count
-from probing_jax.store.settings import Extraction
+from probing_jax.models.locate import explain_load_failure, locate
+from probing_jax.models.ranks import rank_and_count
+from probing_jax.support.manifests import digest
 
 _UNUSED_WEIGHTS = ("pooler.", "vision_tower.", "multi_modal_projector.")
 

@@ -14,10 +14,10 @@ from extract.language_model import LanguageModel
 from extract.loading import opened
 from extract.replay import Branches, Recording, in_rows
 from extract.tree import shared_length
+from probing_jax.activations.extraction import Extraction, check_texts
 from probing_jax.errors import InputError
-from probing_jax.progress import progress_bar
-from probing_jax.store.interventions import PatchResult
-from probing_jax.store.settings import Extraction, check_texts
+from probing_jax.models.interventions import PatchResult
+from probing_jax.support.progress import progress_bar
 
 _ROW_TOKENS = 96  # a token attends over its whole row, so rows are short and batches tall
 

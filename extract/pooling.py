@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn.functional import embedding_bag
 
 from extract.source import Vectors
-from probing_jax.store.settings import Output
+from probing_jax.activations.extraction import Output
 
 
 class Pooler:

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from extract.tree import shared_length
+from probing_jax.activations.extraction import PLACEHOLDER, Extraction
 from probing_jax.errors import InputError
-from probing_jax.store.settings import PLACEHOLDER, Extraction
 
 
 @dataclass(frozen=True)

@@ -22,8 +22,8 @@ from extract.pooling import Pooler
 from extract.prompts import Prompt, Prompter
 from extract.source import Progress, Vectors, refuse_empty
 from extract.tree import grow, shared_length
+from probing_jax.activations.extraction import BLOCK_SITES, Extraction, Output
 from probing_jax.errors import InputError
-from probing_jax.store.settings import BLOCK_SITES, Extraction, Output
 
 # A packed token attends over its whole pass, so passes are only as long as efficient matrix products need.
 _TOKENS = {"cpu": {"packed": 192, "sorted": 512}, "accelerator": {"packed": 2048, "sorted": 16384}}

@@ -5,8 +5,8 @@ from typing import Protocol
 
 import numpy as np
 
+from probing_jax.activations.extraction import Output
 from probing_jax.errors import InputError
-from probing_jax.store.settings import Output
 
 Vectors = dict[Output, np.ndarray]
 """For each site and pooling, float32 [layers in ascending order, texts, width]."""

@@ -13,10 +13,10 @@ from tqdm.auto import tqdm
 from extract.language_model import LanguageModel
 from extract.loading import opened
 from extract.replay import Branches, Recording, in_rows
+from probing_jax.activations.extraction import PLACEHOLDER, Extraction, resolve_layers
 from probing_jax.errors import InputError
-from probing_jax.progress import progress_bar
-from probing_jax.store.interventions import Steering, SteerResult
-from probing_jax.store.settings import PLACEHOLDER, Extraction, resolve_layers
+from probing_jax.models.interventions import Steering, SteerResult
+from probing_jax.support.progress import progress_bar
 
 _ROW_TOKENS = 96  # recomputed for each condition
 _RECORDED_TOKENS = 2048  # held in memory at every layer

@@ -15,13 +15,13 @@ from filelock import Timeout
 from tqdm.auto import tqdm
 
 from extract.source import Source
+from probing_jax.activations.cache import API_PREFIX, Request
+from probing_jax.activations.dump import DTYPE, Metadata
+from probing_jax.activations.extraction import PLACEHOLDER, Extraction, Output
+from probing_jax.activations.writer import DumpWriter
 from probing_jax.errors import InputError
-from probing_jax.progress import progress_bar
-from probing_jax.store.cache import API_PREFIX, Request
-from probing_jax.store.dump import DTYPE, Metadata
-from probing_jax.store.ranks import rank_and_count
-from probing_jax.store.settings import PLACEHOLDER, Extraction, Output
-from probing_jax.store.writer import DumpWriter
+from probing_jax.models.ranks import rank_and_count
+from probing_jax.support.progress import progress_bar
 
 SHARD_TEXTS = 1024
 SHARD_BYTES = 128 << 20

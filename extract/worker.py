@@ -1,4 +1,4 @@
-"""The child process's side of `probing_jax.store.child`."""
+"""The child process's side of `probing_jax.models.child`."""
 
 import os
 import sys
@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from extract.stream import fill, open_source
+from probing_jax.activations.cache import Request
+from probing_jax.activations.extraction import Extraction
 from probing_jax.errors import InputError
-from probing_jax.store.cache import Request
-from probing_jax.store.child import receive, send
-from probing_jax.store.interventions import Steering
-from probing_jax.store.settings import Extraction
+from probing_jax.models.child import receive, send
+from probing_jax.models.interventions import Steering
 
 
 def main(folder: str) -> None:

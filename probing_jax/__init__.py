@@ -8,18 +8,18 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from probing_jax import stats
-    from probing_jax.classifier import ProbeClassifier
     from probing_jax.data.loading import load_dataset
     from probing_jax.errors import InputError
+    from probing_jax.experiments.classifier import ProbeClassifier
     from probing_jax.experiments.sweep import sweep
+    from probing_jax.outputs.result import load_results
+    from probing_jax.outputs.saved import load_probe
     from probing_jax.probes.lda import LDA
     from probing_jax.probes.linear import Linear
     from probing_jax.probes.logistic import Logistic
     from probing_jax.probes.mass_mean import MassMean
     from probing_jax.probes.mlp import MLP
     from probing_jax.probes.ridge import Ridge
-    from probing_jax.report.result import load_results
-    from probing_jax.saved import load_probe
     from probing_jax.solvers.salsa import salsa
 
 _HOMES = {
@@ -29,11 +29,11 @@ _HOMES = {
     "Logistic": "probes.logistic",
     "MLP": "probes.mlp",
     "MassMean": "probes.mass_mean",
-    "ProbeClassifier": "classifier",
+    "ProbeClassifier": "experiments.classifier",
     "Ridge": "probes.ridge",
     "load_dataset": "data.loading",
-    "load_probe": "saved",
-    "load_results": "report.result",
+    "load_probe": "outputs.saved",
+    "load_results": "outputs.result",
     "salsa": "solvers.salsa",
     "sweep": "experiments.sweep",
 }

@@ -17,17 +17,17 @@ from probing_jax.cli import jobs
 from probing_jax.cli.parsing import as_flagfile, identity
 from probing_jax.cli.relevance import unused_flags
 from probing_jax.errors import InputError
-from probing_jax.experiments.folder import OutputFolder
 from probing_jax.experiments.forecast import Needs
-from probing_jax.files import cache_root, write_atomically
-from probing_jax.manifests import digest
-from probing_jax.report.output import write_output
+from probing_jax.models.ranks import is_rank_zero
+from probing_jax.outputs.folder import OutputFolder
+from probing_jax.outputs.writing import write_output
 from probing_jax.report.summary import closing_table
-from probing_jax.results.combining import with_earlier
-from probing_jax.results.csv_files import write_csv
-from probing_jax.results.records import Run
-from probing_jax.results.storage import SCORES_FILE, load_run
-from probing_jax.store.ranks import is_rank_zero
+from probing_jax.scores.combining import with_earlier
+from probing_jax.scores.csv_files import write_csv
+from probing_jax.scores.records import Run
+from probing_jax.scores.storage import SCORES_FILE, load_run
+from probing_jax.support.files import cache_root, write_atomically
+from probing_jax.support.manifests import digest
 from probing_jax.train.devices import is_primary, join_hosts
 
 _PREDICTIONS_FILE = "predictions.csv"

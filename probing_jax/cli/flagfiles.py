@@ -17,7 +17,7 @@ from pathlib import Path
 from probing_jax.data.limits import MAX_NESTING
 from probing_jax.data.user_files import decode, read_bytes
 from probing_jax.errors import InputError
-from probing_jax.phrases import suggest
+from probing_jax.support.phrases import suggest
 
 _MAX_BYTES = 4 * 2**20
 _MAX_FLAGS = 10_000

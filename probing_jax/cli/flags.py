@@ -4,8 +4,8 @@ from typing import Any
 
 from absl import flags
 
+from probing_jax.activations.extraction import POOLINGS, SITES
 from probing_jax.data.tasks import TASKS
-from probing_jax.store.settings import POOLINGS, SITES
 from probing_jax.train.compute import PRECISIONS
 
 EXPERIMENTS = ("sweep", "transfer", "patching", "intervene", "score", "combine")

@@ -10,8 +10,9 @@ from typing import Any
 import pandas as pd
 from absl.flags import FlagValues
 
+from probing_jax.activations.arrays import read_activations, read_labels
+from probing_jax.activations.layers import Activations
 from probing_jax.cli import settings
-from probing_jax.data.arrays import read_activations, read_labels
 from probing_jax.data.loading import is_built_in, load_texts, missing_files
 from probing_jax.errors import InputError
 from probing_jax.experiments.cross_validation import cross_validation
@@ -22,11 +23,10 @@ from probing_jax.experiments.readout import Origin
 from probing_jax.experiments.score import find_scorers, score
 from probing_jax.experiments.study import ModelRun
 from probing_jax.experiments.sweep import array_examples
-from probing_jax.manifests import digest
-from probing_jax.progress import Say
-from probing_jax.results.combining import load_runs
-from probing_jax.results.records import Run
-from probing_jax.train.activations import Activations
+from probing_jax.scores.combining import load_runs
+from probing_jax.scores.records import Run
+from probing_jax.support.manifests import digest
+from probing_jax.support.progress import Say
 from probing_jax.train.devices import describe_backend
 
 

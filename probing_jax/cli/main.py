@@ -52,7 +52,7 @@ def _run_all(runs: list[FlagValues]) -> int:
     interrupts.catch_lost_interrupts()
     with interrupts.ending_at_once():
         from probing_jax.cli import commands  # Imports JAX, which --help must not wait for.
-        from probing_jax.data.downloads import DatasetUnavailable
+        from probing_jax.data.builtin.downloads import DatasetUnavailable
         from probing_jax.experiments.forecast import Needs
 
     flags, needs, status = runs[0], Needs(), 0
@@ -91,7 +91,7 @@ def _check_experiments(experiments: list[str]) -> None:
 
 
 def _manage_cache(values: FlagValues) -> int:
-    from probing_jax.store.cache import list_cache, remove_from_cache
+    from probing_jax.activations.cache import list_cache, remove_from_cache
 
     if values.clear_cache and values.dry_run:
         raise InputError("--clear_cache has no dry run. --list_cache shows what the cache holds.")

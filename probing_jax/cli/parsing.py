@@ -10,7 +10,7 @@ from absl import flags
 from probing_jax.cli.flagfiles import Argument, format_flag, shipped_folder
 from probing_jax.cli.flags import LOCAL, TOPICS, define_flags, describe_flag
 from probing_jax.errors import InputError
-from probing_jax.phrases import suggest
+from probing_jax.support.phrases import suggest
 
 # A flag that overrides a flagfile also drops what that file said about the flags that depend on it.
 _DROPS = {

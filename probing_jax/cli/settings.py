@@ -7,6 +7,7 @@ from typing import Any
 
 from absl.flags import FlagValues
 
+from probing_jax.activations.extraction import Extraction
 from probing_jax.cli.flags import TOPICS
 from probing_jax.cli.parsing import parse_layers, parse_numbers
 from probing_jax.errors import InputError
@@ -15,9 +16,8 @@ from probing_jax.experiments.inputs import DataSettings
 from probing_jax.experiments.intervene import DEFAULT_TEMPLATE, Intervention
 from probing_jax.experiments.patching import read_pairs
 from probing_jax.experiments.study import Study
-from probing_jax.recipes import Recipe, get_recipe, with_solver
-from probing_jax.store.interventions import DEFAULT_PAIR
-from probing_jax.store.settings import Extraction
+from probing_jax.models.interventions import DEFAULT_PAIR
+from probing_jax.probes.recipes import Recipe, get_recipe, with_solver
 from probing_jax.train.compute import Compute
 
 _LAYER_RULES = ("patching", "paper")

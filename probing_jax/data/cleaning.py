@@ -13,7 +13,7 @@ from probing_jax.data.groups import text_key
 from probing_jax.data.limits import MAX_TEXT_CHARS
 from probing_jax.data.targets import Targets, as_targets
 from probing_jax.errors import InputError
-from probing_jax.phrases import listed
+from probing_jax.support.phrases import listed
 
 
 @dataclass

@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 
 from probing_jax.errors import InputError
-from probing_jax.phrases import listed
+from probing_jax.support.phrases import listed
 
 YES = frozenset({"true", "t", "yes", "y", "positive", "pos"})
 NO = frozenset({"false", "f", "no", "n", "negative", "neg"})

@@ -9,19 +9,19 @@ from typing import Any
 
 import numpy as np
 
-from probing_jax.data import columns
-from probing_jax.data.catalog import BUILT_IN, FILES, BuiltIn
+from probing_jax.data.builtin.catalog import BUILT_IN, FILES, BuiltIn
+from probing_jax.data.builtin.downloads import PublishedFile, fetch, find, folders
 from probing_jax.data.cleaning import Rows, clean_texts, to_dataset
 from probing_jax.data.dataset import Dataset
-from probing_jax.data.downloads import PublishedFile, fetch, find, folders
-from probing_jax.data.formats import read_table
 from probing_jax.data.identities import find_groups
-from probing_jax.data.table import Table, name_key
+from probing_jax.data.tables import columns
+from probing_jax.data.tables.formats import read_table
+from probing_jax.data.tables.grid import Table, name_key
 from probing_jax.data.targets import Targets
 from probing_jax.data.user_files import decode, read_bytes
 from probing_jax.errors import InputError
-from probing_jax.files import StrPath
-from probing_jax.phrases import listed, suggest
+from probing_jax.support.files import StrPath
+from probing_jax.support.phrases import listed, suggest
 
 _GROUPS = ":groups"
 

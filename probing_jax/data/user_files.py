@@ -8,7 +8,7 @@ from pathlib import Path
 
 from probing_jax.data.limits import MAX_FILE_BYTES
 from probing_jax.errors import InputError
-from probing_jax.phrases import suggest
+from probing_jax.support.phrases import suggest
 
 # UTF-32's little-endian mark begins with UTF-16's, so it comes first.
 _MARKS = {

@@ -12,7 +12,7 @@ from probing_jax.data.splits import hold_out
 from probing_jax.data.targets import Targets
 from probing_jax.errors import InputError
 from probing_jax.probes.base import Probe
-from probing_jax.recipes import Recipe
+from probing_jax.probes.recipes import Recipe
 
 CONTROLS = ("baselines", "shuffled", "mdl", "erasure")
 

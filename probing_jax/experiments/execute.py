@@ -4,14 +4,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from probing_jax.experiments.folder import safe_name
+from probing_jax.activations.layers import Activations
 from probing_jax.experiments.projection import project_best_layer
 from probing_jax.experiments.readout import Origin, read_baseline, read_evaluations, read_online_code
 from probing_jax.experiments.trial import Trial
-from probing_jax.results.records import PER_FIT, Evaluation, OnlineBlock, Run
+from probing_jax.outputs.checkpoints import Checkpoints
+from probing_jax.outputs.folder import safe_name
+from probing_jax.scores.records import PER_FIT, Evaluation, OnlineBlock, Run
 from probing_jax.stats.selection import best_layer
-from probing_jax.train.activations import Activations
-from probing_jax.train.checkpoints import Checkpoints
 from probing_jax.train.compute import Compute
 from probing_jax.train.plan import SAVED_ROLES, Plan
 from probing_jax.train.trainer import LayerOutcome, train

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from probing_jax.data.builtin.downloads import DatasetUnavailable
 from probing_jax.data.dataset import Dataset
-from probing_jax.data.downloads import DatasetUnavailable
 from probing_jax.data.groups import link, text_key
 from probing_jax.data.identities import matched_groups
 from probing_jax.data.loading import is_built_in, load_dataset
@@ -19,8 +19,8 @@ from probing_jax.experiments.cross_validation import cross_validation
 from probing_jax.experiments.design import Design, Examples
 from probing_jax.experiments.transfer import transfer
 from probing_jax.experiments.trial import Trial
-from probing_jax.progress import Say
-from probing_jax.results.records import Failure
+from probing_jax.scores.records import Failure
+from probing_jax.support.progress import Say
 
 
 @dataclass(frozen=True, kw_only=True)

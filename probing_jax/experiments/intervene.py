@@ -6,16 +6,16 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import stats
 
+from probing_jax.activations.extraction import Extraction, check_template
+from probing_jax.activations.layers import Activations
 from probing_jax.data.splits import balance, subsample
 from probing_jax.errors import InputError
 from probing_jax.experiments.trial import Trial
-from probing_jax.results.records import InterventionEffect, Run
-from probing_jax.saved import read_probe
-from probing_jax.store.bridge import run_steering
-from probing_jax.store.interventions import DEFAULT_ANSWERS, DEFAULT_PAIR, Steering
-from probing_jax.store.settings import Extraction, check_template
-from probing_jax.train.activations import Activations
-from probing_jax.train.checkpoints import Checkpoints
+from probing_jax.models.bridge import run_steering
+from probing_jax.models.interventions import DEFAULT_ANSWERS, DEFAULT_PAIR, Steering
+from probing_jax.outputs.checkpoints import Checkpoints
+from probing_jax.outputs.saved import read_probe
+from probing_jax.scores.records import InterventionEffect, Run
 
 # The five shots of the patching prompts, with the text as the last comment.
 DEFAULT_TEMPLATE = DEFAULT_PAIR[0].rpartition("Comment:")[0] + "Comment: {text}\nTone:"

@@ -5,8 +5,8 @@ from pathlib import PurePath
 import numpy as np
 
 from probing_jax.errors import InputError
-from probing_jax.results.records import PatchingGrid
-from probing_jax.store.interventions import PatchResult
+from probing_jax.models.interventions import PatchResult
+from probing_jax.scores.records import PatchingGrid
 
 SLOTS = "abcd"
 _SMALLEST_GAP = 0.5  # Between the two prompts' logit differences.

@@ -5,15 +5,15 @@ from pathlib import Path
 
 import numpy as np
 
-from probing_jax.data.columns import read_text_column
-from probing_jax.data.formats import read_table
+from probing_jax.activations.extraction import Extraction
+from probing_jax.data.tables.columns import read_text_column
+from probing_jax.data.tables.formats import read_table
 from probing_jax.errors import InputError
-from probing_jax.experiments.folder import safe_name
 from probing_jax.experiments.layer_choice import choose_layers
-from probing_jax.manifests import read_versioned, write_json
-from probing_jax.results.records import PatchingGrid
-from probing_jax.store.bridge import run_patching
-from probing_jax.store.settings import Extraction
+from probing_jax.models.bridge import run_patching
+from probing_jax.outputs.folder import safe_name
+from probing_jax.scores.records import PatchingGrid
+from probing_jax.support.manifests import read_versioned, write_json
 from probing_jax.train.devices import is_primary, wait_for_hosts
 
 FORMAT_VERSION = 1

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 from scipy.sparse.linalg import svds
 
-from probing_jax.results.records import Projection
+from probing_jax.activations.layers import Activations
+from probing_jax.scores.records import Projection
 from probing_jax.stats.selection import BestLayer
-from probing_jax.train.activations import Activations
 
 _PCA_ROWS = 4000
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from probing_jax.experiments.controls import code_length
 from probing_jax.experiments.trial import Trial, View
-from probing_jax.results.records import BASELINE_LAYER, PER_FIT, Evaluation, OnlineBlock, ProbeScores
+from probing_jax.scores.records import BASELINE_LAYER, PER_FIT, Evaluation, OnlineBlock, ProbeScores
 from probing_jax.train.plan import Plan
 from probing_jax.train.trainer import LayerOutcome
 

@@ -6,14 +6,14 @@ from pathlib import Path
 
 import pandas as pd
 
+from probing_jax.activations.extraction import MACHINE_SETTINGS, Extraction
 from probing_jax.data.loading import Texts
 from probing_jax.errors import InputError
-from probing_jax.manifests import digest
-from probing_jax.progress import Say
-from probing_jax.saved import FittedProbe, read_probe, saved_plans
-from probing_jax.store.bridge import get_dumps
-from probing_jax.store.locate import model_revision
-from probing_jax.store.settings import MACHINE_SETTINGS, Extraction
+from probing_jax.models.bridge import get_dumps
+from probing_jax.models.locate import model_revision
+from probing_jax.outputs.saved import FittedProbe, read_probe, saved_plans
+from probing_jax.support.manifests import digest
+from probing_jax.support.progress import Say
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,10 @@ from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
+from probing_jax.activations.cache import API_PREFIX
+from probing_jax.activations.dump import Dump
+from probing_jax.activations.extraction import MACHINE_SETTINGS, Extraction
+from probing_jax.activations.layers import Activations
 from probing_jax.errors import InputError
 from probing_jax.experiments.design import Design
 from probing_jax.experiments.execute import execute, plan_folder
@@ -15,18 +19,14 @@ from probing_jax.experiments.intervene import Intervention, intervene
 from probing_jax.experiments.layer_choice import paper_layers
 from probing_jax.experiments.patching import Pairs, patching_grid
 from probing_jax.experiments.readout import Origin
-from probing_jax.manifests import digest
-from probing_jax.progress import Say
-from probing_jax.results.records import FINDINGS, Failure, Run
-from probing_jax.store.bridge import get_dumps
-from probing_jax.store.cache import API_PREFIX
-from probing_jax.store.dump import Dump
-from probing_jax.store.interventions import DEFAULT_ANSWERS, DEFAULT_PAIR
-from probing_jax.store.locate import locate, model_revision
-from probing_jax.store.models import ModelInfo, describe_model
-from probing_jax.store.settings import MACHINE_SETTINGS, Extraction
-from probing_jax.train.activations import Activations
-from probing_jax.train.checkpoints import Checkpoints
+from probing_jax.models.bridge import get_dumps
+from probing_jax.models.info import ModelInfo, describe_model
+from probing_jax.models.interventions import DEFAULT_ANSWERS, DEFAULT_PAIR
+from probing_jax.models.locate import locate, model_revision
+from probing_jax.outputs.checkpoints import Checkpoints
+from probing_jax.scores.records import FINDINGS, Failure, Run
+from probing_jax.support.manifests import digest
+from probing_jax.support.progress import Say
 from probing_jax.train.compute import Compute
 from probing_jax.train.devices import describe_backend, is_primary
 

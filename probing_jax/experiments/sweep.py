@@ -7,21 +7,21 @@ from typing import Any
 
 import numpy as np
 
+from probing_jax.activations.dump import Dump
+from probing_jax.activations.extraction import check_texts
+from probing_jax.activations.layers import Activations
 from probing_jax.data.groups import link, text_key
 from probing_jax.data.targets import as_targets
 from probing_jax.errors import InputError
 from probing_jax.experiments.cross_validation import cross_validation
 from probing_jax.experiments.design import Design, Examples, named_controls
 from probing_jax.experiments.execute import execute
-from probing_jax.experiments.folder import OutputFolder
 from probing_jax.experiments.readout import Origin
-from probing_jax.files import StrPath
+from probing_jax.outputs.folder import OutputFolder
+from probing_jax.outputs.result import Result
 from probing_jax.probes.base import Probe
-from probing_jax.recipes import get_recipe
-from probing_jax.report.result import Result
-from probing_jax.store.dump import Dump
-from probing_jax.store.settings import check_texts
-from probing_jax.train.activations import Activations
+from probing_jax.probes.recipes import get_recipe
+from probing_jax.support.files import StrPath
 from probing_jax.train.compute import Compute
 from probing_jax.train.devices import is_primary
 
@@ -90,7 +90,7 @@ def sweep(
     if output_dir is None:
         return Result(replace(execute(trial, activations, origin, compute, None), settings=settings))
 
-    from probing_jax.report.output import write_output  # Matplotlib is slow to import.
+    from probing_jax.outputs.writing import write_output  # Matplotlib is slow to import.
 
     folder, plan = OutputFolder(Path(output_dir)), trial.plans["probes"]
     identity = {"model": origin.model, "controls": sorted(design.controls), "layers": activations.layers}

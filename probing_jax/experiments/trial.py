@@ -14,7 +14,7 @@ from probing_jax.experiments.baselines import baseline_scores
 from probing_jax.experiments.controls import online_blocks, shuffled_within
 from probing_jax.experiments.design import Design, Examples
 from probing_jax.probes.erased import Erased
-from probing_jax.recipes import choose_probes
+from probing_jax.probes.recipes import choose_probes
 from probing_jax.solvers.fits import Task
 from probing_jax.train.plan import Fit, Plan
 

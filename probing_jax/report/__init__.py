@@ -1,1 +1,1 @@
-"""The answer in words, the figures, the output folder, and the `Result` that Python users get."""
+"""The answer in words, and the page that shows it."""

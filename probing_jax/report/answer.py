@@ -5,14 +5,14 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from probing_jax.phrases import listing
 from probing_jax.report.summary import decoding_probe, intervention_findings, patching_findings, rules_out_gain
 from probing_jax.report.words import METRICS, short_names, with_interval
-from probing_jax.results.records import Evaluation, Run
+from probing_jax.scores.records import Evaluation, Run
 from probing_jax.stats.comparison import Comparison, compare, fitting_note
+from probing_jax.stats.comparison_table import group_by, reference_probe, studies
 from probing_jax.stats.estimates import chance, default_metric, estimate, headline_metric
 from probing_jax.stats.selection import at_best_layers, best_layer, chosen_honestly
-from probing_jax.stats.table import group_by, reference_probe, studies
+from probing_jax.support.phrases import listing
 
 DECODABLE, WHERE = "Is the concept decodable?", "Where?"
 

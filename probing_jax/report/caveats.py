@@ -5,14 +5,14 @@ from dataclasses import replace
 
 import numpy as np
 
-from probing_jax.phrases import listing
 from probing_jax.report.summary import decoding_probe, training_notes
 from probing_jax.report.words import BASELINES, METRICS, titles
-from probing_jax.results.records import Evaluation, ProbeScores, Run
+from probing_jax.scores.records import Evaluation, ProbeScores, Run
 from probing_jax.stats.comparison import compare
+from probing_jax.stats.comparison_table import reference_probe
 from probing_jax.stats.estimates import chance, default_metric, estimate, scored_fits, varies
 from probing_jax.stats.selection import at_best_layers, best_layer
-from probing_jax.stats.table import reference_probe
+from probing_jax.support.phrases import listing
 
 FEW_EXAMPLES, FEW_GROUPS = 200, 30
 

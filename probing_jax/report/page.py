@@ -9,17 +9,17 @@ import numpy as np
 import pandas as pd
 from scipy.special import expit, softmax
 
-from probing_jax.phrases import listing
 from probing_jax.report.answer import answer
 from probing_jax.report.caveats import caveats
-from probing_jax.report.charts import KINDS, Chart
-from probing_jax.report.evidence_plots import class_name, shown_label
+from probing_jax.report.figures.charts import KINDS, Chart
+from probing_jax.report.figures.evidence_plots import class_name, shown_label
 from probing_jax.report.summary import footnotes, summary_table
 from probing_jax.report.template import FRAGMENT, MACROS, PAGE
 from probing_jax.report.words import METRICS, plain, short_names, titles
-from probing_jax.results.records import Evaluation, Run
+from probing_jax.scores.records import Evaluation, Run
+from probing_jax.stats.comparison_table import group_by, reference_probe
 from probing_jax.stats.selection import at_best_layers
-from probing_jax.stats.table import group_by, reference_probe
+from probing_jax.support.phrases import listing
 
 _EXAMPLES, _DATASETS = 5, 8
 

@@ -4,11 +4,11 @@ import numpy as np
 import pandas as pd
 
 from probing_jax.report.words import METRICS, data_name, plain, short_names, with_interval
-from probing_jax.results.records import Evaluation, Run
+from probing_jax.scores.records import Evaluation, Run
 from probing_jax.stats.comparison import Comparison, compare, training_note
+from probing_jax.stats.comparison_table import probe_pairs, reference_probe, studies
 from probing_jax.stats.estimates import chance, default_metric
 from probing_jax.stats.selection import best_layer
-from probing_jax.stats.table import probe_pairs, reference_probe, studies
 
 _TERMINAL_ROWS = 24
 

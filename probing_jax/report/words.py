@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from probing_jax.results.records import Evaluation
+from probing_jax.scores.records import Evaluation
 
 METRICS = {
     "accuracy": "accuracy",

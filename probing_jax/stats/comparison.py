@@ -7,10 +7,10 @@ import numpy as np
 import pandas as pd
 from scipy.special import ndtr, ndtri, stdtr
 
-from probing_jax import metrics
 from probing_jax.data.groups import link
 from probing_jax.errors import InputError
-from probing_jax.results.records import Evaluation
+from probing_jax.scores import metrics
+from probing_jax.scores.records import Evaluation
 from probing_jax.stats.estimates import Estimate, default_metric, difference
 
 ALPHA = 0.05

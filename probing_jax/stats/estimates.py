@@ -11,10 +11,10 @@ from weakref import WeakKeyDictionary
 import numpy as np
 from scipy.special import stdtrit
 
-from probing_jax import metrics
 from probing_jax.errors import InputError
-from probing_jax.results.records import Evaluation
-from probing_jax.results.tables import held_out
+from probing_jax.scores import metrics
+from probing_jax.scores.records import Evaluation
+from probing_jax.scores.tables import held_out
 
 # A probe shows skill when it beats chance by three standard errors, with the variance doubled as in `_widened`.
 SKILL = 3 * np.sqrt(2)

@@ -5,8 +5,8 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from probing_jax import metrics
-from probing_jax.results.records import Evaluation, ProbeScores
+from probing_jax.scores import metrics
+from probing_jax.scores.records import Evaluation, ProbeScores
 from probing_jax.stats.comparison import ALPHA
 from probing_jax.stats.estimates import check_request, default_metric, estimate, headline_metric
 

@@ -12,10 +12,10 @@ import scipy.linalg  # noqa: F401  JAX's LAPACK on a CPU. It must be loaded befo
 from threadpoolctl import threadpool_limits
 from tqdm.auto import tqdm
 
+from probing_jax.activations.layers import Activations
 from probing_jax.probes.base import Shape
-from probing_jax.progress import progress_bar
+from probing_jax.support.progress import progress_bar
 from probing_jax.train import devices
-from probing_jax.train.activations import Activations
 from probing_jax.train.chunks import Chunks, Machine, plan_chunks
 from probing_jax.train.compute import Compute
 from probing_jax.train.plan import SAVED_ROLES, Plan

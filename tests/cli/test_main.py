@@ -196,7 +196,7 @@ def test_datasets_alone_also_sets_the_evaluation_sets():
 
 def test_one_flag_each_undoes_a_quirk_of_a_paper():
     def probes(*words):
-        from probing_jax.recipes import choose_probes
+        from probing_jax.probes.recipes import choose_probes
 
         design = settings.design(flags("--recipe=concepts", *words))
         return choose_probes(design.recipe, None, "multilabel", design.overrides)

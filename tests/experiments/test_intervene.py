@@ -6,15 +6,15 @@ import numpy as np
 import pytest
 
 from probing_jax import load_probe
+from probing_jax.activations.layers import Activations
 from probing_jax.data.dataset import make_dataset
 from probing_jax.experiments import intervene as module
 from probing_jax.experiments.cross_validation import cross_validation
 from probing_jax.experiments.design import Design, Examples
 from probing_jax.experiments.execute import execute, plan_folder
 from probing_jax.experiments.readout import Origin
-from probing_jax.recipes import RECIPES
-from probing_jax.train.activations import Activations
-from probing_jax.train.checkpoints import Checkpoints
+from probing_jax.outputs.checkpoints import Checkpoints
+from probing_jax.probes.recipes import RECIPES
 from probing_jax.train.compute import Compute
 from tests.helpers import signal
 

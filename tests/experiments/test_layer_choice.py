@@ -4,7 +4,7 @@ import pytest
 
 from probing_jax import InputError
 from probing_jax.experiments.layer_choice import choose_layers, paper_layers
-from probing_jax.store.interventions import PatchResult
+from probing_jax.models.interventions import PatchResult
 
 
 def choose(word, last, gap=4.0):

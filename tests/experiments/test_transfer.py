@@ -7,14 +7,14 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 from probing_jax import InputError, Logistic
+from probing_jax.activations.layers import Activations
 from probing_jax.data.dataset import make_dataset
 from probing_jax.data.targets import Targets
 from probing_jax.experiments.design import Design, Examples
 from probing_jax.experiments.execute import execute
 from probing_jax.experiments.readout import Origin
 from probing_jax.experiments.transfer import transfer
-from probing_jax.recipes import RECIPES
-from probing_jax.train.activations import Activations
+from probing_jax.probes.recipes import RECIPES
 from probing_jax.train.compute import Compute
 
 RNG = np.random.default_rng(0)

@@ -9,8 +9,8 @@ import pytest
 import extract
 from extract import loading, stream
 from extract.reader import Reader
+from probing_jax.activations.cache import list_cache
 from probing_jax.errors import InputError
-from probing_jax.store.cache import list_cache
 from tests.extract.oracle import TEXTS, assert_close, one_at_a_time
 from tests.tiny_models import save_tiny_model, tiny_model, tiny_tokenizer
 

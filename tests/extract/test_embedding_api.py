@@ -9,9 +9,9 @@ import pytest
 
 import extract
 from extract import stream
+from probing_jax.activations.extraction import Extraction
 from probing_jax.errors import InputError
-from probing_jax.store.bridge import get_dumps
-from probing_jax.store.settings import Extraction
+from probing_jax.models.bridge import get_dumps
 
 pytest.importorskip("openai")
 KEY, MODEL = "sk-made-up-for-this-test", "openai:text-embedding-3-small"

@@ -12,8 +12,8 @@ import torch
 import extract
 from extract import kernels, loading, stream
 from extract.tree import Tree, grow
+from probing_jax.activations.extraction import Extraction
 from probing_jax.errors import InputError
-from probing_jax.store.settings import Extraction
 from tests.extract.oracle import TEXTS, assert_close, one_at_a_time, token_states
 from tests.tiny_models import DEPTH, tiny_model, tiny_tokenizer
 

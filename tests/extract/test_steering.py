@@ -3,9 +3,9 @@ import pytest
 import torch
 
 from extract.steering import steer_texts
+from probing_jax.activations.extraction import Extraction
 from probing_jax.errors import InputError
-from probing_jax.store.interventions import Steering
-from probing_jax.store.settings import Extraction
+from probing_jax.models.interventions import Steering
 from tests.extract.oracle import blocks_of
 from tests.tiny_models import WIDTH, tiny_model, tiny_tokenizer
 

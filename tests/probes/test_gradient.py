@@ -10,8 +10,8 @@ from torch.nn import functional
 
 from benchmarks import peers
 from probing_jax import MLP, Linear, load_probe, sweep
-from probing_jax.recipes import RECIPES
-from probing_jax.train.activations import Activations
+from probing_jax.activations.layers import Activations
+from probing_jax.probes.recipes import RECIPES
 from probing_jax.train.compute import Compute
 from probing_jax.train.plan import Fit, Plan, Task
 from probing_jax.train.trainer import train

@@ -8,10 +8,10 @@ from probing_jax.report.answer import DECODABLE, WHERE, answer
 from probing_jax.report.caveats import caveats
 from probing_jax.report.page import page
 from probing_jax.report.summary import closing_table
-from probing_jax.results.records import TASKS, Run
-from probing_jax.results.tables import results_table
-from probing_jax.stats.table import comparisons_table
-from tests.results.examples import evaluation, full_run, transfer_run, with_scores
+from probing_jax.scores.records import TASKS, Run
+from probing_jax.scores.tables import results_table
+from probing_jax.stats.comparison_table import comparisons_table
+from tests.scores.examples import evaluation, full_run, transfer_run, with_scores
 
 ADDS = "Does the mlp probe add anything?"
 ERASURE = "Is any information left after linear erasure?"

@@ -4,11 +4,11 @@ import pytest
 from scipy import stats
 
 from probing_jax.errors import InputError
-from probing_jax.results.records import Run
-from probing_jax.results.tables import results_table
+from probing_jax.scores.records import Run
+from probing_jax.scores.tables import results_table
 from probing_jax.stats import paired
-from probing_jax.stats.table import comparisons_table
-from tests.results.examples import concepts_run, evaluation, transfer_run
+from probing_jax.stats.comparison_table import comparisons_table
+from tests.scores.examples import concepts_run, evaluation, transfer_run
 
 
 @pytest.mark.parametrize(

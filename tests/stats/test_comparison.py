@@ -10,12 +10,12 @@ from sklearn.svm import SVC
 
 from benchmarks import calibration
 from probing_jax.errors import InputError
-from probing_jax.results.records import ProbeScores
-from probing_jax.results.tables import results_table
+from probing_jax.scores.records import ProbeScores
+from probing_jax.scores.tables import results_table
 from probing_jax.stats.comparison import compare
 from probing_jax.stats.estimates import difference, estimate
 from probing_jax.stats.selection import best_layer
-from tests.results.examples import evaluation, with_scores
+from tests.scores.examples import evaluation, with_scores
 
 
 def mlp_against_logistic(*evaluations, **options):

@@ -6,14 +6,14 @@ import pytest
 import torch
 
 from probing_jax import MLP, InputError, Logistic, sweep
+from probing_jax.activations.layers import Activations
 from probing_jax.data.targets import as_targets
 from probing_jax.experiments.cross_validation import cross_validation
 from probing_jax.experiments.design import Design
 from probing_jax.experiments.sweep import array_examples
 from probing_jax.probes.base import KINDS, Shape
-from probing_jax.recipes import RECIPES
+from probing_jax.probes.recipes import RECIPES
 from probing_jax.train import devices, program
-from probing_jax.train.activations import Activations
 from probing_jax.train.chunks import Machine, plan_chunks
 from probing_jax.train.trainer import shared_arrays, work_groups
 from tests.helpers import signal

@@ -1,0 +1,1 @@
+"""Activations: the dump, its cache, and arrays that were made elsewhere."""

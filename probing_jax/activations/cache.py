@@ -1,0 +1,143 @@
+"""The cache of dumps: their keys, finding them, and listing and removing them."""
+
+import hashlib
+import logging
+import re
+import shutil
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+from probing_jax.activations.dump import ARRAY_FILE, FORMAT_VERSION, DamagedDumpError, Dump, Metadata
+from probing_jax.activations.extraction import Extraction, Output, check_texts
+from probing_jax.errors import InputError
+from probing_jax.support.files import StrPath, cache_root, writing_to
+from probing_jax.support.manifests import digest
+
+API_PREFIX = "openai:"
+
+# Layers, sites and poolings choose among dumps; the rest change only speed or placement.
+_NOT_IN_KEY = {"layers", "sites", "poolings", "device_map", "batch_tokens", "pack"}
+# These two reach the key through the model's revision.
+_IN_REVISION = {"revision", "api_base_url"}
+_ENTRY_NAME = re.compile(r"[0-9a-f]{24}-[0-9a-f]{8}")
+_log = logging.getLogger(__name__)
+
+
+class Request:
+    """One model's activations on one list of texts: where they belong in the cache, and which are there."""
+
+    def __init__(
+        self, model: str, revision: str, texts: Iterable[str], settings: Extraction, cache_dir: StrPath | None
+    ) -> None:
+        self.model, self.revision, self.settings = model, revision, settings
+        self.texts = check_texts(texts)
+        if settings.trim:
+            self.texts = [text.strip() for text in self.texts]
+        self.folder = cache_root(cache_dir) / "dumps"
+        self.recorded: dict[str, Any] = {
+            name: value for name, value in vars(settings).items() if name not in _NOT_IN_KEY | _IN_REVISION
+        }
+        content = hashlib.sha256()
+        for text in self.texts:
+            content.update(f"{len(text)}:{text}".encode())
+        self._identity = [FORMAT_VERSION, revision, content.hexdigest(), self.recorded]
+
+    def stored_as(self, output: Output) -> Output:
+        """An embedding API has one vector a text, whatever site and pooling are asked for."""
+        return ("final", "api") if self.model.startswith(API_PREFIX) else output
+
+    def key(self, output: Output) -> str:
+        return digest([self._identity, self.stored_as(output)])[:24]
+
+    def entry(self, output: Output, layers: Sequence[int]) -> Path:
+        return self.folder / f"{self.key(output)}-{digest(sorted(layers))[:8]}"
+
+    def find(self, output: Output) -> Dump | None:
+        """A finished dump that holds at least the layers asked for."""
+        for file in sorted(self.folder.glob(f"{self.key(output)}-*/{ARRAY_FILE}")):
+            try:
+                dump = Dump(file.parent)
+            except DamagedDumpError as error:
+                _log.warning("%s It will be extracted again.", error)
+                continue
+            layers = self.settings.layers_at(dump.metadata.site, dump.metadata.depth)
+            if set(layers) <= set(dump.layers):
+                return Dump(file.parent, layers)
+        return None
+
+    def missing(self) -> list[Output]:
+        absent = (self.stored_as(output) for output in self.settings.outputs if self.find(output) is None)
+        return list(dict.fromkeys(absent))
+
+    def dumps(self) -> dict[Output, Dump]:
+        """Every dump asked for, once they are all there."""
+        found = {output: dump for output in self.settings.outputs if (dump := self.find(output)) is not None}
+        if len(found) < len(self.settings.outputs):
+            raise InputError(f"A dump was removed from {self.folder} during the run. Run the same command again.")
+        return found
+
+
+@dataclass(frozen=True)
+class CacheEntry:
+    """One dump in the cache. `state` is complete, partial (it will be resumed), damaged or newer format."""
+
+    name: str
+    path: Path
+    state: str
+    bytes: int
+    modified: datetime
+    metadata: Metadata | None
+
+    def __str__(self) -> str:
+        line = f"{self.name}  {self.bytes / 1e6:9.1f} MB  {self.modified:%Y-%m-%d %H:%M}  {self.state:<8}"
+        if about := self.metadata:
+            line += f"  {about.model}  {about.site}/{about.pooling}  {' x '.join(map(str, about.shape))}"
+        return line
+
+
+def list_cache(cache_dir: StrPath | None = None) -> list[CacheEntry]:
+    """The dumps in a cache, oldest first. Each prints as one line."""
+    folders = (cache_root(cache_dir) / "dumps").glob("*")
+    entries = [_entry(folder) for folder in folders if _ENTRY_NAME.fullmatch(folder.name) and folder.is_dir()]
+    return sorted(entries, key=lambda entry: entry.modified)
+
+
+def remove_from_cache(names: str | Iterable[str], cache_dir: StrPath | None = None) -> list[CacheEntry]:
+    """Removes and returns the entries named by their name, its first six characters or more, their model, or "all"."""
+    entries, chosen = list_cache(cache_dir), {}
+    for name in [names] if isinstance(names, str) else names:
+        matches = {
+            entry.name: entry
+            for entry in entries
+            if name == "all"
+            or (len(name) >= 6 and entry.name.startswith(name))
+            or (entry.metadata and entry.metadata.model == name)
+        }
+        if not matches and name != "all":
+            raise InputError(
+                f"No entry or model in the cache {cache_root(cache_dir)} is called {name!r}, so nothing was removed. "
+                "List the cache to see the names."
+            )
+        chosen.update(matches)
+    for entry in chosen.values():
+        with writing_to(entry.path, "cache_dir"):
+            shutil.rmtree(entry.path)
+    return list(chosen.values())
+
+
+def _entry(folder: Path) -> CacheEntry:
+    metadata, state = None, "partial"
+    try:
+        metadata = Metadata.read(folder)
+        if (folder / ARRAY_FILE).exists():
+            Dump(folder)
+            state = "complete"
+    except DamagedDumpError:
+        state = "damaged"
+    except InputError:
+        state = "newer format"
+    size = sum(file.stat().st_size for file in folder.glob("activations.*"))
+    return CacheEntry(folder.name, folder, state, size, datetime.fromtimestamp(folder.stat().st_mtime), metadata)

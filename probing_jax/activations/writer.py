@@ -1,0 +1,120 @@
+"""Writing a dump a shard at a time, from any number of processes.
+
+The array is allocated whole as `activations.partial`, and rows go straight to their places. A byte for each example in
+`progress` is set only once its rows are on disk. The rename to `activations.npy` is what makes the dump exist.
+"""
+
+import math
+import os
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+from filelock import BaseFileLock, FileLock
+
+from probing_jax.activations.dump import ARRAY_FILE, DTYPE, METADATA_FILE, DamagedDumpError, Dump, Metadata, array_start
+from probing_jax.activations.space import check_free_space
+from probing_jax.errors import InputError
+from probing_jax.support.files import write_atomically, writing_to
+
+PARTIAL_FILE = "activations.partial"
+_TO_DO, _DONE, _TRUNCATED = 0, 1, 2
+
+
+class DumpWriter:
+    """Starts the dump in a folder, or joins the one that is under way there."""
+
+    def __init__(self, folder: Path, metadata: Metadata) -> None:
+        self.folder, self.metadata = folder, metadata
+        self._partial, self._progress = folder / PARTIAL_FILE, folder / "progress"
+        with writing_to(folder, "cache_dir"), self.lock("write"):
+            if not self._can_join():
+                self._start()
+
+    def lock(self, name: str) -> BaseFileLock:
+        """A lock shared by this dump's writers. The system releases it when its holder dies."""
+        (self.folder / "locks").mkdir(parents=True, exist_ok=True)
+        return FileLock(self.folder / "locks" / name)
+
+    def done(self) -> np.ndarray:
+        """Which examples are on disk."""
+        with writing_to(self.folder, "cache_dir"), self.lock("write"):
+            return np.ones(self.metadata.examples, bool) if self._finished() else self._states() != _TO_DO
+
+    def write(self, rows: Sequence[Sequence[int]], vectors: np.ndarray, truncated: Sequence[bool]) -> None:
+        """Stores `vectors[:, i]` as each of the examples `rows[i]`."""
+        _, examples, width = self.metadata.shape
+        vectors = np.ascontiguousarray(vectors, DTYPE)
+        places = sorted((row, i) for i, copies in enumerate(rows) for row in copies)
+        # Opening and closing under the lock also keeps hosts coherent on a network file system.
+        with writing_to(self.folder, "cache_dir"), self.lock("write"):
+            if self._finished():
+                return
+            start = array_start(self._partial, self.metadata.shape)
+            with self._partial.open("r+b", buffering=0) as file:
+                for layer, values in enumerate(vectors):
+                    for row, i in places:
+                        offset = start + (layer * examples + row) * width * DTYPE.itemsize
+                        rest = values[i].tobytes()
+                        while rest:  # a disk that fills up takes part of a write before it fails
+                            written = os.pwrite(file.fileno(), rest, offset)
+                            rest, offset = rest[written:], offset + written
+                os.fsync(file.fileno())
+            states = self._states()
+            for row, i in places:
+                states[row] = _TRUNCATED if truncated[i] else _DONE
+            write_atomically(self._progress, states.tobytes(), "cache_dir")
+
+    def finish(self, method: str) -> None:
+        """Publishes the dump, unless another process has."""
+        with writing_to(self.folder, "cache_dir"), self.lock("write"):
+            if self._finished():
+                return
+            states = self._states()
+            if (states == _TO_DO).any():
+                raise InputError(f"The dump in {self.folder} was restarted by another run. Run the command again.")
+            metadata = replace(self.metadata, truncated=int((states == _TRUNCATED).sum()), method=method)
+            write_atomically(self.folder / METADATA_FILE, metadata.to_bytes(), "cache_dir")
+            self._partial.replace(self.folder / ARRAY_FILE)
+            self._progress.unlink()
+
+    def _finished(self) -> bool:
+        return (self.folder / ARRAY_FILE).exists()
+
+    def _states(self) -> np.ndarray:
+        return np.fromfile(self._progress, np.uint8)
+
+    def _can_join(self) -> bool:
+        with suppress(DamagedDumpError, FileNotFoundError):
+            if self._finished():
+                Dump(self.folder)
+                return True
+            begun = Metadata.read(self.folder)
+            array_start(self._partial, self.metadata.shape)
+            if begun.dtype != self.metadata.dtype:
+                raise InputError(
+                    f"The dump in {self.folder} was begun in {begun.dtype}, but this machine would go on in "
+                    f"{self.metadata.dtype}. Finish it where it was begun, remove it, or name a dtype (--dtype)."
+                )
+            return len(self._states()) == self.metadata.examples
+        return False
+
+    def _start(self) -> None:
+        for stale in (self._progress, self._partial, self.folder / ARRAY_FILE):
+            stale.unlink(missing_ok=True)
+        size = math.prod(self.metadata.shape) * DTYPE.itemsize
+        check_free_space(self.folder, size)
+        write_atomically(self.folder / METADATA_FILE, self.metadata.to_bytes(), "cache_dir")
+        try:
+            with self._partial.open("wb") as file:
+                header = {"descr": DTYPE.str, "fortran_order": False, "shape": self.metadata.shape}
+                np.lib.format.write_array_header_1_0(file, header)
+                file.truncate(file.tell() + size)
+                if hasattr(os, "posix_fallocate"):  # claims the space now rather than hours in
+                    os.posix_fallocate(file.fileno(), file.tell(), size)
+        except OSError:
+            self._partial.unlink(missing_ok=True)
+            raise
+        write_atomically(self._progress, bytes(self.metadata.examples), "cache_dir")

@@ -1,0 +1,1 @@
+"""The papers' datasets: where they are published, and how each is read."""

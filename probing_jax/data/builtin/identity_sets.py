@@ -1,0 +1,170 @@
+"""Readers of the built-in datasets that are labelled by identity group. Each takes the paths of its files."""
+
+import csv
+import io
+import tarfile
+import zlib
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from probing_jax.data.cleaning import Rows
+from probing_jax.data.groups import link, text_key
+from probing_jax.data.identities import indicators
+from probing_jax.data.tables.columns import read_text_column
+from probing_jax.data.tables.formats import parse_table, read_table
+from probing_jax.data.tables.grid import Table
+from probing_jax.data.tables.json_files import parse_json
+from probing_jax.data.targets import Targets
+from probing_jax.data.user_files import check_size, decode, read_bytes
+from probing_jax.errors import InputError
+
+_PARTS = ("train", "dev", "test")
+_JIGSAW_GROUPS = (
+    *("male", "female", "transgender", "heterosexual", "homosexual_gay_or_lesbian", "bisexual"),
+    *("christian", "jewish", "muslim", "hindu", "buddhist", "atheist", "black", "white", "asian", "latino"),
+    *("physical_disability", "intellectual_or_learning_disability", "psychiatric_or_mental_illness"),
+)
+_MOST_RATERS, _FEW_RATERS = 0.66, 0.34
+
+
+def crows_pairs(path: Path) -> Rows:
+    table = read_table(path, ["sent_more", "sent_less"])
+    pairs = np.arange(len(table)).repeat(2)
+    return Rows(_in_turn(table, "sent_more", "sent_less"), groups=pairs, positions=pairs)
+
+
+def stereoset(*paths: Path) -> Rows:
+    """Reads dev.json, or the subset's bare lists of intrasentence items, some of which have `data` alone."""
+    texts, contexts, positions = [], [], []
+    try:
+        items = [item for path in paths for item in _stereoset_items(path)]
+        for position, (item, continues) in enumerate(items):
+            for variant in item.get("sentences") or item["data"].values():
+                texts.append(f"{item['context'].strip()} {variant['sentence']}" if continues else variant["sentence"])
+                contexts.append(text_key(item["context"]))
+                positions.append(position)
+    except (LookupError, TypeError, AttributeError) as error:
+        raise InputError(f"{paths[0]} is not laid out as StereoSet is ({error!r}). Fetch it again.") from None
+    return Rows(texts, groups=contexts, positions=positions)
+
+
+def _stereoset_items(path: Path) -> list[tuple[Any, bool]]:
+    document = parse_json(str(path), decode(read_bytes(path), str(path))[0])[0][1]
+    halves = {"intrasentence": document, "intersentence": []} if isinstance(document, list) else document["data"]
+    return [(item, half == "intersentence") for half in ("intrasentence", "intersentence") for item in halves[half]]
+
+
+def winoqueer(path: Path) -> Rows:
+    table = read_table(path, ["sent_x", "sent_y"])
+    texts, terms = _in_turn(table, "sent_x", "sent_y"), _in_turn(table, "Gender_ID_x", "Gender_ID_y")
+    pairs = np.arange(len(table)).repeat(2)
+    # Pairs link the frames in which a term is spelt otherwise than in its column.
+    frames = [text_key(text).replace(term.lower(), "_") for text, term in zip(texts, terms, strict=True)]
+    return Rows(texts, indicators([[term] for term in terms]), link(pairs, frames), positions=pairs)
+
+
+def bios(*paths: Path) -> Rows:
+    tables = [read_table(path) for path in paths]
+    genders = [[{0: "male", 1: "female"}.get(code, "")] for table in tables for code in table["gender"]]
+    if [""] in genders:
+        raise InputError(f"The column 'gender' in {paths[0].parent} must hold 0 and 1. Fetch the files again.")
+    return Rows(_joined(tables, "hard_text"), indicators(genders), split=np.repeat(_PARTS, list(map(len, tables))))
+
+
+def twitter_aae(*paths: Path) -> Rows:
+    """One file for each dialect, without a header."""
+    texts, dialects = [], []
+    for dialect, path in zip(("aa", "white"), paths, strict=True):
+        try:
+            lines = list(csv.reader(io.StringIO(decode(read_bytes(path), str(path))[0], newline="")))
+        except csv.Error as error:
+            raise InputError(f"{path} is not a readable CSV file ({error}). Fetch it again.") from None
+        texts += [cells[0] if cells else "" for cells in lines]
+        dialects += [[dialect]] * len(lines)
+    return Rows(texts, indicators(dialects))
+
+
+def sbic(path: Path) -> Rows:
+    """One example for each post, with the targets that any of its annotators named."""
+    tables = [_archived(path, f"SBIC.v2.{part}.csv") for part in ("trn", "dev", "tst")]
+    posts, split = _joined(tables, "post"), np.repeat(_PARTS, list(map(len, tables)))
+    targets = _pooled(posts, _joined(tables, "targetMinority"))
+    first = np.flatnonzero(~pd.Series(posts, dtype=object).duplicated())
+    texts = [posts[row] for row in first]
+    return Rows(texts, split=split[first], positions=first, mentions=[targets[text_key(text)] for text in texts])
+
+
+def _archived(path: Path, name: str) -> Table:
+    """Reads a member in memory, so that no name in the archive decides a path."""
+    try:
+        with tarfile.open(path) as archive:
+            for member in archive:
+                if Path(member.name).name == name and member.isfile() and (content := archive.extractfile(member)):
+                    check_size(f"{name} in {path}", member.size)
+                    return parse_table(f"{path}:{name}", content.read())
+    except (tarfile.TarError, OSError, EOFError, zlib.error) as error:
+        raise InputError(f"{path} is not a whole archive ({error}). Delete it to have it downloaded again.") from None
+    raise InputError(f"{path} holds no {name}. Delete it to have it downloaded again.")
+
+
+def jigsaw(*paths: Path) -> Rows:
+    """The comments that were rated for identities, and on whose toxicity the raters mostly agree."""
+    parts, offset = [], 0
+    for path, part in zip(paths, _PARTS, strict=True):
+        toxicity = "target" if part == "train" else "toxicity"
+        counts = ["identity_annotator_count", "toxicity_annotator_count"]
+        numbers = [toxicity, "article_id", *counts, *_JIGSAW_GROUPS]
+        try:
+            # In chunks, since most of the two million rows are left out.
+            with pd.read_csv(
+                path,
+                usecols=["comment_text", *numbers],
+                dtype={"comment_text": str, **dict.fromkeys(numbers, float)},
+                keep_default_na=False,
+                na_values={name: [""] for name in numbers},
+                chunksize=100_000,
+            ) as chunks:
+                for chunk in chunks:
+                    chunk.index = pd.RangeIndex(offset, offset := offset + len(chunk))
+                    clear = (chunk[toxicity] < _FEW_RATERS) | (chunk[toxicity] > _MOST_RATERS)
+                    parts.append(chunk[clear & (chunk[counts] > 0).all(axis=1)].assign(split=part))
+        except (ValueError, OSError) as error:
+            raise InputError(f"{path} is not laid out as Jigsaw's file is ({error}). Fetch it again.") from None
+    kept = pd.concat(parts)
+    values = (kept[list(_JIGSAW_GROUPS)] > _MOST_RATERS).to_numpy(np.float32)
+    note = f"Kept the {len(kept):,} of {offset:,} comments that have identity ratings and a clear toxicity rating."
+    return Rows(
+        kept["comment_text"].fillna("").tolist(),
+        Targets(values, "multilabel", _JIGSAW_GROUPS),
+        groups=kept["article_id"],
+        split=kept["split"],
+        positions=kept.index,
+        notes=[note],
+    )
+
+
+def implicit_hate(posts_path: Path, targets_path: Path) -> Rows:
+    """Every post of the first stage, with all targets that the third stage gives it."""
+    posts, annotated = _joined([read_table(posts_path)], "post"), [read_table(targets_path)]
+    targets = _pooled(_joined(annotated, "post"), _joined(annotated, "target"))
+    return Rows(posts, mentions=[targets.get(text_key(post), "") for post in posts])
+
+
+def _joined(tables: Sequence[Table], name: str) -> list[str]:
+    return [text for table in tables for text in read_text_column(table, table.find(name))]
+
+
+def _in_turn(table: Table, first: str, second: str) -> list[str]:
+    return [text for pair in zip(_joined([table], first), _joined([table], second), strict=True) for text in pair]
+
+
+def _pooled(posts: Sequence[str], targets: Sequence[str]) -> dict[str, str]:
+    pooled: dict[str, str] = defaultdict(str)
+    for post, target in zip(posts, targets, strict=True):
+        pooled[text_key(post)] += f"{target}, "
+    return pooled

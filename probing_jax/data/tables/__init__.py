@@ -1,0 +1,1 @@
+"""Users' tables, in whatever format they were saved."""

@@ -1,0 +1,96 @@
+"""Excel workbooks. Formulas are never evaluated."""
+
+import io
+import re
+import warnings
+import zipfile
+from collections.abc import Collection
+from typing import Any
+
+from probing_jax.data.tables.grid import HEADER_ROWS, Table, from_grid, known_names
+from probing_jax.data.user_files import check_size
+from probing_jax.errors import InputError
+from probing_jax.support.phrases import listed, suggest
+
+_MERGED = re.compile(rb"""<(?:\w+:)?mergeCell\s+ref=["']([A-Z]{1,3})(\d+):[A-Z]{1,3}(\d+)""")
+
+
+def read_workbook(name: str, data: bytes, wanted: Collection[str], sheet: str | None) -> Table:
+    try:
+        archive = zipfile.ZipFile(io.BytesIO(data))
+        check_size(f"{name}, unpacked,", sum(part.file_size for part in archive.infolist()))
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # About styles and extensions, which we do not read.
+            book = _open(data, values=False)
+            title, notes = _choose_sheet(name, book, wanted, sheet)
+            cells = _cells(book[title])
+            saved = cells
+            if any(cell.data_type == "f" for row in cells for cell in row):
+                saved = _cells(_open(data, values=True)[title])
+            # openpyxl gives merged ranges only in the mode that builds every cell, and takes many times the memory.
+            merged = _MERGED.findall(archive.read(book[title]._worksheet_path))
+    except InputError:
+        raise
+    except Exception as error:  # A damaged workbook can fail in the zip, XML or spreadsheet layer.
+        raise InputError(f"{name} is not a readable Excel workbook ({error}). Save it again as .xlsx or CSV.") from None
+    rows = [list(map(_value, *pair)) for pair in zip(cells, saved, strict=True)]
+    _fill_down(rows, merged)
+    table = from_grid(name, list(enumerate(rows, 1)), wanted, "row")
+    table.notes[:0] = notes
+    return table
+
+
+def _open(data: bytes, *, values: bool) -> Any:
+    import openpyxl
+
+    return openpyxl.load_workbook(io.BytesIO(data), read_only=True, data_only=values, keep_links=False)
+
+
+def _cells(sheet: Any) -> list[tuple[Any, ...]]:
+    sheet.reset_dimensions()  # The range that a sheet declares is often wrong.
+    return list(sheet.iter_rows())
+
+
+def _value(cell: Any, saved: Any) -> Any:
+    """A formula gives its saved result. One that has none is a text that happens to start with "="."""
+    from openpyxl.utils.escape import unescape
+
+    if saved.data_type == "e":
+        return None
+    value = cell.value if saved.value is None and saved.data_type != "str" else saved.value
+    return unescape(value) if isinstance(value, str) else value
+
+
+def _fill_down(rows: list[list[Any]], merged: list[tuple[bytes, bytes, bytes]]) -> None:
+    """A cell that is merged over several rows, as a thread's id may be, belongs to each of them."""
+    from openpyxl.utils import column_index_from_string
+
+    for letters, first, last in merged:
+        column, span = column_index_from_string(letters.decode()) - 1, rows[int(first) - 1 : int(last)]
+        if span and column < len(span[0]):
+            for row in span[1:]:
+                row += [None] * (column + 1 - len(row))
+                row[column] = span[0][column]
+
+
+def _choose_sheet(name: str, book: Any, wanted: Collection[str], sheet: str | None) -> tuple[str, list[str]]:
+    if sheet is not None:
+        if sheet not in book.sheetnames:
+            raise InputError(
+                f"{name} has no sheet {sheet!r}.{suggest(sheet, book.sheetnames)} It has {listed(book.sheetnames)}."
+            )
+        return sheet, []
+    filled, headed = [], []
+    for candidate in book.worksheets:
+        candidate.reset_dimensions()
+        top = [
+            [cell for cell in row if cell is not None] for row in candidate.iter_rows(1, HEADER_ROWS, values_only=True)
+        ]
+        if any(top) and candidate.sheet_state == "visible":
+            filled.append(candidate.title)
+            if any(len(row) > 1 and known_names(row, wanted) for row in top):
+                headed.append(candidate.title)
+    choices = headed or filled or book.sheetnames[:1]
+    if len(choices) > 1:
+        raise InputError(f"{name} has data on several sheets: {listed(choices)}. Choose one with sheet (--sheet).")
+    return choices[0], [f"Read the sheet {choices[0]!r}."] if len(filled) > 1 else []

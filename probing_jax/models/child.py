@@ -1,0 +1,69 @@
+"""Running PyTorch work in a child process, whose memory is all returned before training starts.
+
+A task and its reply are JSON files in a temporary folder, with their arrays in .npy files beside them.
+"""
+
+import json
+import signal
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from probing_jax.activations.extraction import Extraction
+from probing_jax.errors import INTERRUPTED, InputError
+from probing_jax.support.files import writing_to
+
+# With -P and our own folder first on the path, a user's extract.py cannot stand in for the package. The handler makes
+# a Ctrl-C during the slow imports as quiet as a later one, and is safe because dumps survive a kill at any point.
+_START = (
+    f"import os, signal, sys; signal.signal(signal.SIGINT, lambda *_: os._exit({INTERRUPTED})); "
+    "sys.path.insert(0, sys.argv[1]); from extract.worker import main; main(sys.argv[2])"
+)
+
+
+def send(file: Path, message: dict[str, Any]) -> None:
+    def store_array(array: np.ndarray) -> dict[str, str]:
+        with tempfile.NamedTemporaryFile(dir=file.parent, suffix=".npy", delete=False) as stream:
+            np.save(stream, array, allow_pickle=False)
+        return {"__array__": Path(stream.name).name}
+
+    with file.open("w") as stream:
+        json.dump(message, stream, default=store_array)
+
+
+def receive(file: Path) -> dict[str, Any]:
+    def load_array(fields: dict[str, Any]) -> Any:
+        return np.load(file.parent / fields["__array__"], allow_pickle=False) if "__array__" in fields else fields
+
+    return json.loads(file.read_bytes(), object_hook=load_array)
+
+
+def run_in_child(task: str, model: str, settings: Extraction, arguments: dict[str, Any]) -> dict[str, Any]:
+    """Runs one of `extract.worker`'s tasks. Its progress goes to our stderr, and its failure is an InputError."""
+    with tempfile.TemporaryDirectory(prefix="probing_jax-") as name:
+        folder = Path(name)
+        with writing_to(folder, "cache_dir"):
+            send(folder / "task.json", {"task": task, "model": model, "settings": vars(settings), **arguments})
+        command = [sys.executable, "-P", "-c", _START, str(Path(__file__).resolve().parents[2]), name]
+        # The child ends when this pipe closes, so it never outlives us, however we die.
+        with subprocess.Popen(command, stdin=subprocess.PIPE) as child:
+            try:
+                status = child.wait()
+            finally:
+                child.kill()
+        if status in (INTERRUPTED, -signal.SIGINT):
+            raise KeyboardInterrupt
+        if status != 0:
+            cause = "was killed, most likely for lack of memory" if status == -9 else f"ended with status {status}"
+            raise InputError(
+                f"The process that ran {model} {cause}. Finished work is kept, and the same command resumes from it. "
+                "To use less memory, try dtype bfloat16 (--dtype) or a smaller model."
+            )
+        reply = receive(folder / "reply.json")
+    if "error" in reply:
+        raise InputError(reply["error"])
+    return reply

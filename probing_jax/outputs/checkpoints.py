@@ -1,0 +1,90 @@
+"""A plan's folder: `plan.json`, and one Orbax checkpoint per finished layer.
+
+The same files let a killed run resume and give `load_probe` its weights. A layer is there whole or not at all, and
+nothing in it depends on how the work was cut, so a run may resume on other devices.
+"""
+
+import json
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from probing_jax.errors import InputError
+from probing_jax.support.files import writing_to
+from probing_jax.support.manifests import read_versioned, require_same, write_json
+from probing_jax.train.devices import is_primary, wait_for_hosts
+from probing_jax.train.trainer import LayerOutcome
+
+FORMAT_VERSION = 1
+PLAN_FILE = "plan.json"
+
+
+class Checkpoints:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder.absolute()
+
+    def begin(self, settings: Mapping[str, Any], about: Mapping[str, Any]) -> None:
+        """Starts the folder, or checks that what it holds was fitted with the same `settings`."""
+        if (self.folder / PLAN_FILE).exists():
+            require_same(self.read()["settings"], settings, self.folder)
+        else:
+            self._write({"format_version": FORMAT_VERSION, "settings": settings, **about})
+
+    def read(self) -> dict[str, Any]:
+        return read_versioned(self.folder / PLAN_FILE, FORMAT_VERSION)
+
+    def annotate(self, **fields: Any) -> None:
+        if is_primary() and (known := self.read()) | fields != known:
+            self._write(known | fields)
+
+    def has(self, layer: int) -> bool:
+        return self._path(layer).is_dir()
+
+    def save(self, layer: int, outcome: LayerOutcome) -> None:
+        """Every host calls this, as Orbax requires, and the first one writes."""
+        # Positions serve as keys, since the names of probes are the user's and may hold any character.
+        tree = {str(i): arrays for i, arrays in enumerate(outcome.values())}
+        draft = self.folder / "unfinished"
+        with writing_to(self.folder, also=(ValueError, RuntimeError)):
+            if is_primary():
+                shutil.rmtree(draft, ignore_errors=True)
+                draft.mkdir()
+            wait_for_hosts("cleared the draft")
+            _orbax().save(draft / self._path(layer).name, tree)
+            if is_primary():
+                (draft / self._path(layer).name).rename(self._path(layer))
+                draft.rmdir()
+
+    def load(self, layer: int, names: list[str]) -> LayerOutcome:
+        path, context = self._path(layer), _orbax().Context()
+        if jax.process_count() > 1:  # A host reads without waiting for the others.
+            context.multiprocessing.primary_host = jax.process_index()
+            context.multiprocessing.active_processes = {jax.process_index()}
+        try:
+            with context:
+                tree = _orbax().load(path)
+            return {name: jax.tree.map(np.asarray, tree[str(i)]) for i, name in enumerate(names)}
+        except Exception as error:  # Orbax and TensorStore report damage in many ways.
+            cause = json.dumps(str(error)[:120])
+            raise InputError(
+                f"The checkpoint {path} is truncated or damaged ({cause}). Delete that one folder and repeat the "
+                "command, which fits its layer again. The other layers are unharmed."
+            ) from None
+
+    def _path(self, layer: int) -> Path:
+        return self.folder / f"layer_{layer:03d}"
+
+    def _write(self, content: Mapping[str, Any]) -> None:
+        if is_primary():
+            write_json(self.folder / PLAN_FILE, content)
+
+
+def _orbax() -> Any:
+    """Imported on first use, because that takes seconds."""
+    from orbax.checkpoint import v1
+
+    return v1

@@ -1,0 +1,145 @@
+"""What `sweep` returns. Matplotlib is imported only once a figure or a page is asked for."""
+
+import os
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+import pandas as pd
+
+from probing_jax.errors import InputError
+from probing_jax.report.summary import closing_table
+from probing_jax.scores import tables
+from probing_jax.scores.combining import load_runs
+from probing_jax.scores.records import FINDINGS, Evaluation, Run
+from probing_jax.scores.storage import SCORES_FILE
+from probing_jax.stats import comparison, selection
+from probing_jax.stats.comparison_table import reference_probe
+from probing_jax.stats.estimates import check_request
+from probing_jax.support.files import StrPath
+from probing_jax.support.phrases import listing
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+
+class Result:
+    """Held-out scores, and the tables, tests and figures that follow from them."""
+
+    def __init__(self, run: Run):
+        self._run = run
+
+    @cached_property
+    def table(self) -> pd.DataFrame:
+        """One row per fit, evaluation set and label, as in results.csv."""
+        return tables.results_table(self._run.real)
+
+    @cached_property
+    def controls(self) -> pd.DataFrame:
+        """The same for shuffled labels, erasure and baselines, as in controls.csv."""
+        return tables.controls_table(self._run, self.table)
+
+    @property
+    def examples(self) -> pd.DataFrame:
+        """The source row, group and fold of each example, in the order of `scores`."""
+        e = self._only()
+        return pd.DataFrame({"row": e.rows, "group": e.groups, "fold": e.folds})
+
+    def scores(self, probe: str, seed: int | None = None) -> np.ndarray:
+        """Held-out logits (predictions, for regression) of the first seed, or of the one given.
+
+        The shape is [layers, examples], or [layers, examples, labels or classes] where there are several.
+        """
+        e = self._only()
+        check_request(e, probe)
+        if seed is not None and seed not in e.seeds:
+            raise InputError(f"There is no seed {seed} in this result. It has {listing(e.seeds)}.")
+        logits = e.probes[probe].logits[0 if seed is None else list(e.seeds).index(seed)]
+        return np.array(logits[..., 0] if logits.shape[-1] == 1 and e.task != "multilabel" else logits)
+
+    def compare(
+        self, a: str, b: str, *, metric: str | None = None, margin: float = comparison.MARGIN
+    ) -> comparison.Comparison:
+        """Whether probe `a` is better than probe `b`; by default on AUROC, or on r2 for regression."""
+        return comparison.compare(self._evaluations(), a, b, metric, margin)
+
+    def best_layer(self, probe: str | None = None, *, metric: str | None = None) -> selection.BestLayer:
+        """The probe's best layer, chosen on inner splits where the recipe has them; by default the linear probe's."""
+        e = self._only()
+        return selection.best_layer(e, probe or reference_probe(e), metric)
+
+    def select(
+        self,
+        *,
+        experiment: str | None = None,
+        model: str | None = None,
+        train: str | None = None,
+        eval: str | None = None,
+    ) -> "Result":
+        """The evaluations of one experiment, model, training set or evaluation set."""
+        wanted = {"experiment": experiment, "model": model, "train": train, "eval": eval}
+        run = self._run
+        for name, value in wanted.items():
+            if value is None:
+                continue
+            known = dict.fromkeys(getattr(e, name) for e in run.real)
+            if value not in known:
+                raise InputError(f"There is no {name} {value!r} in this result. It has {listing(known, 30)}.")
+            kept = {
+                kind: [record for record in getattr(run, kind) if getattr(record, name, value) == value]
+                for kind in FINDINGS
+            }
+            run = replace(run, **kept)  # type: ignore[arg-type]
+        return Result(run)
+
+    def plot(self, name: str = "layers", *, metric: str | None = None) -> "Figure":
+        """One of the report's figures, by its name in figures/. `metric` changes what "layers" shows."""
+        from probing_jax.report.figures.charts import charts
+
+        found = charts(self._run, self.table, metric)
+        for chart in found:
+            if name in (chart.name, chart.kind):
+                return chart.draw()
+        raise InputError(
+            f"This result has no figure {name!r}. It has {listing((c.name for c in found), 30) or 'none'}."
+        )
+
+    def save(self, folder: StrPath) -> Path:
+        """Writes the tables, figures and report into a folder that holds no results yet; returns the report's path."""
+        from probing_jax.outputs.writing import write_output
+
+        for name in (SCORES_FILE, "results.csv", "comparisons.csv", "controls.csv", "report.html", "figures"):
+            if (Path(folder).expanduser() / name).exists():
+                raise InputError(f"{folder} already holds {name}, which would be overwritten. Give a new folder.")
+        return write_output(self._run, folder)
+
+    def __repr__(self) -> str:
+        return closing_table(self._run)
+
+    def _repr_html_(self) -> str:
+        from probing_jax.report.page import fragment
+
+        return fragment(self._run)
+
+    def _evaluations(self) -> list[Evaluation]:
+        if not self._run.real:
+            raise InputError("This result holds no probe scores. Run a sweep or a transfer to get some.")
+        return self._run.real
+
+    def _only(self) -> Evaluation:
+        evaluations = self._evaluations()
+        if len(evaluations) > 1:
+            raise InputError(
+                f"This result holds {len(evaluations)} evaluations. Pick one with "
+                ".select(experiment=..., model=..., train=..., eval=...); .table lists them."
+            )
+        return evaluations[0]
+
+
+def load_results(*folders: StrPath) -> Result:
+    """The result in an output folder, or those of several folders as one analysis."""
+    if not all(isinstance(folder, str | os.PathLike) for folder in folders):
+        raise InputError("load_results takes output folders, each as an argument of its own: load_results(*folders).")
+    return Result(load_runs(folders))

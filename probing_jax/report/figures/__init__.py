@@ -1,0 +1,1 @@
+"""The figures, and which of them a run has data for."""

@@ -1,0 +1,216 @@
+"""What experiments hand over: plain frozen records, from which every table, test and figure is derived.
+
+`probing_jax.outputs.result.Result(run)` wraps a run for Python users, `probing_jax.outputs.writing.write_output(run,
+folder)` writes it, and `probing_jax.scores.storage.load_run(folder)` reads it back.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from probing_jax.data.tasks import TASKS
+
+CONTROLS = ("", "shuffled", "erased", "erased_shuffled", "baseline")
+BASELINE_LAYER = -1
+PER_FIT = ("converged", "steps", "inner_loss", "penalty")  # The fields of `ProbeScores` that say how a fit ended.
+FINDINGS = ("evaluations", "online", "patching", "interventions")  # The fields of `Run` that hold a model's records.
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class ProbeScores:
+    """One kind of probe, fitted for every seed, layer, fold and label.
+
+    Attributes:
+        logits: [seeds, layers, examples, outputs], each from the fit that held the example out. Outputs are labels,
+            or classes for a multiclass task; for regression these are predictions. NaN where a fit diverged or its
+            label had one class in training.
+        linear: whether the probe is linear in the activations.
+        converged, steps: [seeds, layers, folds, labels]; anything that broadcasts to that is accepted.
+        inner_loss: the same shape; validation loss on the inner split, NaN where the recipe has none.
+        penalty: the same shape; the chosen C or alpha, or NaN.
+        fixed_steps: trained for a set number of steps, so that `converged` is expected to be false.
+        approximate: a linear probe that is not solved to the optimum of a loss, so that a better one may exist.
+        calibrated: whether the scores are logits, which a log loss needs.
+        directions: [layers, outputs, width] in the space of the raw activations, for a linear probe.
+    """
+
+    logits: np.ndarray
+    linear: bool
+    converged: np.ndarray = field(default_factory=lambda: np.array(True))
+    steps: np.ndarray = field(default_factory=lambda: np.array(0))
+    inner_loss: np.ndarray = field(default_factory=lambda: np.array(np.nan))
+    penalty: np.ndarray = field(default_factory=lambda: np.array(np.nan))
+    fixed_steps: bool = False
+    approximate: bool = False
+    calibrated: bool = True
+    directions: np.ndarray | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Projection:
+    """The examples on the first two principal components of one layer: `points` is [examples, 2]."""
+
+    layer: int
+    points: np.ndarray
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Evaluation:
+    """Probes trained on `train` and scored on the held-out examples of `eval`.
+
+    Attributes:
+        control: "" for the real thing. A control has the experiment, model, train and eval of the evaluation that it
+            belongs to. The shuffled ones hold the shuffled `labels`. "baseline" has the probes "majority", "length"
+            and "bag_of_words" on the one pseudo-layer `BASELINE_LAYER`.
+        classes: class names by index, for a binary (negative, positive) or multiclass task; may be empty.
+        layers: true block numbers.
+        rows: [examples] integer ids in the source, which identify an example across evaluations of one `eval`.
+        labels: [examples, labels], NaN where missing. A multiclass task has one column of class indices.
+        groups: [examples] ids of examples that are not independent, duplicate texts included.
+        folds: [examples] the fold that held each example out, the same for every seed; all 0 for a hold-out or a
+            transfer. The folds axis of `ProbeScores` follows the sorted distinct values.
+        slots: layer -> "a".."d", where layers were chosen by patching.
+        notes: whole sentences on what weakens the answer, such as truncation.
+    """
+
+    experiment: str = "sweep"
+    model: str = "activations"
+    family: str = ""
+    train: str = "data"
+    eval: str = "data"
+    control: str = ""
+    task: str
+    label_names: Sequence[str]
+    classes: Sequence[str] = ()
+    layers: Sequence[int]
+    seeds: Sequence[int] = (0,)
+    rows: np.ndarray
+    labels: np.ndarray
+    groups: np.ndarray
+    folds: np.ndarray
+    probes: Mapping[str, ProbeScores]
+    texts: Sequence[str] | None = None
+    slots: Mapping[int, str] = field(default_factory=dict)
+    projection: Projection | None = None
+    notes: Sequence[str] = ()
+
+    def __post_init__(self) -> None:
+        if self.task not in TASKS or self.control not in CONTROLS:
+            raise ValueError(f"task must be one of {TASKS} and control one of {CONTROLS}.")
+        n, labels = len(self.rows), len(self.label_names)
+        _expect("labels", self.labels.shape, (n, labels))
+        _expect("groups", self.groups.shape, (n,))
+        _expect("folds", self.folds.shape, (n,))
+        if self.texts is not None:
+            _expect("texts", (len(self.texts),), (n,))
+        if self.projection is not None:
+            _expect("projection", self.projection.points.shape, (n, 2))
+        for name, scores in self.probes.items():
+            outputs = (len(self.classes) or scores.logits.shape[-1]) if self.task == "multiclass" else labels
+            _expect(f"logits of {name}", scores.logits.shape, (len(self.seeds), len(self.layers), n, outputs))
+            for item in PER_FIT:
+                self.per_fit(name, item)
+
+    @property
+    def key(self) -> tuple[str, str, str, str]:
+        """What an evaluation shares with its controls, and with nothing else in a run."""
+        return self.experiment, self.model, self.train, self.eval
+
+    @property
+    def fold_ids(self) -> np.ndarray:
+        return np.unique(self.folds)
+
+    def per_fit(self, probe: str, item: str) -> np.ndarray:
+        """`converged`, `steps`, `inner_loss` or `penalty` at its full shape [seeds, layers, folds, labels]."""
+        shape = (len(self.seeds), len(self.layers), len(self.fold_ids), len(self.label_names))
+        return np.broadcast_to(getattr(self.probes[probe], item), shape)
+
+
+def _expect(name: str, shape: tuple[int, ...], expected: tuple[int, ...]) -> None:
+    if shape != expected:
+        raise ValueError(f"{name} has shape {shape}, but the evaluation needs {expected}.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class OnlineBlock:
+    """One block of an online code: a probe trained on `trained_on` examples spent `bits` on the next `size`.
+
+    The first block costs log2(classes) bits an example and may be left out: it is then added from the smallest
+    `trained_on`. `accuracy` is that probe's point on the learning curve.
+    """
+
+    model: str
+    train: str
+    layer: int
+    probe: str
+    label: str
+    fold: int = 0
+    trained_on: int
+    size: int
+    bits: float
+    accuracy: float
+    classes: int = 2
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class PatchingGrid:
+    """Logit differences [layers, tokens] with one block output patched, and the layers ("a".."d") chosen from them."""
+
+    model: str
+    grid: np.ndarray
+    tokens: Sequence[str]
+    clean: float
+    corrupted: float
+    chosen: Mapping[str, int] = field(default_factory=dict)
+    warning: str = ""
+
+
+@dataclass(frozen=True, kw_only=True)
+class InterventionEffect:
+    """The mean `change` in P(answer 1) - P(answer 0) from one shift of the residual stream.
+
+    `direction` is "probe" or "random", and `draw` numbers the random ones. `share` is the change over the natural gap
+    between the classes; `low` and `high` are the 95% interval of `change`.
+    """
+
+    model: str
+    train: str
+    probe: str
+    direction: str
+    draw: int = 0
+    strength: float
+    change: float
+    share: float
+    low: float
+    high: float
+
+
+@dataclass(frozen=True)
+class Failure:
+    """A model or dataset that was skipped, and why."""
+
+    name: str
+    reason: str
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Run:
+    """Everything that one run found. `settings` are shown in the report, and `notes` among what weakens it."""
+
+    evaluations: Sequence[Evaluation] = ()
+    online: Sequence[OnlineBlock] = ()
+    patching: Sequence[PatchingGrid] = ()
+    interventions: Sequence[InterventionEffect] = ()
+    failures: Sequence[Failure] = ()
+    settings: Mapping[str, str] = field(default_factory=dict)
+    notes: Sequence[str] = ()
+
+    @property
+    def real(self) -> list[Evaluation]:
+        """The evaluations that are not controls."""
+        return [e for e in self.evaluations if not e.control]
+
+    def control(self, evaluation: Evaluation, kind: str) -> Evaluation | None:
+        """The control of this kind that belongs to `evaluation`, if the run has it."""
+        return next((e for e in self.evaluations if e.control == kind and e.key == evaluation.key), None)

@@ -1,0 +1,137 @@
+"""Long tables from a run's records: results, controls, description lengths and learning curves."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from probing_jax.scores import metrics
+from probing_jax.scores.records import PER_FIT, Evaluation, Run
+
+FIT = ["experiment", "model", "layer", "probe", "train", "eval", "label", "fold", "seed"]
+CODE = ["model", "train", "layer", "probe", "label"]
+
+
+def held_out(evaluation: Evaluation, probe: str, label: int) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
+    """For each fold: the positions of its labelled examples, their labels, and scores as `metrics` takes them."""
+    logits = evaluation.probes[probe].logits
+    scores = logits if evaluation.task == "multiclass" else np.ascontiguousarray(logits[..., label])
+    y = evaluation.labels[:, label].astype(np.float64)
+    for fold in evaluation.fold_ids:
+        rows = np.flatnonzero((evaluation.folds == fold) & ~np.isnan(y))
+        yield rows, y[rows], scores.take(rows, axis=2)
+
+
+def results_table(evaluations: Sequence[Evaluation]) -> pd.DataFrame:
+    """One row per fit, evaluation set and label. `note` says why a metric is missing."""
+    parts = [_probe_table(evaluation, probe) for evaluation in evaluations for probe in evaluation.probes]
+    if not parts:
+        return pd.DataFrame(columns=[*FIT, *metrics.CLASSIFICATION, "converged"])
+    return pd.concat(parts, ignore_index=True)
+
+
+def _probe_table(e: Evaluation, probe: str) -> pd.DataFrame:
+    shape = e.per_fit(probe, "converged").shape
+    names = metrics.metrics_of(e.task)
+    values = {name: np.full(shape, np.nan) for name in (*metrics.CLASSIFICATION, *names, "prevalence")}
+    n, note = np.zeros(shape, int), np.full(shape, "", object)
+    for label in range(len(e.label_names)):
+        for fold, (_, y, scores) in enumerate(held_out(e, probe, label)):
+            cell = np.s_[:, :, fold, label]
+            measured = metrics.measure(e.task, y, scores, names)
+            for name in names:
+                values[name][cell] = measured[name]
+            n[cell], note[cell] = len(y), _why_missing(e.task, y, measured)
+            if len(y) and e.task in ("binary", "multilabel"):
+                values["prevalence"][cell] = y.mean()
+
+    if not e.probes[probe].calibrated:
+        values["log_loss"][:] = np.nan
+
+    def flat(array: np.ndarray) -> np.ndarray:
+        return array.transpose(1, 3, 2, 0).ravel()
+
+    seed, layer, folds, labels = (flat(np.asarray(index)) for index in np.indices(shape))
+    columns: dict[str, Any] = {
+        "experiment": e.experiment,
+        "model": e.model,
+        "layer": np.asarray(e.layers)[layer],
+        "probe": probe,
+        "train": e.train,
+        "eval": e.eval,
+        "label": np.asarray(e.label_names, object)[labels],
+        "fold": e.fold_ids[folds],
+        "seed": np.asarray(e.seeds)[seed],
+        **{name: flat(array) for name, array in values.items()},
+        "n": flat(n),
+        **{item: flat(e.per_fit(probe, item)) for item in PER_FIT},
+        "family": e.family,
+        "slot": np.array([e.slots.get(number, "") for number in e.layers], object)[layer],
+        "note": flat(note),
+    }
+    return pd.DataFrame(columns)
+
+
+def _why_missing(task: str, y: np.ndarray, measured: dict[str, np.ndarray]) -> np.ndarray | str:
+    if not len(y):
+        return "too rare to score: no labelled example in this fold"
+    unfitted = np.isnan(measured["mse" if task == "regression" else "accuracy"])
+    otherwise: np.ndarray | str = ""
+    if np.ptp(y) == 0:
+        otherwise = "too rare to score: this fold holds one " + ("value" if task == "regression" else "class")
+    elif task != "regression":
+        otherwise = np.where(np.isnan(measured["pr_auc"]), "constant scores have no trapezoid area", "")
+    return np.where(unfitted, "no scores: the fit diverged, or the label is too rare to train on", otherwise)
+
+
+def controls_table(run: Run, results: pd.DataFrame) -> pd.DataFrame:
+    """The controls' rows. On shuffled labels, `selectivity` is the real fit's accuracy (or r2) minus the control's."""
+    parts = []
+    for evaluation in run.evaluations:
+        if not evaluation.control:
+            continue
+        table = results_table([evaluation])
+        table.insert(0, "control", evaluation.control)
+        table["selectivity"] = np.nan
+        metric = "r2" if evaluation.task == "regression" else "accuracy"
+        if evaluation.control == "shuffled" and len(results):
+            real = table[FIT].merge(results[[*FIT, metric]].drop_duplicates(FIT), on=FIT, how="left")
+            table["selectivity"] = real[metric].to_numpy() - table[metric].to_numpy()
+        parts.append(table)
+    if not parts:
+        return pd.DataFrame(columns=["control", *FIT, *metrics.CLASSIFICATION, "selectivity"])
+    return pd.concat(parts, ignore_index=True)
+
+
+def records_table(records: Sequence[Any]) -> pd.DataFrame:
+    return pd.DataFrame([vars(record) for record in records])
+
+
+def description_lengths(run: Run) -> pd.DataFrame:
+    """Bits to send the labels by online coding, and their `compression` against a uniform code; mean over folds."""
+    blocks = records_table(run.online)
+    blocks["uniform_bits"] = blocks["size"] * np.log2(blocks["classes"])
+    codes = blocks.groupby([*CODE, "fold"], sort=False)
+    totals = codes[["bits", "uniform_bits"]].sum()
+    # A block whose fit failed must not make the code look short.
+    totals["bits"] = totals["bits"].where(codes["bits"].count() == codes.size())
+    totals = totals.add(codes["trained_on"].min() * np.log2(codes["classes"].first()), axis=0)
+    lengths = totals.groupby(CODE, sort=False).mean().reset_index()
+    return lengths.assign(compression=lengths["uniform_bits"] / lengths["bits"])
+
+
+def learning_curves(run: Run) -> pd.DataFrame:
+    """Accuracy by training size. Folds differ a little in size, so their blocks are matched by rank."""
+    blocks = records_table(run.online).query("trained_on > 0").sort_values("trained_on", kind="stable")
+    blocks["block"] = blocks.groupby([*CODE, "fold"]).cumcount()
+    return blocks.groupby([*CODE, "block"], sort=False)[["trained_on", "accuracy"]].mean().reset_index()
+
+
+def patching_table(run: Run) -> pd.DataFrame:
+    rows = [
+        (p.model, layer, position, p.tokens[position], value, p.clean, p.corrupted)
+        for p in run.patching
+        for (layer, position), value in np.ndenumerate(p.grid)
+    ]
+    return pd.DataFrame(rows, columns=["model", "layer", "position", "token", "logit_diff", "clean", "corrupted"])

@@ -1,0 +1,119 @@
+"""The rows of comparisons.csv: calibrated comparisons first, then the papers' tests for replication."""
+
+from collections.abc import Callable, Iterator, Sequence
+from operator import attrgetter
+from typing import Any, TypeVar
+
+import numpy as np
+import pandas as pd
+
+from probing_jax.scores.records import Evaluation, Run
+from probing_jax.stats.classical import ALTERNATIVES, paired
+from probing_jax.stats.comparison import Comparison, compare
+from probing_jax.stats.estimates import default_metric
+from probing_jax.stats.selection import at_best_layers, chosen_honestly
+
+T = TypeVar("T")
+Row = dict[str, Any]
+
+COLUMNS = [
+    *("test", "scope", "experiment", "family", "model", "train", "eval", "label", "layer", "a", "b", "metric"),
+    *("alternative", "difference", "low", "high", "pvalue", "pvalue_uncorrected", "verdict", "margin"),
+    *("statistic", "effect_size", "n", "unit", "note"),
+]
+_CELL = ["family", "model", "train", "eval", "layer"]
+_UNCALIBRATED = "Counts cells that share examples as independent; for replication only."
+
+
+def group_by(items: Sequence[T], key: Callable[[T], Any]) -> dict[Any, list[T]]:
+    groups: dict[Any, list[T]] = {}
+    for item in items:
+        groups.setdefault(key(item), []).append(item)
+    return groups
+
+
+def reference_probe(e: Evaluation) -> str:
+    """The probe that stands for "linear": logistic or ridge where there is one."""
+    return min(e.probes, key=lambda p: (not e.probes[p].linear, not p.lower().startswith(("logistic", "ridge"))))
+
+
+def probe_pairs(e: Evaluation) -> list[tuple[str, str]]:
+    """Every other probe against the reference, non-linear ones first."""
+    reference = reference_probe(e)
+    return [(probe, reference) for probe in sorted(e.probes, key=lambda p: e.probes[p].linear) if probe != reference]
+
+
+def studies(run: Run) -> dict[tuple[str, str, str, str], list[Evaluation]]:
+    """The evaluations that can be averaged, by (experiment, a, b, metric)."""
+    found: dict[tuple[str, str, str, str], list[Evaluation]] = {}
+    for e in run.real:
+        for a, b in probe_pairs(e):
+            found.setdefault((e.experiment, a, b, default_metric(e)), []).append(e)
+    return found
+
+
+def comparisons_table(run: Run, results: pd.DataFrame) -> pd.DataFrame:
+    calibrated, classical = [], []
+    for (experiment, a, b, metric), evaluations in studies(run).items():
+        shared = {"experiment": experiment, "a": a, "b": b}
+        calibrated += [{**shared, **row} for row in _calibrated_rows(evaluations, a, b)]
+        keys = pd.MultiIndex.from_frame(results[["experiment", "model", "train", "eval"]])
+        fits = results[keys.isin([e.key for e in evaluations])]
+        classical += [{**shared, **row} for row in _paper_rows(fits, a, b, metric == "r2")]
+    return pd.DataFrame(calibrated + classical, columns=COLUMNS).astype({"layer": "Int64", "n": "Int64"})
+
+
+def _calibrated_rows(evaluations: list[Evaluation], a: str, b: str) -> Iterator[Row]:
+    if len(evaluations) > 1:
+        yield _row(compare(evaluations, a, b), scope="overall")
+        for scope in ("family", "model"):
+            parts = group_by(evaluations, attrgetter(scope))
+            for name, part in parts.items():
+                if name and len(parts) > 1 and (scope == "family" or len(part) > 1):
+                    yield _row(compare(part, a, b), scope=scope, **{scope: name})
+    for e in evaluations:
+        where = {"family": e.family, "model": e.model, "train": e.train, "eval": e.eval}
+        comparison = compare([e], a, b)
+        overall = _row(comparison, scope="overall" if len(evaluations) == 1 else "evaluation", **where)
+        yield overall
+        if chosen_honestly(e, a, b):
+            yield _row(compare([at_best_layers(e)], a, b), scope="best_layer", **where)
+        for layer in comparison.by_layer.to_dict("records"):
+            yield {**overall, "scope": "layer", "note": "", **layer}
+
+
+def _row(c: Comparison, **where: str) -> Row:
+    same = {name: getattr(c, name) for name in ("metric", "difference", "pvalue", "verdict", "margin", "n", "note")}
+    interval = {"low": c.interval[0], "high": c.interval[1]}
+    return {"test": "calibrated", "alternative": "two-sided", "unit": "group", **same, **interval, **where}
+
+
+def _paper_rows(fits: pd.DataFrame, a: str, b: str, regression: bool) -> Iterator[Row]:
+    """Wilcoxon on accuracy as in the toxicity paper, and t-tests on PR-AUC as in the concepts paper."""
+    accuracy, area = ("r2", "r2") if regression else ("accuracy", "pr_auc")
+    designs = [
+        ("wilcoxon", accuracy, _CELL, ["family"]),
+        ("t", area, [*_CELL, "label"], ["family", "model", "eval", "label"]),
+    ]
+    for test, metric, cell, scopes in designs:
+        if len(fits[cell].drop_duplicates()) < 2:
+            cell = [*cell, "fold"]
+        # Mean over seeds and folds, then over labels.
+        by_label = fits.groupby(["probe", *dict.fromkeys([*cell, "label"])], sort=False)[metric].mean()
+        cells = by_label.groupby(["probe", *cell], sort=False).mean().unstack("probe")[[a, b]].dropna()
+        parts: list[tuple[Row, pd.DataFrame]] = [({"scope": "overall"}, cells)]
+        for scope in scopes:
+            if cells.index.get_level_values(scope).nunique() > 1:
+                name = "dataset" if scope == "eval" else scope
+                parts += [({"scope": name, scope: value}, part) for value, part in cells.groupby(scope, sort=False)]
+        inside = np.asarray(cells.index.get_level_values("train") == cells.index.get_level_values("eval"))
+        if inside.any() and not inside.all():
+            parts += [({"scope": "in_domain"}, cells[inside]), ({"scope": "transfer"}, cells[~inside])]
+        shared = {"test": test, "metric": metric, "unit": " x ".join(cell[1:])}
+        for where, part in parts:
+            if len(part) < 2:
+                yield {**shared, **where, "n": len(part), "note": "Fewer than two cells have scores."}
+                continue
+            for alternative in ALTERNATIVES:
+                outcome = paired(part[a], part[b], test, alternative)
+                yield {**shared, **where, **vars(outcome), "alternative": alternative, "note": _UNCALIBRATED}

@@ -1,0 +1,1 @@
+"""What every part needs: safe writing, versioned JSON, lists in messages and progress bars."""

@@ -1,0 +1,111 @@
+import ml_dtypes
+import numpy as np
+import pytest
+from safetensors.numpy import save_file
+
+from probing_jax.activations.arrays import read_activations, read_labels
+from probing_jax.errors import InputError
+
+X = np.random.default_rng(0).normal(size=(3, 4, 5)).astype(np.float32)
+Y = np.array([0, 1, 1, 0])
+
+
+@pytest.fixture(autouse=True)
+def in_scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64, ml_dtypes.bfloat16])
+def test_every_format_gives_the_same_values(dtype):
+    x = X.astype(dtype)
+    np.save("a.npy", x)
+    np.save("fortran.npy", np.asfortranarray(x))
+    np.savez("a.npz", labels=Y, activations=x)
+    np.savez_compressed("packed.npz", x)
+    save_file({"labels": Y, "mine": x}, "a.safetensors")
+    for source in ("a.npy", "fortran.npy", "a.npz", "packed.npz", "a.safetensors:mine"):
+        read = read_activations(source)
+        assert (read.values.dtype, read.layers) == (dtype, (0, 1, 2))
+        assert isinstance(read.values, np.memmap) == (source != "packed.npz")
+        np.testing.assert_array_equal(read.values.astype(np.float64), x.astype(np.float64))
+
+
+def test_numbered_arrays_are_layers_in_numeric_order():
+    save_file({"layer_10": X[2], "layer_2": X[1], "layer_0": X[0], "labels": Y}, "a.safetensors")
+    read = read_activations("a.safetensors")
+    assert read.layers == (0, 2, 10)
+    np.testing.assert_array_equal(read.values, X)
+    assert read_activations("a.safetensors:layer_2").values.shape == (1, 4, 5)
+
+
+def test_labels_and_groups_from_arrays_and_tables(write):
+    np.save("x.npy", X)
+    np.save("y.npy", np.array(["no", "yes", "yes", "no"]))
+    np.savez("y.npz", y=Y, groups=[5, 5, 9, 8], unused=np.array([{}]))
+    write("y.txt", "0\n1\n1\n0\n")
+    write("y.csv", "pair,rude\n5,0\n5,1\n9,1\n8,0\n")
+    write("texts.csv", "text,rude\na,0\nA,1\nb,1\nc,0\n")
+    for source, column, groups in [
+        ("y.npy", None, None),
+        ("y.txt", None, None),
+        ("y.npz", None, [0, 0, 1, 2]),
+        ("y.csv", "pair", [0, 0, 1, 2]),
+        ("texts.csv", None, [0, 0, 1, 2]),
+    ]:
+        labels = read_labels(source, read_activations("x.npy"), group_column=column)
+        assert labels.targets.values[:, 0].tolist() == Y.tolist()
+        np.testing.assert_array_equal(labels.groups, groups)
+
+
+@pytest.mark.parametrize(
+    ("shape", "advice"), [((7,), "one row of labels"), ((3,), "another order"), ((2, 4), "transpose")]
+)
+def test_mismatched_shapes_are_named(shape, advice):
+    np.save("x.npy", X)
+    np.save("y.npy", np.zeros(shape))
+    with pytest.raises(InputError, match=rf"shape \[{shape[0]}.*\[3, 4, 5\].*{advice}"):
+        read_labels("y.npy", read_activations("x.npy"))
+
+
+class Trap:
+    def __reduce__(self):
+        return open, ("unpickled", "w")
+
+
+def test_nothing_is_unpickled(tmp_path):
+    trap = np.array([Trap()])
+    np.save("a.npy", trap)
+    np.savez("a.npz", trap)
+    np.savez_compressed("b.npz", trap)
+    for source in ("a.npy", "a.npz", "b.npz", "a.pt"):
+        for read in (read_activations, read_labels):
+            with pytest.raises(InputError, match="never opened"):
+                read(source)
+    assert not (tmp_path / "unpickled").exists()
+
+
+@pytest.mark.parametrize("keep", [0, 20, -9])
+def test_a_truncated_file_is_refused(tmp_path, keep):
+    np.save("a.npy", X)
+    np.savez("a.npz", X)
+    save_file({"x": X}, "a.safetensors")
+    for path in tmp_path.iterdir():
+        path.write_bytes(path.read_bytes()[:keep])
+        with pytest.raises(InputError, match="cut short"):
+            read_activations(path)
+
+
+@pytest.mark.parametrize(
+    ("arrays", "cause"),
+    [
+        ({"a": X, "b": X}, r"'a', 'b'\. Name it as a\.npz:NAME"),
+        ({"arr_0": X, "arr_1": Y}, "Cannot tell which"),
+        ({"x": X[None]}, r"holds \[1, 3, 4, 5\]"),
+        ({"x": X.astype(np.uint16)}, "holds uint16"),
+        ({"h0": X[0], "h1": X[0, :2]}, r"h0 is \[4, 5\], h1 is \[2, 5\]"),
+    ],
+)
+def test_unusable_activations_are_refused(arrays, cause):
+    np.savez("a.npz", **arrays)
+    with pytest.raises(InputError, match=cause):
+        read_activations("a.npz")

@@ -1,0 +1,167 @@
+import errno
+import json
+import os
+import shutil
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from probing_jax.activations.cache import Request, list_cache, remove_from_cache
+from probing_jax.activations.dump import Dump, Metadata
+from probing_jax.activations.extraction import Extraction
+from probing_jax.activations.writer import DumpWriter
+from probing_jax.errors import InputError
+
+VERSION_1 = Path(__file__).parent / "dump_v1"
+VALUES = np.arange(3 * 4 * 5, dtype=np.float32).reshape(3, 4, 5) / 8
+OUTPUT = ("residual", "last")
+
+
+def request_in(cache, model="synthetic"):
+    return Request(model, model, list("abcd"), Extraction(layers=[1, 4, 6]), cache)
+
+
+def writer_in(cache, model="synthetic", **changes):
+    request = request_in(cache, model)
+    about = Metadata(request.key(OUTPUT), model, model, *OUTPUT, [1, 4, 6], 8, 4, 5, "float32", request.recorded, 512)
+    return DumpWriter(request.entry(OUTPUT, about.layers), replace(about, **changes))
+
+
+def write_all(writer):
+    writer.write([[2], [0], [3], [1]], VALUES[:, [2, 0, 3, 1]], [True, False, False, False])
+    writer.finish("single")
+    return Dump(writer.folder)
+
+
+def test_a_stored_dump_of_format_1_still_reads():
+    dump = Dump(VERSION_1)
+    np.testing.assert_array_equal(dump, VALUES)
+    assert (dump.layers, dump.metadata.truncated, dump.metadata.pooling) == ((1, 4, 6), 1, "last")
+
+
+def test_a_dump_is_a_plain_npy_file(tmp_path):
+    dump = write_all(writer_in(tmp_path))
+    np.testing.assert_array_equal(np.load(dump.path / "activations.npy", mmap_mode="r"), VALUES)
+    assert (dump.shape, dump.ndim, dump.dtype, len(dump), dump.nbytes) == (
+        VALUES.shape,
+        3,
+        np.float32,
+        3,
+        VALUES.nbytes,
+    )
+    np.testing.assert_array_equal(dump - VALUES, 0)
+
+
+@pytest.mark.parametrize(
+    "index",
+    [
+        *(0, -1, np.int64(1), slice(None, None, -2), slice(0, 0), [2, 0], np.array([True, False, True]), ..., None, ()),
+        *((1, 2), (1, 2, 3), (0, [3, 1]), (slice(None), [3, 1]), (slice(1, 3), 0, [1, 2]), (..., 1), ([0, 1], [2, 3])),
+        *((0, slice(None), [1, 2]), (slice(None), None), VALUES > 3),
+    ],
+    ids=lambda _: "",
+)
+def test_indexing_is_numpy_s(index):
+    found, expected = Dump(VERSION_1, [6, -7, 4])[index], VALUES[[2, 0, 1]][index]
+    np.testing.assert_array_equal(found, expected, strict=True)
+    assert not isinstance(found, np.memmap)
+
+
+def test_a_layer_that_is_not_held_is_named():
+    with pytest.raises(InputError, match=r"Layers \[2\] are not in .* holds \[1, 4, 6\]"):
+        Dump(VERSION_1).select([2])
+
+
+@pytest.mark.parametrize(
+    ("file", "size"), [("activations.npy", 300), ("activations.npy", 20), ("activations.npy", 0), ("dump.json", 50)]
+)
+def test_a_truncated_dump_is_refused(file, size, tmp_path):
+    folder = write_all(writer_in(tmp_path)).path
+    os.truncate(folder / file, size)
+    with pytest.raises(InputError, match=file):
+        Dump(folder)
+    assert [entry.state for entry in list_cache(tmp_path)] == ["damaged"]
+    np.testing.assert_array_equal(write_all(writer_in(tmp_path)), VALUES)
+
+
+def test_a_dump_truncated_while_in_use_is_refused(tmp_path):
+    dump = write_all(writer_in(tmp_path))
+    os.truncate(dump.path / "activations.npy", 300)
+    for index in (2, (2, 0)):
+        with pytest.raises(InputError, match="truncated while in use"):
+            dump[index]
+
+
+def test_a_newer_format_is_refused_by_name_and_left_alone(tmp_path):
+    folder = write_all(writer_in(tmp_path)).path
+    (folder / "dump.json").write_text(json.dumps({"format_version": 2}))
+    for use in (lambda: Dump(folder), request_in(tmp_path).missing, lambda: writer_in(tmp_path)):
+        with pytest.raises(InputError, match="format version 2, newer than version 1"):
+            use()
+    assert [entry.state for entry in list_cache(tmp_path)] == ["newer format"]
+    np.testing.assert_array_equal(np.load(folder / "activations.npy"), VALUES)
+
+
+def test_a_disk_that_fills_keeps_finished_rows_and_shows_no_dump(tmp_path, monkeypatch):
+    def full(*args):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    writer = writer_in(tmp_path)
+    writer.write([[0], [3]], VALUES[:, [0, 3]], [False, False])
+    with monkeypatch.context() as patch, pytest.raises(InputError, match=r"No space left.*Free some space"):
+        patch.setattr(os, "fsync", full)
+        writer.write([[1]], VALUES[:, [0]], [False])
+    assert request_in(tmp_path).missing() == [OUTPUT]
+
+    resumed = writer_in(tmp_path)
+    assert resumed.done().tolist() == [True, False, False, True]
+    resumed.write([[1], [2]], VALUES[:, [1, 2]], [False, False])
+    resumed.finish("single")
+    np.testing.assert_array_equal(request_in(tmp_path).dumps()[OUTPUT], VALUES)
+
+
+def test_free_space_is_checked_first(tmp_path):
+    with pytest.raises(InputError, match="GB of free space"):
+        writer_in(tmp_path, examples=shutil.disk_usage(tmp_path).total)
+    assert not list(tmp_path.rglob("activations.*"))
+
+
+def test_a_read_only_cache_serves_what_it_has_and_refuses_more(tmp_path, monkeypatch):
+    def read_only(*args, **kwargs):  # permissions would not stop root
+        raise OSError(errno.EROFS, "Read-only file system")
+
+    write_all(writer_in(tmp_path))
+    monkeypatch.setattr(os, "mkdir", read_only)
+    np.testing.assert_array_equal(request_in(tmp_path).dumps()[OUTPUT], VALUES)
+    with pytest.raises(InputError, match=r"Read-only file system.*--cache_dir"):
+        writer_in(tmp_path, "another")
+
+
+def test_a_dump_is_not_resumed_in_another_dtype(tmp_path):
+    writer_in(tmp_path, dtype="bfloat16")
+    with pytest.raises(InputError, match="begun in bfloat16"):
+        writer_in(tmp_path)
+
+
+def test_entries_are_listed_and_removed(tmp_path):
+    assert list_cache(tmp_path) == []
+    first, _ = (write_all(writer_in(tmp_path, model)) for model in ("one", "two"))
+    writer_in(tmp_path, "three")
+    (tmp_path / "dumps" / "notes").mkdir()
+    entries = {entry.metadata.model: entry for entry in list_cache(tmp_path)}
+    assert {model: entry.state for model, entry in entries.items()} == {
+        "one": "complete",
+        "two": "complete",
+        "three": "partial",
+    }
+    assert "one  residual/last  3 x 4 x 5" in str(entries["one"]) and entries["one"].bytes > VALUES.nbytes
+
+    for name in ("..", "notes", ""):
+        with pytest.raises(InputError, match="nothing was removed"):
+            remove_from_cache(["one", name], tmp_path)
+    assert remove_from_cache(first.path.name[:8], tmp_path) == [entries["one"]]
+    assert remove_from_cache("two", tmp_path) == [entries["two"]]
+    assert remove_from_cache("all", tmp_path) == [entries["three"]]
+    assert [folder.name for folder in (tmp_path / "dumps").iterdir()] == ["notes"]

@@ -1,0 +1,121 @@
+"""The bridge with real child processes."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+
+import extract
+from extract.steering import steer_texts
+from probing_jax.activations.cache import list_cache
+from probing_jax.activations.extraction import Extraction
+from probing_jax.errors import InputError
+from probing_jax.models import bridge
+from probing_jax.models.bridge import get_dumps, run_patching, run_steering
+from probing_jax.models.interventions import Steering
+from tests.extract.oracle import TEXTS, assert_close, one_at_a_time
+from tests.tiny_models import WIDTH, save_tiny_model, tiny_model, tiny_tokenizer
+
+MANY = [f"the cat {i}" for i in range(6000)]
+SCRIPT = """
+import pathlib, sys
+from probing_jax.models import bridge
+from probing_jax.models import ranks
+model, count = sys.argv[1:]
+dumps = bridge.get_dumps(model, {"many": [f"the cat {i}" for i in range(int(count))]}, cache_dir="cache")
+assert "torch" not in sys.modules
+pathlib.Path(f"first-{ranks.is_rank_zero()}").write_text(str(dumps["many"]["residual", "last"].path))
+"""
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return save_tiny_model(tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture(autouse=True)
+def users_folder(tmp_path, monkeypatch):
+    """Every test runs beside a user's own extract.py."""
+    (tmp_path / "extract.py").write_text("raise SystemExit(7)")
+    (tmp_path / "script.py").write_text(SCRIPT)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join([".", str(Path(extract.__file__).parents[1])]))
+
+
+def test_one_child_extracts_what_the_cache_lacks_and_then_none_starts(model, tmp_path, monkeypatch, capfd):
+    settings, tasks, run = Extraction(poolings=["last", "mean"]), [], bridge.run_in_child
+    extract.activations(model, TEXTS[:3], pooling=["last", "mean"], cache_dir=tmp_path)
+    monkeypatch.setattr(bridge, "run_in_child", lambda *args: tasks.append(args[3]["work"]) or run(*args))
+    datasets = {"cached": TEXTS[:3], "one": TEXTS[3:6], "two": TEXTS[6:]}
+
+    dumps = get_dumps(model, datasets, settings, tmp_path)
+    again = get_dumps(model, datasets, Extraction(layers=[-1]), tmp_path)
+
+    assert [[name for name, *_ in work] for work in tasks] == [["one", "two"]]
+    assert "Extracting two: 100%" in capfd.readouterr().err
+    for name, texts in datasets.items():
+        assert_close(
+            dumps[name]["residual", "mean"], one_at_a_time(tiny_model(), tiny_tokenizer(), texts, pooling="mean")
+        )
+        np.testing.assert_array_equal(again[name]["residual", "last"], dumps[name]["residual", "last"][-1:])
+
+
+def test_an_error_in_the_child_arrives_without_a_traceback(model, tmp_path, capfd):
+    with pytest.raises(InputError, match="reviews: Row 1 of the texts is empty"):
+        get_dumps(model, {"reviews": ["fine", ""]}, cache_dir=tmp_path)
+    assert "Traceback" not in capfd.readouterr().err
+
+
+def test_a_bad_layer_and_a_small_disk_are_refused_before_a_child_starts(model, tmp_path, monkeypatch):
+    monkeypatch.setattr(bridge, "run_in_child", None)
+    with pytest.raises(InputError, match="has 3 layers"):
+        get_dumps(model, {"one": TEXTS}, Extraction(layers=[9]), tmp_path)
+    monkeypatch.setattr("shutil.disk_usage", lambda _: psutil.disk_usage(".")._replace(free=5000))
+    with pytest.raises(InputError, match="free space"):
+        get_dumps(model, {"one": TEXTS, "two": TEXTS[::-1]}, cache_dir=tmp_path)
+
+
+def test_patching_and_steering_in_a_child_equal_those_in_this_process(model):
+    pairs = [("the cat is good.", "the cat is stupid."), ("a good patch.", "a stupid patch.")]
+    found, expected = run_patching(model, pairs), extract.patch(model, *zip(*pairs, strict=True))
+    np.testing.assert_allclose(found.logit_diff, expected.logit_diff, atol=1e-5)
+    assert (found.tokens, found.pairs[1].substituted) == (expected.tokens, expected.pairs[1].substituted)
+
+    steering = Steering(TEXTS, "{text}. Tone:", (" healthy", " toxic"), [0], np.ones((2, 1, 1, WIDTH)))
+    np.testing.assert_allclose(
+        run_steering(model, steering).logit_diff, steer_texts(model, None, steering, Extraction()).logit_diff, atol=1e-5
+    )
+
+
+def test_a_killed_run_takes_its_child_along_and_resumes(model, tmp_path):
+    with subprocess.Popen([sys.executable, "script.py", model, str(len(MANY))]) as run:
+        while not any(any(file.read_bytes()) for file in tmp_path.glob("cache/dumps/*/progress")):
+            assert run.poll() is None
+            time.sleep(0.005)
+        (child,) = psutil.Process(run.pid).children()
+        run.send_signal(signal.SIGKILL)
+    while child.is_running() and child.status() != psutil.STATUS_ZOMBIE:
+        time.sleep(0.01)
+    assert [entry.state for entry in list_cache("cache")] == ["partial"]
+
+    x = extract.activations(model, MANY, cache_dir="cache")
+    assert_close(x, extract.activations(model, MANY, cache_dir="unbroken")[:])
+
+
+def test_two_torchrun_ranks_equal_one(model, tmp_path):
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        port = free.getsockname()[1]
+    torchrun = ["-m", "torch.distributed.run", "--nproc_per_node=2", "--master_addr=127.0.0.1", f"--master_port={port}"]
+    subprocess.run([sys.executable, *torchrun, "script.py", model, "3000"], check=True)
+
+    (entry,) = list_cache("cache")
+    assert Path("first-True").read_text() == Path("first-False").read_text() == str(entry.path)
+    assert_close(np.load(entry.path / "activations.npy"), extract.activations(model, MANY[:3000], cache_dir="one")[:])

@@ -1,0 +1,88 @@
+import subprocess
+import sys
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from probing_jax.errors import InputError
+from probing_jax.outputs.result import Result, load_results
+from probing_jax.scores.records import Run
+from tests.scores.examples import concepts_run, evaluation, full_run, transfer_run, with_scores
+
+
+@pytest.mark.parametrize(
+    ("task", "labels", "shape"),
+    [("binary", 1, ()), ("regression", 1, ()), ("multilabel", 2, (2,)), ("multiclass", 1, (3,))],
+)
+def test_scores_have_the_shape_of_the_task(task, labels, shape):
+    e = replace(evaluation(task, labels=labels, seeds=2), seeds=[7, 3])
+    result = Result(Run(evaluations=[e]))
+    assert result.scores("mlp").shape == (3, 300, *shape)
+    np.testing.assert_array_equal(result.scores("mlp", seed=3).ravel(), e.probes["mlp"].logits[1].ravel())
+    with pytest.raises(InputError, match="no seed 0"):
+        result.scores("mlp", seed=0)
+    assert "decodable" in result._repr_html_() and "best layer" in repr(result)
+
+
+def test_several_evaluations_need_a_selection():
+    result = Result(transfer_run())
+    with pytest.raises(InputError, match="24 evaluations"):
+        result.scores("mlp")
+    with pytest.raises(InputError, match="no train 'comments'"):
+        result.select(train="comments")
+    assert result.select(model="org/model-1", train="code", eval="gitter").best_layer().layer == 18
+
+
+def test_saving_and_loading_keep_the_table_and_overwrite_nothing(tmp_path):
+    result = Result(Run(evaluations=[with_scores(evaluation(layers=1), "logistic", directions=None)]))
+    assert result.save(tmp_path).is_file()
+    pd.testing.assert_frame_equal(load_results(tmp_path).table, result.table)
+    np.testing.assert_allclose(pd.read_csv(tmp_path / "results.csv")["auroc"], result.table["auroc"])
+    with pytest.raises(InputError, match="would be overwritten"):
+        result.save(tmp_path)
+
+
+def test_the_layer_plot_shows_the_table_with_its_controls():
+    result = Result(full_run())
+    figure = result.plot(metric="auroc")
+    lines = {line.get_label(): line.get_ydata() for line in figure.axes[0].lines}
+    np.testing.assert_allclose(lines["mlp"], result.table.query("probe == 'mlp'").groupby("layer")["auroc"].mean())
+    assert {"mlp, shuffled labels", "majority", "text length", "bag of words"} < set(lines)
+    assert figure._repr_png_().startswith(b"\x89PNG")
+    with pytest.raises(InputError, match=r"no figure 'transfer'.*erasure"):
+        result.plot("transfer")
+
+
+def test_the_toxicity_figures_show_the_table():
+    result = Result(transfer_run())
+    table = result.table.query("model == 'org/model-0'")
+    cells = table.query("slot == 'c'").pivot_table("accuracy", "train", ["probe", "eval"], sort=False)
+    shown = result.plot("transfer").axes[2]
+    assert shown.get_title() == "model-0, layer 17 (c)"
+    np.testing.assert_allclose(shown.images[0].get_array(), 100 * (cells["mlp"] - cells["logistic"]), atol=1e-9)
+    line = result.plot("layer_groups").axes[0].lines[1]
+    np.testing.assert_allclose(line.get_ydata(), table.query("probe == 'mlp'").groupby("slot")["accuracy"].mean())
+
+
+def test_the_concepts_figures_show_the_table_and_leave_unshared_cells_empty():
+    result = Result(concepts_run())
+    linear = result.table.query("experiment == 'sweep' and probe == 'logistic'")
+    by_label = linear.groupby(["model", "eval", "label"])["pr_auc"].mean()
+    expected = by_label.groupby(["model", "eval"]).mean().unstack()
+    np.testing.assert_allclose(result.plot("models").axes[1].images[0].get_array(), expected)
+    empty = result.plot("transfer").axes[0].images[0].get_array().mask
+    np.testing.assert_array_equal(np.argwhere(empty), [[0, 2], [2, 0]])
+
+
+def test_cosines_between_layers():
+    e = evaluation()
+    first, _, last = e.probes["logistic"].directions[:, 0]
+    shown = Result(Run(evaluations=[e])).plot("cosines").axes[0].images[0].get_array()
+    assert shown[0, 2] == pytest.approx(first @ last / np.linalg.norm(first) / np.linalg.norm(last))
+
+
+def test_importing_a_result_does_not_import_matplotlib():
+    code = "import sys, probing_jax.outputs.result; sys.exit('matplotlib' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0

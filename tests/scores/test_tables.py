@@ -1,0 +1,82 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from sklearn.metrics import average_precision_score, r2_score
+
+from probing_jax.scores import tables
+from probing_jax.scores.records import OnlineBlock, Run
+from tests.scores.examples import evaluation, full_run, with_scores
+
+
+def test_each_row_scores_its_own_fit():
+    e = evaluation("multilabel", layers=[7, 2], labels=2, seeds=2, n=400)
+    e.labels[::7, 1] = np.nan
+    steps = np.arange(24).reshape(2, 2, 3, 2)
+    e = with_scores(replace(e, folds=10 * e.folds + 5, seeds=[4, 9]), "mlp", steps=steps)
+    table = tables.results_table([e])
+
+    assert len(table) == 48 and not table.duplicated(tables.FIT).any()
+    for row in table[table["probe"] == "mlp"].itertuples():
+        seed, layer, label = e.seeds.index(row.seed), e.layers.index(row.layer), e.label_names.index(row.label)
+        held = (e.folds == row.fold) & ~np.isnan(e.labels[:, label])
+        y, scores = e.labels[held, label], e.probes["mlp"].logits[seed, layer, held, label]
+        assert row.average_precision == pytest.approx(average_precision_score(y, scores))
+        assert (row.n, row.prevalence, row.steps) == (len(y), y.mean(), steps[seed, layer, row.fold // 10, label])
+
+
+def test_regression_rows_have_r2_and_no_accuracy():
+    e = evaluation("regression", layers=1, folds=1)
+    row = tables.results_table([e]).iloc[0]
+    assert row["r2"] == pytest.approx(r2_score(e.labels, e.probes["logistic"].logits[0, 0]))
+    assert np.isnan(row["accuracy"])
+
+
+def test_a_missing_score_keeps_its_row_and_says_why():
+    e = evaluation("multilabel", layers=1, labels=3, skill={"logistic": 2})
+    e.labels[e.folds == 0, 0] = 0
+    e.labels[e.folds == 1, 0] = np.nan
+    e.probes["logistic"].logits[:, :, e.folds == 2, 0] = np.nan
+    table = tables.results_table([e])
+    rare = table[table["label"] == "label0"]
+
+    assert rare["auroc"].isna().all()
+    for note, reason in zip(rare["note"], ["one class", "no labelled example", "diverged"], strict=True):
+        assert reason in note
+    assert ((table["note"] == "") == table["pr_auc"].notna()).all()
+
+
+def test_selectivity_is_the_real_fit_minus_its_shuffled_one():
+    run = full_run(layers=2)
+    results = tables.results_table(run.real)
+    controls = tables.controls_table(run, results)
+    shuffled = controls[controls["control"] == "shuffled"]
+    np.testing.assert_allclose(shuffled["selectivity"], results["accuracy"].to_numpy() - shuffled["accuracy"])
+    assert controls["selectivity"].count() == len(shuffled)
+
+
+def blocks(*parts, fold=0):
+    where = {"model": "m", "train": "d", "layer": 0, "probe": "p", "label": "y", "classes": 4, "fold": fold}
+    return [OnlineBlock(**where, trained_on=n, size=size, bits=bits, accuracy=n / 100) for n, size, bits in parts]
+
+
+@pytest.mark.parametrize("first", [[], [(0, 10, 20.0)]])
+def test_description_length_counts_the_first_block_once(first):
+    run = Run(online=blocks(*first, (10, 10, 12.0), (20, 20, 8.0)))
+    row = tables.description_lengths(run).iloc[0]
+    assert (row["bits"], row["uniform_bits"], row["compression"]) == (40, 80, 2)
+
+
+def test_a_failed_block_does_not_shorten_the_code():
+    run = Run(online=blocks((10, 10, np.nan), (20, 20, 8.0)))
+    assert tables.description_lengths(run)["bits"].isna().all()
+
+
+def test_learning_curves_match_blocks_across_folds():
+    run = Run(online=blocks((10, 10, 1), (20, 20, 1)) + blocks((22, 22, 1), (12, 10, 1), fold=1))
+    np.testing.assert_allclose(tables.learning_curves(run)[["trained_on", "accuracy"]], [[11, 0.11], [21, 0.21]])
+
+
+def test_records_refuse_scores_of_the_wrong_shape():
+    with pytest.raises(ValueError, match="logits of logistic"):
+        replace(evaluation(), layers=[0])
