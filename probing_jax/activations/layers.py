@@ -11,6 +11,13 @@ import numpy as np
 from probing_jax.activations.dump import Dump
 from probing_jax.activations.extraction import check_layers
 from probing_jax.errors import InputError
+from probing_jax.support.phrases import listing
+
+_WHY_CONSTANT = {
+    "first": "The first token is the same in every prompt, and sees no other in a causal model or in the embeddings. "
+    "Set pooling (--pooling) to last or mean.",
+    "last": "The last token is the same in every prompt, and sees no other here. Set pooling (--pooling) to mean.",
+}
 
 
 class Activations:
@@ -41,6 +48,7 @@ class Activations:
         self._rows = rows if rows is not None and len(rows) < _shape(first)[1] else None
         self.sizes = tuple(_shape(x)[1] if rows is None else len(rows) for x in self._datasets)
         self.examples, self.width = sum(self.sizes), _shape(first)[2]
+        self._constant: dict[int, bool] = {}
         self.shape = (len(self._held), self.examples, self.width)
 
     def read(self, layer: int) -> np.ndarray:
@@ -62,9 +70,19 @@ class Activations:
             digest.update(self._read_finite(layer).data)
         return digest.hexdigest()[:16]
 
-    def check_finite(self) -> None:
+    @cached_property
+    def warnings(self) -> list[str]:
+        """Sentences on the layers that can hold no concept. Refuses values that are not finite."""
         for layer in self.layers:
-            self._read_finite(layer)
+            if layer not in self._constant:
+                self._read_finite(layer)
+        if not (layers := [layer for layer in self.layers if self._constant[layer]]):
+            return []
+        where = (
+            "every layer" if len(layers) == len(self.layers) else f"layer{'s' * (len(layers) > 1)} {listing(layers)}"
+        )
+        cause = _WHY_CONSTANT.get(self.reading["pooling"] if self.reading else "", "Check how they were computed.")
+        return [f"All examples have the same vector at {where}, so a probe has nothing to read there. {cause}"]
 
     def _read_finite(self, layer: int) -> np.ndarray:
         x = self.read(layer)
@@ -75,6 +93,7 @@ class Activations:
                 f"The activations are not finite: layer {layer}, row {rows[0]} holds NaN or infinity ({len(rows)} such "
                 "rows in this layer). Remove those rows, or compute them again in float32 or bfloat16, not float16."
             )
+        self._constant[layer] = _is_constant(x[: self.sizes[0]])
         return x
 
     def _resolve(self, layers: Sequence[int]) -> tuple[int, ...]:
@@ -85,6 +104,12 @@ class Activations:
                 "Choose among those, or count back from -1."
             )
         return tuple(dict.fromkeys(int(layer) for layer in chosen))
+
+
+def _is_constant(x: np.ndarray) -> bool:
+    """Up to rounding, since one token that is computed in two batches may differ in its last digits."""
+    noise = 1e-6 * np.abs(x[0])
+    return all((np.abs(rows - x[0]) <= noise).all() for rows in (x[-8:], x))
 
 
 def _shape(x: Any) -> tuple[int, ...]:

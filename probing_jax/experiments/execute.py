@@ -9,27 +9,25 @@ from probing_jax.experiments.projection import project_best_layer
 from probing_jax.experiments.readout import Origin, read_baseline, read_evaluations, read_online_code
 from probing_jax.experiments.trial import Trial
 from probing_jax.outputs.checkpoints import Checkpoints
+from probing_jax.outputs.fitting import fit_or_resume
 from probing_jax.outputs.folder import safe_name
-from probing_jax.scores.records import PER_FIT, Evaluation, OnlineBlock, Run
+from probing_jax.scores.records import Evaluation, OnlineBlock, Run
 from probing_jax.stats.selection import best_layer
 from probing_jax.train.compute import Compute
 from probing_jax.train.plan import SAVED_ROLES, Plan
-from probing_jax.train.trainer import LayerOutcome, train
 
 
 def execute(trial: Trial, x: Activations, origin: Origin, compute: Compute, output: Path | None) -> Run:
     """With an `output` folder, every finished layer is saved there."""
-    if output is None:
-        x.check_finite()
+    origin = replace(origin, notes=(*origin.notes, *x.warnings))
     evaluations: list[Evaluation] = []
     online: list[OnlineBlock] = []
     for purpose, plan in trial.plans.items():
         store = None
         if output is not None:
             store = Checkpoints(plan_folder(output, trial, origin.model, purpose))
-            store.begin(_settings(plan, x, compute), _about(trial, plan, origin, x))
         title = f"{'Erasing' if purpose == 'erasure' else 'Fitting'} {trial.train.name}"
-        outcomes = _outcomes(x, plan, compute, store, title)
+        outcomes = fit_or_resume(x, plan, compute, store, _about(trial, plan, origin, x), title)
         found = list(read_evaluations(trial, plan, outcomes, x.layers, origin))
         if purpose == "probes":
             best = [best_layer(found[0], name) for name in plan.probes]
@@ -47,12 +45,6 @@ def plan_folder(output: Path, trial: Trial, model: str, purpose: str = "probes")
     return output / purpose / safe_name(trial.experiment, model, trial.train.name)
 
 
-def _settings(plan: Plan, x: Activations, compute: Compute) -> dict[str, Any]:
-    probes = {f"probe {name}": repr(probe) for name, probe in plan.probes.items()}
-    shared = {"layers": x.layers, "activations": x.fingerprint, "precision": compute.precision}
-    return {"probes": list(plan.probes), **probes, **shared, **plan.fingerprints()}
-
-
 def _about(trial: Trial, plan: Plan, origin: Origin, x: Activations) -> dict[str, Any]:
     targets, saved = trial.train.targets, [plan.fits[i] for i in plan.with_role(*SAVED_ROLES)]
     return {
@@ -68,26 +60,3 @@ def _about(trial: Trial, plan: Plan, origin: Origin, x: Activations) -> dict[str
         "fits": [{"role": fit.role, "fold": fit.fold, "seed": int(fit.seed)} for fit in saved],
         "extraction": origin.extraction,
     }
-
-
-def _outcomes(
-    x: Activations, plan: Plan, compute: Compute, store: Checkpoints | None, title: str
-) -> list[LayerOutcome]:
-    """In the order of the layers. Of the weights only a linear probe's mean direction stays in memory."""
-    real = [i for i, index in enumerate(plan.with_role(*SAVED_ROLES)) if plan.fits[index].role == "real"]
-
-    def slim(outcome: LayerOutcome) -> LayerOutcome:
-        kept = {name: {item: each[item] for item in ("logits", *PER_FIT)} for name, each in outcome.items()}
-        for name, each in outcome.items():
-            if real and plan.probes[name].linear:
-                kept[name]["direction"] = each["kernel"][real].mean(0).T
-        return kept
-
-    done = {}
-    if store:
-        done = {layer: slim(store.load(layer, list(plan.probes))) for layer in x.layers if store.has(layer)}
-    for layer, outcome in train(x, plan, [layer for layer in x.layers if layer not in done], compute, title):
-        if store:
-            store.save(layer, outcome)
-        done[layer] = slim(outcome)
-    return [done[layer] for layer in x.layers]

@@ -13,7 +13,7 @@ from probing_jax.data.tasks import TASKS
 
 CONTROLS = ("", "shuffled", "erased", "erased_shuffled", "baseline")
 BASELINE_LAYER = -1
-PER_FIT = ("converged", "steps", "inner_loss", "penalty")  # The fields of `ProbeScores` that say how a fit ended.
+PER_FIT = ("converged", "steps", "inner_loss", "penalty", "ended")  # The fields of `ProbeScores` about each fit.
 FINDINGS = ("evaluations", "online", "patching", "interventions")  # The fields of `Run` that hold a model's records.
 
 
@@ -29,6 +29,7 @@ class ProbeScores:
         converged, steps: [seeds, layers, folds, labels]; anything that broadcasts to that is accepted.
         inner_loss: the same shape; validation loss on the inner split, NaN where the recipe has none.
         penalty: the same shape; the chosen C or alpha, or NaN.
+        ended: the same shape; an `Ending`.
         fixed_steps: trained for a set number of steps, so that `converged` is expected to be false.
         approximate: a linear probe that is not solved to the optimum of a loss, so that a better one may exist.
         calibrated: whether the scores are logits, which a log loss needs.
@@ -41,6 +42,7 @@ class ProbeScores:
     steps: np.ndarray = field(default_factory=lambda: np.array(0))
     inner_loss: np.ndarray = field(default_factory=lambda: np.array(np.nan))
     penalty: np.ndarray = field(default_factory=lambda: np.array(np.nan))
+    ended: np.ndarray = field(default_factory=lambda: np.array(0))
     fixed_steps: bool = False
     approximate: bool = False
     calibrated: bool = True

@@ -14,6 +14,7 @@ from tqdm.auto import tqdm
 
 from probing_jax.activations.layers import Activations
 from probing_jax.probes.base import Shape
+from probing_jax.solvers.endings import Ending
 from probing_jax.support.progress import progress_bar
 from probing_jax.train import devices
 from probing_jax.train.chunks import Chunks, Machine, plan_chunks
@@ -152,6 +153,11 @@ def _finish(plan: Plan, outcome: Outcome) -> Outcome:
         "logits": np.where(outputs[:, None], logits, np.nan),
         "converged": outcome["converged"] & sound,
         "steps": outcome["steps"],
+        "ended": np.select(
+            [~plan.learnable, ~sound, outcome["converged"]],
+            [Ending.ONE_CLASS, Ending.DIVERGED, Ending.CONVERGED],
+            Ending.OUT_OF_STEPS,
+        ).astype(np.int8),
         "inner_loss": np.where(sound, outcome["inner_loss"], np.nan),
         "penalty": np.where(sound, outcome["penalty"], np.nan),
         **{name: w[saved] for name, w in weights.items() if saved},
