@@ -3,24 +3,15 @@
 PyTorch and transformers take seconds to import, so they wait until a model has to run.
 """
 
-import os
-import shutil
-import tempfile
 import warnings
-import weakref
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from extract.stream import fill, open_source
-from probing_jax.activations.cache import Request
-from probing_jax.activations.dump import UNCACHED
 from probing_jax.activations.extraction import Extraction
 from probing_jax.errors import InputError
-from probing_jax.models.info import describe_model
 from probing_jax.models.interventions import DEFAULT_ANSWERS, DEFAULT_PAIR, PatchResult
-from probing_jax.models.locate import model_revision
+from probing_jax.models.protocol import open_model
 from probing_jax.support.files import StrPath
-from probing_jax.support.manifests import digest
 from probing_jax.support.phrases import suggest
 
 _LOADING = ("dtype", "revision", "trust_remote_code", "device_map", "blocks", "batch_tokens", "pack")
@@ -58,26 +49,7 @@ def activations(
     """
     _check_options(options, (*_PROMPTING, *_LOADING, "api_base_url"))
     settings = Extraction(layers=layers, sites=site, poolings=pooling, **options)
-    model = os.fspath(model) if isinstance(model, os.PathLike) else model
-    named = isinstance(model, str)
-    scratch = None if named or cache_dir is not None else tempfile.mkdtemp(prefix="probing_jax-")
-    try:
-        name = model if named else getattr(model, "name_or_path", "") or type(model).__name__
-        revision = UNCACHED if scratch else _revision(model, tokenizer, settings, cache_dir)
-        request = Request(name, revision, texts, settings, scratch or cache_dir)
-        if missing := request.missing():
-            if named:
-                describe_model(model, settings)  # refuses an unknown layer before the download
-            with open_source(model, tokenizer, settings) as source:
-                fill(request, missing, source, "texts")
-        dumps = request.dumps()
-    except BaseException:
-        if scratch:
-            shutil.rmtree(scratch, ignore_errors=True)
-        raise
-    if scratch:
-        for dump in dumps.values():
-            weakref.finalize(dump, _discard, scratch, dump.path)
+    dumps = open_model(model, tokenizer, in_child=False).dumps({"": texts}, settings, cache_dir)[""]
     for message in dict.fromkeys(message for dump in dumps.values() for message in dump.warnings):
         warnings.warn(message, stacklevel=2)
     return dumps[site, pooling] if isinstance(site, str) and isinstance(pooling, str) else dumps
@@ -103,31 +75,14 @@ def patch(
         clean, corrupted = DEFAULT_PAIR
     if clean is None or corrupted is None:
         raise InputError("Patching compares two prompts. Give both clean and corrupted, or neither.")
-    from extract.patching import patch_pairs
-
     cleans, corrupteds = ([prompt] if isinstance(prompt, str) else list(prompt) for prompt in (clean, corrupted))
     if len(cleans) != len(corrupteds):
         raise InputError(f"There are {len(cleans)} clean prompts and {len(corrupteds)} corrupted. Give them in pairs.")
-    return patch_pairs(model, tokenizer, list(zip(cleans, corrupteds, strict=True)), answers, Extraction(**options))
+    pairs = list(zip(cleans, corrupteds, strict=True))
+    return open_model(model, tokenizer, in_child=False).patch(pairs, answers, Extraction(**options))
 
 
 def _check_options(options: Iterable[str], known: Sequence[str]) -> None:
     for name in options:
         if name not in known:
             raise InputError(f"There is no option {name!r} here.{suggest(name, known)} Choose from {', '.join(known)}.")
-
-
-def _revision(model: Any, tokenizer: Any, settings: Extraction, cache_dir: StrPath | None) -> str:
-    if isinstance(model, str) and tokenizer is None:
-        return model_revision(model, settings, cache_dir)
-    from extract.loading import load_tokenizer, tokenizer_hash, weights_hash
-
-    weights = model_revision(model, settings, cache_dir) if isinstance(model, str) else weights_hash(model)
-    return digest([weights, tokenizer_hash(load_tokenizer(model, tokenizer, settings))])
-
-
-def _discard(scratch: str, entry: os.PathLike[str]) -> None:
-    """Removes a temporary dump, and with the last of them their folder."""
-    shutil.rmtree(entry, ignore_errors=True)
-    if not any(os.scandir(os.path.dirname(entry))):
-        shutil.rmtree(scratch, ignore_errors=True)

@@ -10,8 +10,9 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from probing_jax.activations.dump import ARRAY_FILE, FORMAT_VERSION, DamagedDumpError, Dump, Metadata
+from probing_jax.activations.dump import ARRAY_FILE, DTYPE, FORMAT_VERSION, DamagedDumpError, Dump, Metadata
 from probing_jax.activations.extraction import Extraction, Output, check_texts
+from probing_jax.activations.writer import PARTIAL_FILE
 from probing_jax.errors import InputError
 from probing_jax.support.files import StrPath, cache_root, writing_to
 from probing_jax.support.manifests import digest
@@ -71,6 +72,12 @@ class Request:
     def missing(self) -> list[Output]:
         absent = (self.stored_as(output) for output in self.settings.outputs if self.find(output) is None)
         return list(dict.fromkeys(absent))
+
+    def bytes_to_claim(self, depth: int, width: int) -> int:
+        """The disk space of the missing dumps that have not been begun."""
+        wanted = [(output, self.settings.layers_at(output[0], depth)) for output in self.missing()]
+        layers = sum(len(each) for output, each in wanted if not (self.entry(output, each) / PARTIAL_FILE).exists())
+        return layers * len(self.texts) * width * DTYPE.itemsize
 
     def dumps(self) -> dict[Output, Dump]:
         """Every dump asked for, once they are all there."""

@@ -87,6 +87,7 @@ class Dump(np.lib.mixins.NDArrayOperatorsMixin):
 
     ndim = 3
     dtype = np.dtype(np.float32)
+    owner: object = None  # keeps a temporary dump's file for as long as the dump lives
 
     def __init__(self, path: StrPath, layers: Sequence[int] | None = None) -> None:
         self.path = Path(path).absolute()
@@ -125,7 +126,7 @@ class Dump(np.lib.mixins.NDArrayOperatorsMixin):
     def select(self, layers: Sequence[int]) -> "Dump":
         """The same dump with only these block numbers. Reads nothing."""
         view = Dump(self.path, layers)
-        view._parent = self  # type: ignore[attr-defined]  # a temporary dump's file lives as long as the dump
+        view.owner = self.owner
         return view
 
     def __len__(self) -> int:

@@ -24,11 +24,21 @@ class ModelInfo:
 
     name: str
     model_type: str
-    family: str  # the same for a family's text-only, multimodal and mixture-of-experts members
     depth: int
     width: int
     parameters: int  # counted where the weights are here, otherwise estimated
-    download_bytes: int  # 0 where the weights are here
+    download_bytes: int = 0  # 0 where the weights are here
+
+    @property
+    def family(self) -> str:
+        """The same for a family's text-only, multimodal and mixture-of-experts members."""
+        return self.model_type.removesuffix("_text").removesuffix("_moe")
+
+    def checked(self, settings: Extraction) -> "ModelInfo":
+        """Itself, once it is known to have the layers that the settings ask for."""
+        if set(settings.sites) & set(BLOCK_SITES):
+            self.resolve_layers(settings.layers)
+        return self
 
     def resolve_layers(self, layers: Any) -> tuple[int, ...]:
         """Block numbers counted from zero, refusing those that the model lacks."""
@@ -41,7 +51,7 @@ def describe_model(model: str, settings: Extraction | None = None) -> ModelInfo:
     if model.startswith(API_PREFIX):
         if not (name := model.removeprefix(API_PREFIX)):
             raise InputError("Name a model after 'openai:', such as openai:text-embedding-3-small.")
-        return ModelInfo(model, "openai", "openai", 1, _API_WIDTHS.get(name, 1536), 0, 0)
+        return ModelInfo(model, "openai", 1, _API_WIDTHS.get(name, 1536), 0, 0)
     location = locate(model, settings.revision)
     try:
         config = dict(json.loads((location.folder / "config.json").read_bytes()))
@@ -50,7 +60,7 @@ def describe_model(model: str, settings: Extraction | None = None) -> ModelInfo:
     text = {**config, **(config.get("text_config") or {})}
     depth, width = _first(text, _DEPTH), _first(text, _WIDTH)
     if not depth or not width:  # left to the defaults of the config's class, or under another name
-        depth, width = run_in_child("measure", model, settings, {})["size"]
+        depth, width = run_in_child("describe", model, settings, {}).values()
     weights = location.weights()
     if not weights and not location.commit:
         raise InputError(f"The folder {model} lacks its weights, or some of them. Save or download the model again.")
@@ -60,11 +70,7 @@ def describe_model(model: str, settings: Extraction | None = None) -> ModelInfo:
         half = "16" in str(text.get("dtype") or text.get("torch_dtype"))
         download = _download_bytes(model, location.commit) or parameters * (2 if half else 4)
     model_type = str(config.get("model_type", "unknown"))
-    family = model_type.removesuffix("_text").removesuffix("_moe")
-    info = ModelInfo(model, model_type, family, depth, width, parameters, download)
-    if set(settings.sites) & set(BLOCK_SITES):
-        info.resolve_layers(settings.layers)
-    return info
+    return ModelInfo(model, model_type, depth, width, parameters, download).checked(settings)
 
 
 def _first(config: dict[str, Any], names: tuple[str, ...]) -> int:

@@ -17,7 +17,7 @@ from extract.steering import steer_texts
 from probing_jax.activations.cache import list_cache
 from probing_jax.activations.extraction import Extraction
 from probing_jax.errors import InputError
-from probing_jax.models import bridge
+from probing_jax.models import protocol
 from probing_jax.models.bridge import get_dumps, run_patching, run_steering
 from probing_jax.models.interventions import Steering
 from tests.extract.oracle import TEXTS, assert_close, one_at_a_time
@@ -50,15 +50,15 @@ def users_folder(tmp_path, monkeypatch):
 
 
 def test_one_child_extracts_what_the_cache_lacks_and_then_none_starts(model, tmp_path, monkeypatch, capfd):
-    settings, tasks, run = Extraction(poolings=["last", "mean"]), [], bridge.run_in_child
+    settings, tasks, run = Extraction(poolings=["last", "mean"]), [], protocol.run_in_child
     extract.activations(model, TEXTS[:3], pooling=["last", "mean"], cache_dir=tmp_path)
-    monkeypatch.setattr(bridge, "run_in_child", lambda *args: tasks.append(args[3]["work"]) or run(*args))
+    monkeypatch.setattr(protocol, "run_in_child", lambda *args: tasks.append(args[3]["datasets"]) or run(*args))
     datasets = {"cached": TEXTS[:3], "one": TEXTS[3:6], "two": TEXTS[6:]}
 
     dumps = get_dumps(model, datasets, settings, tmp_path)
     again = get_dumps(model, datasets, Extraction(layers=[-1]), tmp_path)
 
-    assert [[name for name, *_ in work] for work in tasks] == [["one", "two"]]
+    assert [list(datasets) for datasets in tasks] == [["one", "two"]]
     assert "Extracting two: 100%" in capfd.readouterr().err
     for name, texts in datasets.items():
         assert_close(
@@ -74,7 +74,7 @@ def test_an_error_in_the_child_arrives_without_a_traceback(model, tmp_path, capf
 
 
 def test_a_bad_layer_and_a_small_disk_are_refused_before_a_child_starts(model, tmp_path, monkeypatch):
-    monkeypatch.setattr(bridge, "run_in_child", None)
+    monkeypatch.setattr(protocol, "run_in_child", None)
     with pytest.raises(InputError, match="has 3 layers"):
         get_dumps(model, {"one": TEXTS}, Extraction(layers=[9]), tmp_path)
     monkeypatch.setattr("shutil.disk_usage", lambda _: psutil.disk_usage(".")._replace(free=5000))
