@@ -10,7 +10,7 @@ from probing_jax.experiments.readout import Origin, read_baseline, read_evaluati
 from probing_jax.experiments.trial import Trial
 from probing_jax.outputs.checkpoints import Checkpoints
 from probing_jax.outputs.fitting import fit_or_resume
-from probing_jax.outputs.folder import safe_name
+from probing_jax.outputs.folder import FORMAT_VERSION, OutputFolder, safe_name
 from probing_jax.scores.records import Evaluation, OnlineBlock, Run
 from probing_jax.stats.selection import best_layer
 from probing_jax.train.compute import Compute
@@ -27,7 +27,8 @@ def execute(trial: Trial, x: Activations, origin: Origin, compute: Compute, outp
         if output is not None:
             store = Checkpoints(plan_folder(output, trial, origin.model, purpose))
         title = f"{'Erasing' if purpose == 'erasure' else 'Fitting'} {trial.train.name}"
-        outcomes = fit_or_resume(x, plan, compute, store, _about(trial, plan, origin, x), title)
+        begun = {"begun_in_format": FORMAT_VERSION if output is None else OutputFolder(output).begun_in}
+        outcomes = fit_or_resume(x, plan, compute, store, _about(trial, plan, origin, x) | begun, title)
         found = list(read_evaluations(trial, plan, outcomes, x.layers, origin))
         if purpose == "probes":
             best = [best_layer(found[0], name) for name in plan.probes]

@@ -17,7 +17,7 @@ from probing_jax.support.files import writing_to
 from probing_jax.support.manifests import differences, digest, read_versioned, require_same, write_json
 from probing_jax.train.devices import is_primary, wait_for_hosts
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # The same fields as 1, whose runs finish with the first release's default probes.
 RUN_FILE = "run.json"
 _LOCK_FILE = ".lock"
 _PACKAGES = ("probing-jax", "jax", "flax", "optax", "orbax-checkpoint", "numpy", "scipy", "torch", "transformers")
@@ -32,6 +32,11 @@ class OutputFolder:
         """What run.json says; nothing for a folder that no run has claimed."""
         file = self.path / RUN_FILE
         return read_versioned(file, FORMAT_VERSION) if file.exists() else {}
+
+    @property
+    def begun_in(self) -> int:
+        """The format of the release that began the run, which a resumed folder keeps."""
+        return self.record.get("format_version", FORMAT_VERSION)
 
     @property
     def finished(self) -> bool:
@@ -73,7 +78,7 @@ class OutputFolder:
                     self.path.mkdir(parents=True, exist_ok=True)
                     self._lock(stack)
                 known = {**self.record.get("fingerprints", {}), **fingerprints}
-                self.note(format_version=FORMAT_VERSION, settings=settings, fingerprints=known, versions=_versions())
+                self.note(format_version=self.begun_in, settings=settings, fingerprints=known, versions=_versions())
             yield
         wait_for_hosts("finished the folder")
 
