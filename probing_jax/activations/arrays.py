@@ -11,7 +11,7 @@ import ml_dtypes
 import numpy as np
 
 from probing_jax.activations.array_files import SUFFIXES, Readers, open_arrays
-from probing_jax.data.cleaning import describe
+from probing_jax.data.cleaning import describe, warn_of
 from probing_jax.data.groups import link, text_key
 from probing_jax.data.tables import columns
 from probing_jax.data.tables.formats import read_table, refuse_pickle
@@ -37,6 +37,7 @@ class Labels:
     targets: Targets
     groups: np.ndarray | None
     notes: tuple[str, ...]
+    warnings: tuple[str, ...] = ()  # What weakens any result on these labels.
 
 
 def read_activations(source: StrPath) -> StoredActivations:
@@ -84,7 +85,7 @@ def read_labels(
     In a file of several arrays, `label_columns` and `group_column` name arrays, and one called "groups" is used.
     """
     path, key = _parse_source(source)
-    groups, notes = None, []
+    groups, notes, doubts = None, [], []
     if path.suffix.lower() in SUFFIXES:
         readers = open_arrays(path)
         if label_columns and len(label_columns) > 1:
@@ -108,14 +109,15 @@ def read_labels(
         if group_column:
             keys.append(columns.read_groups(table, group_column))
             taken.append(table.find(group_column))
-            notes.append(columns.describe_groups(table, group_column, keys[-1]))
+            notes.append(columns.describe_groups(group_column, keys[-1]))
+            doubts += columns.group_doubts(table, group_column, keys[-1])
         chosen = columns.find_label_columns(table, label_columns, taken)
         targets = columns.read_targets(table, chosen, task, positive)
         groups = link(*keys) if keys else None
         notes.append(f"Labels come from {listed([table.header[i] for i in chosen])}.")
     if unlabelled := int(np.isnan(targets.values).all(axis=1).sum()):
         notes.append(f"{unlabelled:,} examples have no label.")
-    return Labels(targets, groups, (*notes, describe(targets)))
+    return Labels(targets, groups, (*notes, describe(targets)), warn_of(path.name, doubts))
 
 
 def _check_count(

@@ -28,11 +28,20 @@ class Rows:
     identities: Targets | None = None  # The source's own labels for identity groups, beside other targets.
     mentions: Sequence[str] | None = None  # What the lexicon reads, where that is not the text.
     notes: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
     place: Callable[[int], str] = "row {}".format
 
 
+def warn_of(name: str, doubts: Sequence[str]) -> tuple[str, ...]:
+    """Warns of each doubt about a source, and returns the warnings' words."""
+    sentences = tuple(f"{name}: {doubt}" for doubt in doubts)
+    for sentence in sentences:
+        warnings.warn(sentence, stacklevel=3)
+    return sentences
+
+
 def clean_texts(name: str, rows: Rows, *, trim: bool) -> tuple[list[str], np.ndarray, list[str]]:
-    """All texts, a mask of those that are not blank, and notes."""
+    """All texts, a mask of those that are not blank, and notes. Adds to the warnings of `rows`."""
     for row, text in enumerate(rows.texts):
         if len(text) > MAX_TEXT_CHARS:
             raise InputError(
@@ -52,11 +61,10 @@ def clean_texts(name: str, rows: Rows, *, trim: bool) -> tuple[list[str], np.nda
     if trim and (count := sum(len(text) != len(short) for text, short in kept)):
         notes.append(f"Texts trimmed of outer whitespace: {count:,}.")
     if not trim and (count := sum(text[-1].isspace() for text, _ in kept)):
-        notes.append(
+        rows.warnings.append(
             f"{count:,} of {len(kept):,} texts end in whitespace, so their last token is a space or a line break. "
             "Set trim (--trim) to remove it."
         )
-        warnings.warn(f"{name}: {notes[-1]}", stacklevel=2)
     return trimmed if trim else list(rows.texts), filled, notes
 
 
@@ -78,6 +86,12 @@ def to_dataset(name: str, rows: Rows, targets: Targets, *, trim: bool, deduplica
         )
     if deduplicate:
         index = index[first & ~conflicting]
+    elif conflicting.any():
+        rows.warnings.append(
+            f"{conflicting.sum():,} of {len(index):,} rows have a text that also occurs with another label (the first "
+            f"is {rows.place(index[conflicting.argmax()])}). No probe can get these conflicting labels all right; "
+            "deduplicate (--deduplicate) leaves them out."
+        )
     targets = replace(targets, values=targets.values[index])
     _require_classes(name, targets)
 
@@ -92,6 +106,7 @@ def to_dataset(name: str, rows: Rows, targets: Targets, *, trim: bool, deduplica
         split=take(rows.split),
         rows=index if rows.positions is None else take(rows.positions),
         notes=[*rows.notes, *notes, describe(targets)],
+        warnings=warn_of(name, rows.warnings),
     )
 
 

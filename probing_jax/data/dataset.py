@@ -5,13 +5,14 @@ import json
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 import pandas as pd
+from jaxtyping import Int, Real, Shaped
+from numpy.typing import ArrayLike
 
-from probing_jax.data.groups import link, text_key
-from probing_jax.data.targets import Targets, as_targets
+from probing_jax.data.groups import Column, link, text_key
+from probing_jax.data.targets import Targets, as_targets, narrowed
 from probing_jax.errors import InputError
 
 
@@ -20,25 +21,34 @@ class Dataset:
     """Labelled texts.
 
     Attributes:
-        labels: [examples] of 0/1, class indices or numbers; or [examples, labels], with NaN where one is missing.
+        labels: [examples] of 0/1, class indices or float64 numbers; or [examples, labels], with NaN where one is missing.
         groups: one id per example. Examples that share one must share a fold; duplicate texts always do.
         task: "binary", "multilabel", "multiclass" or "regression".
         classes: the name of each class index; for a binary task, negative and then positive.
         split: the publisher's "train", "dev" or "test" for each example, if there is such a split.
         rows: each example's position among the data rows of its source, from zero.
         notes: what the user should know about how the source was read.
+        warnings: what weakens any result on these examples, such as conflicting labels.
+
+    >>> import probing_jax
+    >>> data = probing_jax.load_dataset({"text": ["Thanks", "Get lost", "Nice"], "rude": ["no", "yes", "no"]})
+    >>> data.task, data.classes, data.labels.tolist()
+    ('binary', ('no', 'yes'), [0, 1, 0])
+    >>> data.take([1]).texts
+    ['Get lost']
     """
 
     name: str
     texts: list[str]
-    labels: np.ndarray
-    groups: np.ndarray
+    labels: Real[np.ndarray, " examples"] | Real[np.ndarray, "examples labels"]
+    groups: Int[np.ndarray, " examples"]
     task: str
     label_names: tuple[str, ...]
     classes: tuple[str, ...]
-    split: np.ndarray | None
-    rows: np.ndarray
+    split: Shaped[np.ndarray, " examples"] | None
+    rows: Int[np.ndarray, " examples"]
     notes: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
 
     def __len__(self) -> int:
         return len(self.texts)
@@ -52,20 +62,21 @@ class Dataset:
     @property
     def targets(self) -> Targets:
         """The labels with their task and names, as the trainer and the splits take them."""
-        values = self.labels.reshape(len(self), len(self.label_names)).astype(np.float32)
+        dtype = np.float64 if self.task == "regression" else np.float32
+        values = self.labels.reshape(len(self), len(self.label_names)).astype(dtype)
         return Targets(values, self.task, self.label_names, self.classes)
 
-    def take(self, indices: Any) -> "Dataset":
+    def take(self, indices: ArrayLike) -> "Dataset":
         """The examples at some indices, or under a mask. Group ids and source rows keep their values."""
-        indices = np.asarray(indices)
-        indices = np.arange(len(self))[indices if indices.size else []]
+        chosen = np.asarray(indices)
+        index = np.arange(len(self))[chosen if chosen.size else []]
         return replace(
             self,
-            texts=[self.texts[i] for i in indices],
-            labels=self.labels[indices],
-            groups=self.groups[indices],
-            split=None if self.split is None else self.split[indices],
-            rows=self.rows[indices],
+            texts=[self.texts[i] for i in index],
+            labels=self.labels[index],
+            groups=self.groups[index],
+            split=None if self.split is None else self.split[index],
+            rows=self.rows[index],
         )
 
     @cached_property
@@ -73,8 +84,8 @@ class Dataset:
         """A hash of all that can change a result: texts, labels, groups and split, in order. The name is left out."""
         split = None if self.split is None else self.split.tolist()
         digest = hashlib.sha256(json.dumps([self.task, self.label_names, self.classes, self.texts, split]).encode())
-        values = self.targets.values
-        digest.update(np.where(np.isnan(values), np.nan, values).astype("<f4").tobytes())
+        values = narrowed(self.targets.values)
+        digest.update(np.where(np.isnan(values), np.nan, values).astype(f"<f{values.itemsize}").tobytes())
         digest.update(pd.factorize(self.groups)[0].astype("<i8").tobytes())
         return digest.hexdigest()
 
@@ -82,12 +93,13 @@ class Dataset:
 def make_dataset(
     name: str,
     texts: Sequence[str],
-    labels: Any,
+    labels: Targets | ArrayLike,
     *,
-    groups: Any = None,
-    split: Any = None,
-    rows: Any = None,
+    groups: Column | None = None,
+    split: Column | None = None,
+    rows: Column | None = None,
     notes: Sequence[str] = (),
+    warnings: Sequence[str] = (),
 ) -> Dataset:
     """Builds a dataset from labels in any form that `as_targets` reads, merging duplicate texts into one group."""
     targets = as_targets(labels)
@@ -109,4 +121,5 @@ def make_dataset(
         split=None if split is None else np.asarray(split, dtype=str),
         rows=np.arange(len(texts)) if rows is None else np.asarray(rows, dtype=np.int64),
         notes=tuple(notes),
+        warnings=tuple(warnings),
     )

@@ -1,11 +1,14 @@
 """Which examples must stay on one side of a split."""
 
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 import pandas as pd
+from jaxtyping import Int
 from scipy import sparse
 from scipy.sparse.csgraph import connected_components
+
+Column = Sequence[object] | np.ndarray | pd.Series | pd.Index  # One value for each example.
 
 
 def text_key(text: str) -> str:
@@ -13,7 +16,7 @@ def text_key(text: str) -> str:
     return " ".join(text.lower().split())
 
 
-def link(*keys: Any) -> np.ndarray:
+def link(*keys: Column) -> Int[np.ndarray, " examples"]:
     """Group ids such that rows that agree on any key share one, transitively. A missing key links nothing."""
     count = len(keys[0])
     starts, ends = [], []

@@ -32,9 +32,8 @@ class LabelColumn:
     def numeric(self) -> bool:
         return all(isinstance(level, float) for level in self.levels)
 
-    def mapped(self, numbers: Sequence[Any]) -> np.ndarray:
-        with np.errstate(over="ignore"):
-            return np.array([*numbers, np.nan], np.float32)[self.codes]
+    def mapped(self, numbers: Sequence[float | str], dtype: type = np.float32) -> np.ndarray:
+        return np.array([*numbers, np.nan], dtype)[self.codes]
 
     def shown(self) -> str:
         return listed(self.spellings, 6)

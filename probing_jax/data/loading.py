@@ -11,7 +11,7 @@ import numpy as np
 
 from probing_jax.data.builtin.catalog import BUILT_IN, FILES, BuiltIn
 from probing_jax.data.builtin.downloads import PublishedFile, fetch, find, folders
-from probing_jax.data.cleaning import Rows, clean_texts, to_dataset
+from probing_jax.data.cleaning import Rows, clean_texts, to_dataset, warn_of
 from probing_jax.data.dataset import Dataset
 from probing_jax.data.identities import find_groups
 from probing_jax.data.tables import columns
@@ -85,7 +85,8 @@ def load_dataset(
         table, taken, rows = _read_own(source, text_column, label_columns, group_column, sheet)
         if group_column:
             rows.groups = columns.read_groups(table, group_column)
-            rows.notes.append(columns.describe_groups(table, group_column, rows.groups))
+            rows.notes.append(columns.describe_groups(group_column, rows.groups))
+            rows.warnings += columns.group_doubts(table, group_column, rows.groups)
         if not identity_groups:
             chosen = columns.find_label_columns(table, label_columns, taken)
             rows.targets = columns.read_targets(table, chosen, task, positive)
@@ -125,6 +126,7 @@ def load_texts(
     else:
         rows = _read_own(source, text_column, [], None, sheet)[2]
     texts, filled, notes = clean_texts(name, rows, trim=trim)
+    warn_of(name, rows.warnings)
     index = np.flatnonzero(filled)
     positions = index if rows.positions is None else np.asarray(rows.positions)[index]
     return Texts(name, [texts[i] for i in index], positions, (*rows.notes, *notes))

@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
+from probing_jax.data.targets import narrowed
 from probing_jax.errors import InputError
 
 _REGRESSION_BINS = 10
@@ -92,7 +93,7 @@ def _strata(values: np.ndarray, task: str) -> list[np.ndarray]:
     for column in np.asarray(values).reshape(len(values), -1).T:
         if task == "regression":
             bins = min(_REGRESSION_BINS, max(1, len(column) // _REGRESSION_BINS))
-            column = np.ceil(pd.Series(column).rank(pct=True).to_numpy() * bins)
+            column = np.ceil(pd.Series(narrowed(column[:, None])[:, 0]).rank(pct=True).to_numpy() * bins)
         strata.append(pd.factorize(column, use_na_sentinel=False)[0].astype(np.int32))
     return strata
 

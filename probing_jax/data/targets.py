@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from jaxtyping import Float
 
 from probing_jax.data.label_values import (
     NO,
@@ -28,11 +29,11 @@ _FEW_CLASSES = 20
 class Targets:
     """Labels as numbers.
 
-    `values` is float32 [examples, labels]: 0 or 1, a class index for multiclass, and NaN, in any task, where a label is
-    missing. `classes` names the indices (negative, then positive); it is empty for multi-label and regression targets.
+    `values` holds 0 or 1, or a class index, as float32; or regression targets, as float64. NaN is a missing label.
+    `classes` names the indices (negative, then positive); it is empty for multi-label and regression targets.
     """
 
-    values: np.ndarray
+    values: Float[np.ndarray, "examples labels"]
     task: str
     label_names: tuple[str, ...]
     classes: tuple[str, ...] = ()
@@ -73,6 +74,19 @@ def as_targets(labels: Any, task: str | None = None, *, positive: Any = None) ->
         raise InputError(f"A {task} task takes one column of labels, but there are {len(columns)}. Pass one of them.")
     values, classes = _binary(columns[0], positive) if task == "binary" else _multiclass(columns[0])
     return Targets(values[:, None], task, names, classes)
+
+
+def narrowed(values: Float[np.ndarray, "examples labels"]) -> Float[np.ndarray, "examples labels"]:
+    """The values as float32, unless that would blur them beside their spread, as it does timestamps.
+
+    Hashes and splits take them so, and are then deaf to rounding alone: 0.1 + 0.2 counts as 0.3.
+    """
+    if values.dtype == np.float32:
+        return values
+    with np.errstate(over="ignore"):  # An overflow counts as blur.
+        narrow = values.astype(np.float32)
+    blurred = np.abs(values - narrow) > 1e-4 * pd.DataFrame(values).std().to_numpy()
+    return values if blurred.any() else narrow
 
 
 def _split_columns(labels: Any) -> list[tuple[str, np.ndarray]]:
@@ -210,7 +224,7 @@ def _flags(column: LabelColumn, positive: Any) -> np.ndarray:
 def _numbers(column: LabelColumn) -> np.ndarray:
     if not column.numeric:
         raise InputError(f"Regression needs numbers, but {column.name!r} holds {column.spellings[-1][:40]!r}.")
-    values = column.mapped(column.levels)
+    values = column.mapped(column.levels, np.float64)
     if np.isinf(values).any():
         raise InputError(f"{column.name!r} is infinite in row {np.argmax(np.isinf(values))}. Correct or empty it.")
     return values

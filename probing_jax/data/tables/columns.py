@@ -2,7 +2,6 @@
 
 import re
 import unicodedata
-import warnings
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
@@ -63,21 +62,18 @@ def read_groups(table: Table, name: str) -> list[Any]:
     return [re.sub(r"^(\d+)\.0$", r"\1", key) or None for key in keys]
 
 
-def describe_groups(table: Table, name: str, keys: Sequence[Any]) -> str:
-    """A note on what `read_groups` found. Where the column ties less together than it seems to, also a warning."""
-    blank, count = keys.count(None), len(set(keys) - {None})
-    note = f"Rows with the same {name!r} share a fold; it has {count:,} values."
-    if blank:
-        doubt = (
+def group_doubts(table: Table, name: str, keys: Sequence[str | None]) -> list[str]:
+    """Warnings, where what `read_groups` found ties less together than it seems to."""
+    if blank := keys.count(None):
+        return [
             f"{name!r} is empty in {blank:,} of {len(keys):,} rows (first at {table.place(keys.index(None))}), and "
             "each counts as a group of its own. If they belong to the row above, fill them in."
-        )
-    elif count == len(keys):
-        doubt = f"No two rows of {table.name} have the same {name!r}, so it keeps nothing together."
-    else:
-        return note
-    warnings.warn(doubt, stacklevel=2)
-    return f"{note} {doubt}"
+        ]
+    return [f"No two rows have the same {name!r}, so it keeps nothing together."] if len(set(keys)) == len(keys) else []
+
+
+def describe_groups(name: str, keys: Sequence[str | None]) -> str:
+    return f"Rows with the same {name!r} share a fold; it has {len(set(keys) - {None}):,} values."
 
 
 def read_split(table: Table) -> list[str] | None:
