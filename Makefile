@@ -1,14 +1,23 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
+LOWEST ?= build/lowest
+TESTS ?= -n 2 --dist loadfile
 
-.PHONY: demo test lint install lock
+# JAX's extra for the NVIDIA GPU that is present, if any. CUDA 13 needs driver 580 and compute capability 7.5.
+CUDA := $(shell nvidia-smi --query-gpu=driver_version,compute_cap --format=csv,noheader 2>/dev/null | \
+	awk -F, 'NR == 1 && $$1 + 0 >= 525 { print (($$1 + 0 >= 580 && $$2 + 0 >= 7.5) ? "cuda13" : "cuda12") }')
 
-demo: $(READY)
-	$(BIN)/python -m probing_jax.run --flagfile=demo.flags
+.PHONY: demo test test-lowest lint install lock
+
+demo: $(READY) $(CUDA:%=.venv/%/.extra)
+	$(CUDA:%=PYTHONPATH=.venv/% )$(BIN)/python -m probing_jax.run --flagfile=demo.flags
 
 test: $(READY)
-	$(BIN)/python -m pytest -q -n 2 --dist loadfile
+	$(BIN)/python -m pytest -q $(TESTS)
+
+test-lowest: $(LOWEST)/.installed
+	$(LOWEST)/bin/python -m pytest -q $(TESTS)
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -24,6 +33,19 @@ $(READY): requirements.lock pyproject.toml
 	$(BIN)/python -m pip install --quiet --no-deps --no-build-isolation --editable .
 	touch $@
 
-# Records what .venv holds. The build tag is dropped, so that each platform gets its own build of that PyTorch.
+# In a folder of its own, so that the tests see only what is locked, and PyTorch keeps its own CUDA libraries.
+.venv/%/.extra: $(READY)
+	$(BIN)/python -m pip install --quiet --upgrade --target $(@D) --constraint requirements.lock 'jax[$*]'
+	touch $@
+
+# The lowest version of each direct dependency that pyproject.toml allows.
+$(LOWEST)/.installed: pyproject.toml
+	$(PYTHON) -m venv $(LOWEST)
+	$(LOWEST)/bin/python -m pip install --quiet uv
+	$(LOWEST)/bin/uv pip install --quiet --python $(LOWEST) --resolution lowest-direct --upgrade --editable '.[dev]'
+	touch $@
+
+# Records what .venv holds, less the profiler. Each platform gets its own build of that PyTorch, and Windows no uvloop.
 lock:
-	$(BIN)/python -m pip freeze --all --exclude-editable --exclude pip | sed 's/+cpu$$//' > requirements.lock
+	$(BIN)/python -m pip freeze --all --exclude-editable --exclude pip --exclude py-spy | \
+		sed -e 's/+cpu$$//' -e '/^uvloop==/s/$$/ ; platform_system != "Windows"/' > requirements.lock
