@@ -1,6 +1,6 @@
 """How many tokens go into a forward pass, and how far rounding may move its result."""
 
-import logging
+import warnings
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -9,7 +9,6 @@ import torch
 from probing_jax.errors import InputError
 
 T = TypeVar("T")
-_log = logging.getLogger(__name__)
 
 
 class Budget:
@@ -26,6 +25,7 @@ class Budget:
             except (RuntimeError, MemoryError) as error:
                 if not _is_out_of_memory(error):
                     raise
+                cause = repr(error)[:200]
             # Outside the handler, whose traceback would keep the failed pass's tensors alive.
             if self.tokens == 1:
                 raise InputError(
@@ -34,7 +34,7 @@ class Budget:
                 )
             self.tokens //= 2
             torch.cuda.empty_cache()
-            _log.warning("Out of memory; going on with %d tokens a batch.", self.tokens)
+            warnings.warn(f"Out of memory ({cause}); going on with {self.tokens} tokens a batch.", stacklevel=2)
 
 
 def tolerance(dtype: torch.dtype) -> float:
@@ -42,7 +42,10 @@ def tolerance(dtype: torch.dtype) -> float:
     if dtype.itemsize < 4:
         return 0.1  # eight bits of precision, compounded over the layers
     # Most models stay near 1e-6 in float32, but rounding alone takes Pythia's last layers close to 1e-4.
-    return 1e-2 if torch.backends.cuda.matmul.fp32_precision == "tf32" else 1e-3
+    matmul = torch.backends.cuda.matmul
+    # torch 2.9 brought fp32_precision, and refuses to read allow_tf32 once that is set.
+    tf32 = matmul.fp32_precision == "tf32" if torch.__version__ >= "2.9" else matmul.allow_tf32
+    return 1e-2 if tf32 else 1e-3
 
 
 def _is_out_of_memory(error: BaseException) -> bool:

@@ -1,5 +1,6 @@
 """Changing, for a while, how a model's modules compute."""
 
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from functools import cache, partial
@@ -28,7 +29,7 @@ def replaced_forward(replacements: Mapping[nn.Module, Callable[..., Any]]) -> It
 
 
 def fast_products(model: nn.Module) -> AbstractContextManager[None]:
-    """On an AMD CPU, sends float32 linear layers to oneDNN, which is twice as fast there as PyTorch's default, MKL."""
+    """Sends float32 linear layers to oneDNN on the CPUs where it beats PyTorch's default, MKL."""
     layers = [
         module
         for module in (model.modules() if _onednn_is_faster() else ())
@@ -40,15 +41,46 @@ def fast_products(model: nn.Module) -> AbstractContextManager[None]:
     return replaced_forward({layer: partial(_linear, weight=layer.weight, bias=layer.bias) for layer in layers})
 
 
+def only_at(module: nn.Module, tokens: Tensor) -> AbstractContextManager[None]:
+    """Makes a module that treats each token alone compute just these tokens of a row, and leave zeros elsewhere."""
+    forward = module.forward
+
+    def sparse_forward(*args: Any, **kwargs: Any) -> Any:
+        if kwargs or len(args) != 1:  # further arguments may have a token axis too
+            return forward(*args, **kwargs)
+        places = tokens.to(args[0].device)
+        output = forward(args[0].index_select(-2, places))
+        part = output if isinstance(output, Tensor) else output[0]
+        whole = part.new_zeros(*args[0].shape[:-1], part.shape[-1]).index_copy_(-2, places.to(part.device), part)
+        return whole if part is output else (whole, *output[1:])
+
+    return replaced_forward({module: sparse_forward})
+
+
+def keep_freed_memory() -> None:
+    """Stops glibc from handing each activation's pages back to the system, only to fault them in for the next.
+
+    It keeps blocks as large as the largest that it has seen freed, up to 32 MB (mallopt(3), M_MMAP_THRESHOLD).
+    """
+    torch.empty(31 << 20, dtype=torch.uint8, device="cpu")
+
+
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
 
 
 @cache
 def _onednn_is_faster() -> bool:
-    # Decided by the maker rather than by a race, so that a machine always rounds the same way.
+    """MKL leaves AVX-512 unused on AMD's CPUs, which halves its speed. With AVX2 alone it is the faster.
+
+    Decided by the make rather than by a race, so that a machine always rounds the same way.
+    """
+    cpu = Path("/proc/cpuinfo")
+    if torch.backends.cpu.get_cpu_capability() != "AVX512" or not cpu.exists() or "AuthenticAMD" not in cpu.read_text():
+        return False
     try:
         _linear(torch.ones(2, 2), torch.ones(2, 2), None)  # torch.compile's operator, which a release may change
-        return "AuthenticAMD" in Path("/proc/cpuinfo").read_text()
-    except (AttributeError, OSError, RuntimeError):
+    except (AttributeError, RuntimeError) as error:
+        warnings.warn(f"This PyTorch's oneDNN cannot be used ({error!r}), so the model runs slower.", stacklevel=2)
         return False
+    return True

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from jaxtyping import Bool, Float
 from torch import Tensor
 from transformers import DynamicCache
 
@@ -61,6 +62,12 @@ def follows_tree_mask(anatomy: Anatomy) -> bool:
     )
 
 
+def additive(anatomy: Anatomy, allowed: Bool[np.ndarray, "queries keys"]) -> Float[Tensor, "1 1 queries keys"]:
+    """A mask in the form that is added to attention scores."""
+    mask = torch.zeros(allowed.shape, dtype=anatomy.dtype, device=anatomy.device)
+    return mask.masked_fill_(torch.from_numpy(~allowed).to(anatomy.device), torch.finfo(anatomy.dtype).min)[None, None]
+
+
 def tree_inputs(
     anatomy: Anatomy, ids: Sequence[int], positions: Sequence[int], visible: np.ndarray, memory: Memory
 ) -> dict[str, Any]:
@@ -68,15 +75,10 @@ def tree_inputs(
     config, device = anatomy.config, anatomy.device
     place = np.asarray(positions)
     new = place[len(place) - len(ids) :]
-
-    def additive(allowed: np.ndarray) -> Tensor:
-        mask = torch.zeros(allowed.shape, dtype=anatomy.dtype)
-        return mask.masked_fill_(torch.from_numpy(~allowed), torch.finfo(anatomy.dtype).min).to(device)[None, None]
-
-    mask: Any = additive(visible)
+    mask: Any = additive(anatomy, visible)
     window, kinds = getattr(config, "sliding_window", None), getattr(config, "layer_types", None)
     if window and place.max() >= window and (not kinds or "sliding_attention" in kinds):
-        sliding = additive(visible & (new[:, None] - place < window))
+        sliding = additive(anatomy, visible & (new[:, None] - place < window))
         mask = {"full_attention": mask, "sliding_attention": sliding} if kinds else sliding
     # transformers renamed this argument, a model at a time.
     memory_name = "cache" if "cache" in inspect.signature(anatomy.stack.forward).parameters else "past_key_values"

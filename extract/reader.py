@@ -1,13 +1,16 @@
 """Pooled activations of a local model, by the fastest method that agrees with running each text alone.
 
-packed: texts form a prefix tree, cut into passes that hand on the keys and values of the prefix they share.
+packed: texts form a prefix tree with no padding, cut into passes that hand on the prefix they share.
 sorted: batches of similar length, padded on the right.
 single: one text at a time.
 """
 
-import logging
+import traceback
+import warnings
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,9 +18,10 @@ import torch
 from torch import Tensor
 
 from extract.anatomy import Anatomy
+from extract.attention import Prefix, TreeAttention
 from extract.budget import Budget, tolerance
-from extract.kernels import fast_products
-from extract.masks import KeysAndValues, Memory, follows_tree_mask, tree_inputs
+from extract.kernels import fast_products, keep_freed_memory, only_at
+from extract.masks import follows_tree_mask
 from extract.pooling import Pooler
 from extract.prompts import Prompt, Prompter
 from extract.source import Progress, Vectors, refuse_empty
@@ -25,11 +29,11 @@ from extract.tree import grow, shared_length
 from probing_jax.activations.extraction import BLOCK_SITES, Extraction, Output
 from probing_jax.errors import InputError
 
-# A packed token attends over its whole pass, so passes are only as long as efficient matrix products need.
-_TOKENS = {"cpu": {"packed": 192, "sorted": 512}, "accelerator": {"packed": 2048, "sorted": 16384}}
-# Among many texts, sorting leaves little padding. Packing then pays for its wider attention only by sharing this much.
+_TOKENS = {"cpu": {"packed": 1024, "sorted": 512}, "accelerator": {"packed": 8192, "sorted": 16384}}
+# A packed token attends over its whole block. An accelerator needs wide ones, to be kept busy.
+_BLOCK = {"cpu": 64, "accelerator": 1024}
+# Among many texts, sorting leaves little padding. Packing then pays for wide blocks only by sharing this much.
 _MANY_TEXTS, _LEAST_SHARED = 256, 0.15
-_log = logging.getLogger(__name__)
 
 Step = Callable[[Sequence[Prompt], int], tuple[int, Vectors]]
 """Runs as many leading prompts as fit in a number of tokens, and returns their count and vectors."""
@@ -49,10 +53,11 @@ class Reader:
         self._causal = follows_tree_mask(anatomy)
         self._trusted = ["packed", "sorted", "single"] if settings.pack and self._causal else ["sorted", "single"]
         self.method = self._trusted[0]  # the latest used
-        defaults = _TOKENS["cpu" if anatomy.device.type == "cpu" else "accelerator"]
-        self._budgets = {method: Budget(settings.batch_tokens or tokens) for method, tokens in defaults.items()}
+        self._hardware = "cpu" if anatomy.device.type == "cpu" else "accelerator"
+        self._budgets = {name: Budget(settings.batch_tokens or size) for name, size in _TOKENS[self._hardware].items()}
         self._budgets["single"] = Budget(1)
         self._checked_length: dict[str, int] = {}
+        keep_freed_memory()
 
     def start(self, texts: Sequence[str]) -> None:
         self._checked_length.clear()
@@ -76,23 +81,24 @@ class Reader:
             try:
                 with fast_products(self._anatomy.stack):
                     vectors = self._run(self.method, prompts, outputs, progress)
+            except Exception as error:
+                if _raised_by_us(error):
+                    raise
+                problem: str | None = f"failed ({error!r})"  # a fault of the model will show again on the plain path
+            else:
                 self._redo_non_finite(prompts, vectors)
                 problem = self._disagreement(prompts, vectors)
-            except InputError:
-                raise
-            except Exception as error:  # a real fault will show again on the plain path
-                problem = f"failed ({error!r})"
             if not problem:
                 break
             self._trusted.remove(failed := self.method)
             self.method, progress = self._trusted[0], _no_progress
-            _log.warning("The %s method %s; falling back to %s.", failed, problem, self.method)
+            warnings.warn(f"The {failed} method {problem}; falling back to the slower {self.method}.", stacklevel=2)
         else:
             vectors = self._run("single", prompts, outputs, progress)
         return vectors, [prompt.truncated for prompt in prompts]
 
     def _choose_method(self, prompts: Sequence[Prompt]) -> str:
-        if self._trusted[:2] == ["packed", "sorted"] and len(prompts) >= _MANY_TEXTS:
+        if self._hardware != "cpu" and self._trusted[:2] == ["packed", "sorted"] and len(prompts) >= _MANY_TEXTS:
             sequences = sorted(prompt.ids for prompt in prompts)
             if sum(map(shared_length, sequences, sequences[1:])) < _LEAST_SHARED * sum(map(len, sequences)):
                 return "sorted"
@@ -122,11 +128,14 @@ class Reader:
         return self._run("single", [prompts[row] for row in rows], list(vectors), _no_progress)
 
     def _disagreement(self, prompts: Sequence[Prompt], vectors: Vectors) -> str | None:
-        """Compares a few texts with the plain path: in the first shard, and again when longer texts turn up."""
+        """Compares with the plain path: a few texts of the first shard, and later any that is the longest so far."""
         lengths = [len(prompt.ids) for prompt in prompts]
         if max(lengths) <= self._checked_length.get(self.method, 0):
             return None
-        rows = sorted({int(np.argmin(lengths)), int(np.argmax(lengths)), len(prompts) // 2, len(prompts) - 1})
+        others = (
+            () if self.method in self._checked_length else (np.argmin(lengths), len(prompts) // 2, len(prompts) - 1)
+        )
+        rows = sorted({int(row) for row in (np.argmax(lengths), *others)})
         for output, expected in self._alone(prompts, rows, vectors).items():
             if not np.isfinite(expected).all():
                 continue  # the model's own fault, which the caller reports
@@ -142,7 +151,7 @@ class Reader:
         step: Step
         if method == "packed":
             order = sorted(range(len(prompts)), key=lambda i: prompts[i].ids)
-            step = _PackedPasses(self._anatomy, wanted, outputs)
+            step = _PackedPasses(self._anatomy, wanted, outputs, _BLOCK[self._hardware])
         else:
             order = sorted(range(len(prompts)), key=lambda i: -len(prompts[i].ids))  # running out of memory comes early
             step = partial(self._padded_pass, wanted, outputs)
@@ -170,7 +179,8 @@ class Reader:
         }
         if batch[0].types and not self._causal:
             inputs["token_type_ids"] = padded([prompt.types for prompt in batch])
-        pooler = Pooler([[row * length + i for i in prompt.pooled] for row, prompt in enumerate(batch)], outputs)
+        members = [[row * length + i for i in prompt.pooled] for row, prompt in enumerate(batch)]
+        pooler = Pooler(members, outputs, self._anatomy.device)
         self._anatomy.read(inputs, wanted, lambda site, _, hidden: pooler.add(site, hidden.flatten(0, 1)))
         return len(batch), pooler.vectors()
 
@@ -182,10 +192,12 @@ class Reader:
 class _PackedPasses:
     """A `Step` over sorted prompts, which keeps what the next pass shares with this one."""
 
-    def __init__(self, anatomy: Anatomy, wanted: dict[str, set[int]], outputs: Sequence[Output]) -> None:
-        self._anatomy, self._wanted, self._outputs = anatomy, wanted, outputs
+    def __init__(self, anatomy: Anatomy, wanted: dict[str, set[int]], outputs: Sequence[Output], block: int) -> None:
+        self._anatomy, self._wanted, self._outputs, self._block = anatomy, wanted, outputs, block
+        # Nothing attends to what the deepest wanted block writes, so only the tokens that are read need its MLP.
+        self._last_mlp = getattr(anatomy.blocks[max(map(max, wanted.values()))], "mlp", None)
         self._prefix: Sequence[int] = ()
-        self._keys: KeysAndValues = {}
+        self._keys: Prefix = []
         self._hidden: dict[tuple[str, int], Tensor] = {}
 
     def __call__(self, prompts: Sequence[Prompt], tokens: int) -> tuple[int, Vectors]:
@@ -194,20 +206,29 @@ class _PackedPasses:
         last = prompts[count - 1].ids
         shared = shared_length(last, prompts[count].ids) if count < len(prompts) else 0
         handed_on = tree.paths[-1][:shared]
-        pooler = Pooler([[path[i] for i in p.pooled] for path, p in zip(tree.paths, prompts)], self._outputs)  # noqa: B905
-        kept = {}
+        members = [[path[i] for i in prompt.pooled] for path, prompt in zip(tree.paths, prompts, strict=False)]
+        pooler = Pooler(members, self._outputs, self._anatomy.device)
+        indices = partial(torch.tensor, dtype=torch.long, device=self._anatomy.device)
+        read = indices(sorted(node - tree.known for node in pooler.rows().union(handed_on) if node >= tree.known))
+        to_keep, kept = indices(handed_on), {}
 
         def visit(site: str, layer: int, hidden: Tensor) -> None:
             nodes = torch.cat([self._hidden[site, layer], hidden[0]]) if tree.known else hidden[0]
             pooler.add(site, nodes)
-            kept[site, layer] = nodes[handed_on]
+            kept[site, layer] = nodes[to_keep.to(nodes.device)]
 
-        memory = Memory(self._keys, record=True)
-        inputs = tree_inputs(self._anatomy, tree.ids, tree.positions, tree.visible(), memory)
-        self._anatomy.read(inputs, self._wanted, visit)
+        attention = TreeAttention(self._anatomy, tree, self._block, self._keys, to_keep)
+        inputs = {"input_ids": indices([tree.ids]), "position_ids": indices([tree.positions[tree.known :]])}
+        with attention.installed(), only_at(self._last_mlp, read) if self._last_mlp and len(read) else nullcontext():
+            self._anatomy.read(inputs, self._wanted, visit)
         vectors = pooler.vectors()
-        self._prefix, self._keys, self._hidden = last[:shared], memory.select(handed_on), kept
+        self._prefix, self._keys, self._hidden = last[:shared], attention.kept, kept
         return count, vectors
+
+
+def _raised_by_us(error: Exception) -> bool:
+    """Bad input or a bug in this package, and not a model's objection to how it was called."""
+    return Path(traceback.extract_tb(error.__traceback__)[-1].filename).parent == Path(__file__).parent
 
 
 def _no_progress(count: int) -> None:

@@ -1,9 +1,13 @@
 """Token sequences as a prefix tree, in which a causal model computes each shared prefix once."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
+from jaxtyping import Bool, Int
+
+Nodes = Int[np.ndarray, " _"]
 
 
 def shared_length(one: Sequence[object], other: Sequence[object]) -> int:
@@ -20,15 +24,27 @@ class Tree:
     positions: list[int]  # of all nodes
     paths: list[list[int]]  # each sequence's nodes
 
-    def visible(self) -> np.ndarray:
-        """[new nodes, all nodes]: whether the one attends to the other, being itself or an ancestor."""
-        seen = np.zeros((len(self.ids), len(self.positions)), bool)
-        unset = self.known
+    def sees(self, nodes: Nodes, others: Nodes) -> Bool[np.ndarray, "nodes others"]:
+        """Whether the one attends to the other, being itself or an ancestor."""
+        return (others <= nodes[:, None]) & (nodes[:, None] <= self._last_descendants[others])
+
+    def visible(self) -> Bool[np.ndarray, "new all"]:
+        nodes = np.arange(len(self.positions))
+        return self.sees(nodes[self.known :], nodes)
+
+    def blocks(self, size: int) -> Iterator[tuple[Nodes, Nodes]]:
+        """The new nodes in runs of `size`, each with all the nodes that it sees."""
+        for start in range(self.known, len(self.positions), size):
+            stop = min(start + size, len(self.positions))
+            yield np.arange(start, stop), np.flatnonzero(self._last_descendants[:stop] >= start)
+
+    @cached_property
+    def _last_descendants(self) -> Nodes:
+        """Nodes are numbered depth first, so a node's descendants are all those from it to this one."""
+        last = np.arange(len(self.positions))
         for path in self.paths:
-            if new := [node for node in path if node >= unset]:
-                seen[np.ix_(np.array(new) - self.known, path)] = np.tri(len(new), len(path), len(path) - len(new), bool)
-                unset = new[-1] + 1
-        return seen
+            last[path] = np.maximum(last[path], path[-1])
+        return last
 
 
 def grow(sequences: Sequence[Sequence[int]], budget: float = np.inf, known: Sequence[int] = ()) -> Tree:

@@ -4,14 +4,17 @@ import gc
 import os
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 
 import extract
-from extract import kernels, loading, stream
-from extract.tree import Tree, grow
+from extract import kernels, loading, reader, stream
+from extract.attention import TreeAttention
+from extract.budget import tolerance
+from extract.tree import Tree
 from probing_jax.activations.extraction import Extraction
 from probing_jax.errors import InputError
 from tests.extract.oracle import TEXTS, assert_close, one_at_a_time, token_states
@@ -25,35 +28,6 @@ def count_tokens(module):
     return counts
 
 
-@pytest.mark.parametrize("seed", range(20))
-def test_a_tree_holds_each_prefix_once_and_shows_each_token_just_its_own(seed):
-    rng = np.random.default_rng(seed)
-    sequences = sorted(rng.integers(0, 3, rng.integers(1, 7)).tolist() for _ in range(12))
-    known = sequences[0][: rng.integers(0, 3)]
-    tree = grow(sequences, known=known)
-    ids, visible = np.array(known + tree.ids), tree.visible()
-
-    assert len(ids) == len({tuple(s[: i + 1]) for s in sequences for i in range(len(s))})
-    for sequence, path in zip(sequences, tree.paths, strict=True):
-        for position, node in enumerate(path):
-            assert tree.positions[node] == position
-            assert node < tree.known or ids[visible[node - tree.known]].tolist() == sequence[: position + 1]
-
-
-@pytest.mark.parametrize("seed", range(6))
-def test_packing_is_exact_wherever_passes_and_shards_are_cut(seed, monkeypatch):
-    rng = np.random.default_rng(seed)
-    monkeypatch.setattr(stream, "SHARD_TEXTS", int(rng.integers(3, 30)))
-    family = ("gemma3", "qwen3")[seed % 2]
-    model, tokenizer = tiny_model(family), tiny_tokenizer(family)
-    texts = ["".join(rng.choice([" cat", " mat"], rng.integers(1, 14))) for _ in range(25)]
-    options = {"pooling": "mean", "max_length": 10, "batch_tokens": int(rng.integers(1, 40))}
-    with pytest.warns(UserWarning, match="truncated"):
-        x = extract.activations(model, texts, tokenizer, **options)
-    assert x.metadata.method == "packed"
-    assert_close(x, one_at_a_time(model, tokenizer, texts, pooling="mean", truncation=True, max_length=10))
-
-
 def test_a_shared_prefix_and_identical_texts_are_computed_once():
     model, tokenizer = tiny_model(), tiny_tokenizer()
     counts = count_tokens(model.model.layers[0])
@@ -63,10 +37,13 @@ def test_a_shared_prefix_and_identical_texts_are_computed_once():
     assert sum(counts) < 6 * length + 120  # the prefix, the texts' ends, and four texts checked alone
 
 
-@pytest.mark.parametrize(("template", "method"), [("{text}", "sorted"), ("this is a good change: {text}", "packed")])
-def test_many_texts_are_packed_only_if_they_share_enough(template, method):
-    texts = [f"{i}{' the cat sat' * 10}" for i in range(300)]
-    assert extract.activations(tiny_model(), texts, tiny_tokenizer(), template=template).metadata.method == method
+def test_the_deepest_block_s_mlp_computes_only_the_tokens_that_are_read():
+    model, tokenizer = tiny_model(), tiny_tokenizer()
+    texts = [f"{i} the cat sat on the mat" for i in range(10)]
+    expected = one_at_a_time(model, tokenizer, texts)
+    first, second = (count_tokens(block.mlp.up_proj) for block in model.model.layers[:2])
+    assert_close(extract.activations(model, texts, tokenizer, layers=[0, 1]), expected[:2])
+    assert second[first.index(sum(map(len, tokenizer(texts).input_ids)))] == len(texts)
 
 
 def test_the_pass_stops_at_the_deepest_layer_asked_for():
@@ -76,7 +53,7 @@ def test_the_pass_stops_at_the_deepest_layer_asked_for():
     x = extract.activations(model, TEXTS, tokenizer, layers=[1, -3])
     assert x.layers == (1, 0)
     assert_close(x, expected[[1, 0]])
-    assert len(deepest) == 1 and not head  # only the small pass that finds the blocks goes further
+    assert set(deepest) == {10} and not head  # only the small sample that finds the blocks goes further
 
 
 def test_truncation_is_counted_and_keeps_the_template_whole():
@@ -177,13 +154,53 @@ def test_a_non_finite_value_is_refused_with_its_layer_and_row():
         extract.activations(model, TEXTS, tokenizer, layers=[1, 2])
 
 
-def test_a_wrong_fast_path_falls_back_to_the_next(monkeypatch, caplog):
+def test_a_wrong_fast_path_falls_back_to_the_next(monkeypatch):
     model, tokenizer = tiny_model(), tiny_tokenizer()
     expected = one_at_a_time(model, tokenizer, TEXTS)
-    monkeypatch.setattr(Tree, "visible", lambda tree: np.tri(len(tree.ids), len(tree.positions), tree.known, bool))
-    x = extract.activations(model, TEXTS, tokenizer)
-    assert x.metadata.method == "sorted" and "packed method differs" in caplog.text
+    monkeypatch.setattr(Tree, "sees", lambda tree, nodes, others: others <= nodes[:, None])
+    with pytest.warns(UserWarning, match="packed method differs.*falling back to the slower sorted"):
+        x = extract.activations(model, TEXTS, tokenizer)
+    assert x.metadata.method == "sorted"
     assert_close(x, expected)
+
+
+def test_a_longer_text_in_a_later_shard_is_checked_too(monkeypatch):
+    model, tokenizer, texts = tiny_model("mistral"), tiny_tokenizer(), ["a", "b", "the cat sat on the mat" * 2, "z"]
+    masks_for = TreeAttention._masks_for
+    monkeypatch.setattr(TreeAttention, "_masks_for", lambda self, window: masks_for(self, None))
+    monkeypatch.setattr(stream, "SHARD_TEXTS", 2)
+    with pytest.warns(UserWarning, match="packed method differs"):
+        x = extract.activations(model, texts, tokenizer)
+    assert_close(x, one_at_a_time(model, tokenizer, texts))
+
+
+def test_a_model_that_refuses_packing_falls_back_with_its_reason_and_is_left_as_it_was():
+    model, tokenizer = tiny_model(), tiny_tokenizer()
+
+    def refuse(module, args, kwargs):
+        if kwargs.get("position_ids") is not None:
+            raise ValueError("I count positions myself")
+
+    model.model.register_forward_pre_hook(refuse, with_kwargs=True)
+    with pytest.warns(UserWarning, match="packed method failed.*I count positions myself"):
+        x = extract.activations(model, TEXTS, tokenizer)
+    assert (x.metadata.method, model.config._attn_implementation) == ("sorted", "sdpa")
+    assert not any("forward" in vars(module) for module in model.modules())
+    assert_close(x, one_at_a_time(model, tokenizer, TEXTS))
+
+
+@pytest.mark.parametrize(("owner", "name"), [(Tree, "blocks"), (reader, "tolerance")])
+def test_a_bug_of_ours_does_not_pass_for_a_model_that_cannot_be_packed(owner, name, monkeypatch):
+    monkeypatch.setattr(owner, name, None)
+    with pytest.raises(TypeError, match="not callable"):
+        extract.activations(tiny_model(), TEXTS, tiny_tokenizer())
+
+
+@pytest.mark.parametrize(("tf32", "expected"), [(False, 1e-3), (True, 1e-2)])
+def test_the_tolerance_follows_tf32_in_a_torch_without_fp32_precision(tf32, expected, monkeypatch):
+    monkeypatch.setattr(torch, "__version__", type(torch.__version__)("2.6.0"))
+    monkeypatch.setattr(torch.backends.cuda, "matmul", SimpleNamespace(allow_tf32=tf32))
+    assert tolerance(torch.float32) == expected
 
 
 def test_a_model_that_ignores_its_mask_runs_one_text_at_a_time():
@@ -191,13 +208,14 @@ def test_a_model_that_ignores_its_mask_runs_one_text_at_a_time():
     model.register_forward_pre_hook(
         lambda _, args, kwargs: (args, {**kwargs, "attention_mask": None}), with_kwargs=True
     )
-    x = extract.activations(model, TEXTS, tokenizer)
+    with pytest.warns(UserWarning, match="sorted method differs.*single"):
+        x = extract.activations(model, TEXTS, tokenizer)
     assert x.metadata.method == "single"
     assert_close(x, one_at_a_time(model, tokenizer, TEXTS))
 
 
 @pytest.mark.parametrize("pack", [True, False])
-def test_out_of_memory_halves_the_batch_and_goes_on(pack, caplog):
+def test_out_of_memory_halves_the_batch_and_goes_on(pack):
     model, tokenizer = tiny_model(), tiny_tokenizer()
     expected = one_at_a_time(model, tokenizer, TEXTS, pooling="mean")
     room = max(map(len, tokenizer(TEXTS).input_ids))
@@ -207,11 +225,12 @@ def test_out_of_memory_halves_the_batch_and_goes_on(pack, caplog):
             raise torch.OutOfMemoryError("CUDA out of memory")
 
     model.model.layers[1].register_forward_pre_hook(allocate)
-    x = extract.activations(model, TEXTS, tokenizer, pooling="mean", pack=pack)
-    assert "Out of memory" in caplog.text and "falling back" not in caplog.text
+    with pytest.warns(UserWarning, match="Out of memory.*CUDA out of memory.*tokens a batch"):
+        x = extract.activations(model, TEXTS, tokenizer, pooling="mean", pack=pack)
+    assert x.metadata.method == ("packed" if pack else "sorted")
     assert_close(x, expected)
     room = 10
-    with pytest.raises(InputError, match="Out of memory even with one text"):
+    with pytest.raises(InputError, match="Out of memory even with one text"), pytest.warns(match="Out of memory"):
         extract.activations(model, TEXTS, tokenizer, pack=pack)
 
 

@@ -1,0 +1,81 @@
+"""The prefix tree, and attention over it in blocks."""
+
+import numpy as np
+import pytest
+import torch
+
+import extract
+from extract import reader, stream
+from extract.tree import grow
+from tests import tiny_models
+from tests.extract.oracle import TEXTS, assert_close, one_at_a_time
+from tests.tiny_models import CAUSAL, tiny_model, tiny_tokenizer
+
+DEVICES = ["cpu", *(["cuda"] if torch.cuda.is_available() else [])]
+_SIZE = CAUSAL["llama"][1]
+# Their attention differs in ways that only the model's own function knows.
+UNUSUAL = {
+    "gemma2": {**_SIZE, "sliding_window": 6, "attn_logit_softcapping": 0.5, "query_pre_attn_scalar": 2},
+    "gpt_oss": {**_SIZE, "sliding_window": 6, "num_local_experts": 3, "num_experts_per_tok": 2},
+    "diffllama": _SIZE,
+    "phi3": {**_SIZE, "sliding_window": 6},
+}
+
+
+def use_blocks_of(size, monkeypatch):
+    monkeypatch.setattr(reader, "_BLOCK", dict.fromkeys(reader._BLOCK, size))
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_tree_holds_each_prefix_once_and_shows_each_token_just_its_own(seed):
+    rng = np.random.default_rng(seed)
+    sequences = sorted(rng.integers(0, 3, rng.integers(1, 7)).tolist() for _ in range(12))
+    known = sequences[0][: rng.integers(0, 3)]
+    tree = grow(sequences, known=known)
+    ids, visible = np.array(known + tree.ids), tree.visible()
+
+    assert len(ids) == len({tuple(s[: i + 1]) for s in sequences for i in range(len(s))})
+    for sequence, path in zip(sequences, tree.paths, strict=True):
+        for position, node in enumerate(path):
+            assert tree.positions[node] == position
+            assert node < tree.known or ids[visible[node - tree.known]].tolist() == sequence[: position + 1]
+    for nodes, seen in tree.blocks(4):
+        assert seen.tolist() == np.flatnonzero(visible[nodes - tree.known].any(0)).tolist()
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_packing_is_exact_wherever_blocks_passes_and_shards_are_cut(seed, monkeypatch):
+    rng = np.random.default_rng(seed)
+    monkeypatch.setattr(stream, "SHARD_TEXTS", int(rng.integers(3, 30)))
+    use_blocks_of(int(rng.integers(1, 9)), monkeypatch)
+    family, pooling = ("gemma3", "qwen3")[seed % 2], ("mean", "last", "first")[seed % 3]
+    model, tokenizer = tiny_model(family), tiny_tokenizer(family)
+    texts = ["".join(rng.choice([" cat", " mat"], rng.integers(1, 14))) for _ in range(25)]
+    options = {"pooling": pooling, "max_length": 10, "batch_tokens": int(rng.integers(1, 40))}
+    with pytest.warns(UserWarning, match="truncated"):
+        x = extract.activations(model, texts, tokenizer, **options)
+    assert x.metadata.method == "packed"
+    assert_close(x, one_at_a_time(model, tokenizer, texts, pooling=pooling, truncation=True, max_length=10))
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("family", [*sorted(CAUSAL.keys() - {"bloom", "mamba"}), *UNUSUAL])
+def test_blocks_keep_each_family_s_own_attention(family, device, monkeypatch):
+    use_blocks_of(5, monkeypatch)
+    if family in UNUSUAL:
+        monkeypatch.setitem(tiny_models.CAUSAL, family, (family, UNUSUAL[family]))
+    model, tokenizer = tiny_model(family), tiny_tokenizer(family)
+    if family == "gemma2":
+        model.set_attn_implementation("eager")
+    expected = one_at_a_time(model, tokenizer, TEXTS)
+    x = extract.activations(model.to(device), TEXTS, tokenizer, batch_tokens=24)
+    assert x.metadata.method == "packed"
+    assert_close(x, expected)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("template", ["{text}", "this is a good change: {text}"])
+def test_an_accelerator_packs_many_texts_only_if_they_share_enough(template, device):
+    texts = [f"{i}{' the cat sat' * 10}" for i in range(300)]
+    x = extract.activations(tiny_model().to(device), texts, tiny_tokenizer(), template=template)
+    assert x.metadata.method == ("sorted" if (device, template) == ("cuda", "{text}") else "packed")
