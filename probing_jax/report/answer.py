@@ -5,10 +5,11 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from probing_jax.report.summary import decoding_probe, intervention_findings, patching_findings, rules_out_gain
+from probing_jax.report.caveats import decoding_probe
+from probing_jax.report.summary import intervention_findings, patching_findings, rules_out_gain
 from probing_jax.report.words import METRICS, short_names, with_interval
 from probing_jax.scores.records import Evaluation, Run
-from probing_jax.stats.comparison import Comparison, compare, fitting_note
+from probing_jax.stats.comparison import Comparison, compare, failure_note, fitting_note, unfitted_layers
 from probing_jax.stats.comparison_table import group_by, reference_probe, studies
 from probing_jax.stats.estimates import chance, default_metric, estimate, headline_metric
 from probing_jax.stats.selection import at_best_layers, best_layer, chosen_honestly
@@ -101,6 +102,13 @@ def _non_linearity(evaluations: Sequence[Evaluation], a: str, b: str) -> str:
         opening = "At some layers only."
     if (c.verdict == "better" or len(better)) and fitting_note(evaluations, b):
         opening = f"It scores higher, but that need not be non-linearity. {fitting_note(evaluations, b)}"
+    if failure := failure_note(evaluations, a, b):
+        if c.verdict != "better" and not len(better):
+            # What the other layers show stands only if the concept is read best at one of them.
+            decisive = sum(best_layer(x, b).layer in unfitted_layers(x, a, b) for x in evaluations)
+            stands = 2 * decisive < len(evaluations) and (c.verdict != "inconclusive" or rules_out_gain(c))
+            opening = "Not where it could be fitted." if stands else "This run cannot tell."
+        opening += f" {failure}"
     over = f"{len(evaluations)} evaluations" if len(evaluations) > 1 else "layers" if len(e.layers) > 1 else ""
     text = (
         f"{opening} {f'Averaged over {over}, ' + a if over else a} minus {b} in {METRICS[c.metric]} is {_evidence(c)}."

@@ -7,7 +7,7 @@ from typing import Any
 import jinja2
 import numpy as np
 import pandas as pd
-from scipy.special import expit, softmax
+from scipy.special import softmax
 
 from probing_jax.report.answer import answer
 from probing_jax.report.caveats import caveats
@@ -85,18 +85,21 @@ def _paper_tests(comparisons: pd.DataFrame) -> pd.DataFrame:
 def _examples(e: Evaluation) -> pd.DataFrame:
     """The texts that the reference probe fits best and worst at its best layer."""
     label = shown_label(e)
-    y, logits = e.labels[:, label], at_best_layers(e).probes[reference_probe(e)].logits[0, 0]
+    scores = at_best_layers(e).probes[reference_probe(e)]
+    y, logits = e.labels[:, label], scores.logits[0, 0]
     used = logits if e.task == "multiclass" else logits[:, [label]]
     rows = np.flatnonzero(~np.isnan(y) & np.isfinite(used).all(axis=1))
     y, used = y[rows], used[rows].astype(np.float64)
     if e.task == "regression":
-        output, heading = used[:, 0], "prediction"
+        heading, output = "prediction", used[:, 0]
         order = np.argsort(np.abs(output - y))
+        # Enough digits to tell the targets apart, however far from zero they lie.
+        number = f".{3 + int(np.log10(np.abs(y).max() / y.std())) if len(set(y)) > 1 else 3}g"
     else:
-        multiclass, heading = e.task == "multiclass", "probability given to the label"
-        output = (
-            softmax(used, axis=1)[np.arange(len(y)), y.astype(int)] if multiclass else expit(used[:, 0] * (2 * y - 1))
-        )
+        if e.task != "multiclass":
+            used = np.c_[-used, used] / (2 if scores.calibrated else 1)
+        heading, number = f"{'probability' if scores.calibrated else 'score'} given to the label", ".3f"
+        output = (softmax(used, axis=1) if scores.calibrated else used)[np.arange(len(y)), y.astype(int)]
         order = np.argsort(-output)
     texts = e.texts if e.texts is not None else ()
     picks = {**dict.fromkeys(order[:_EXAMPLES], "best"), **dict.fromkeys(order[-_EXAMPLES:], "worst")}
@@ -104,8 +107,8 @@ def _examples(e: Evaluation) -> pd.DataFrame:
         [
             {
                 "fit": fit,
-                "label": f"{y[i]:.3g}" if e.task == "regression" else class_name(e, int(y[i])),
-                heading: f"{output[i]:.3f}",
+                "label": format(y[i], number) if e.task == "regression" else class_name(e, int(y[i])),
+                heading: format(output[i], number),
                 "text": plain(texts[rows[i]], 400),
             }
             for i, fit in picks.items()

@@ -3,11 +3,12 @@
 import numpy as np
 import pandas as pd
 
+from probing_jax.report.caveats import caveats
 from probing_jax.report.words import METRICS, data_name, plain, short_names, with_interval
 from probing_jax.scores.records import Evaluation, Run
-from probing_jax.stats.comparison import Comparison, compare, training_note
-from probing_jax.stats.comparison_table import probe_pairs, reference_probe, studies
-from probing_jax.stats.estimates import chance, default_metric
+from probing_jax.stats.comparison import Comparison, compare, unfitted_layers
+from probing_jax.stats.comparison_table import probe_pairs, studies
+from probing_jax.stats.estimates import default_metric
 from probing_jax.stats.selection import best_layer
 
 _TERMINAL_ROWS = 24
@@ -33,11 +34,17 @@ def summary_table(run: Run) -> pd.DataFrame:
                 row[METRICS[ranking]] = with_interval(best_layer(e, probe, ranking).score, (np.nan, np.nan))
             if probe in pairs:
                 c = compare([e], probe, pairs[probe])
-                outcome = f"{'no better' if rules_out_gain(c) else c.verdict}, {c.difference:+.3f} {METRICS[c.metric]}"
+                outcome = f"{_outcome(e, c)}, {c.difference:+.3f} {METRICS[c.metric]}"
                 row[f"vs {c.b}{over}"] = outcome if pd.notna(c.difference) else "not scored"
             rows.append(row)
     table = pd.DataFrame(rows).fillna("")
     return table.drop(columns="experiment") if rows and table["experiment"].nunique() == 1 else table
+
+
+def _outcome(e: Evaluation, c: Comparison) -> str:
+    if unfitted := unfitted_layers(e, c.a, c.b):
+        return "failed to fit" if len(unfitted) == len(e.layers) else c.verdict
+    return "no better" if rules_out_gain(c) else c.verdict
 
 
 def footnotes(run: Run) -> list[str]:
@@ -56,7 +63,7 @@ def rules_out_gain(c: Comparison) -> bool:
 
 
 def closing_table(run: Run) -> str:
-    """A few lines for the terminal."""
+    """For the terminal: the scores, the other findings, and all that weakens them."""
     table, lines = summary_table(run), []
     if len(table):
         shown = table.head(_TERMINAL_ROWS)
@@ -69,23 +76,15 @@ def closing_table(run: Run) -> str:
         if len(table) > len(shown):
             lines.append(f"... and {len(table) - len(shown)} more rows in the report")
         lines += footnotes(run)
-        if failed := sum(decoding_probe(e) is None for e in run.real):
-            where = f" in {failed} of {len(run.real)} evaluations" if len(run.real) > 1 else ""
-            lines.append(f"No probe clearly beats chance{where}.")
     for (experiment, a, b, metric), evaluations in studies(run).items():
         if len(evaluations) > 1:
             c = compare(evaluations, a, b)
             difference = with_interval(c.difference, c.interval, "+")
             lines.append(f"Whole {experiment}, {a} vs {b}: {c.verdict}, {difference} {METRICS[metric]}")
-    lines += filter(None, training_notes(run))
     lines += [line for _, line in (*patching_findings(run), *intervention_findings(run))][:_TERMINAL_ROWS]
-    lines += [f"Skipped {failure.name}: {failure.reason}" for failure in run.failures]
-    return "\n".join(plain(line, 400) for line in lines)
-
-
-def training_notes(run: Run) -> list[str]:
-    probes = dict.fromkeys(probe for e in run.real for probe in e.probes)
-    return [training_note([e for e in run.real if probe in e.probes], probe) for probe in probes]
+    if weaknesses := caveats(run):
+        lines += ["What weakens this:", *(f"- {text}" for text in weaknesses)]
+    return "\n".join(plain(line, 1000) for line in lines)
 
 
 def patching_findings(run: Run) -> list[tuple[str, str]]:
@@ -118,11 +117,3 @@ def intervention_findings(run: Run) -> list[tuple[str, str]]:
             text += " It goes the opposite way to the shift, so it is no sign that the model reads this direction."
         found.append(("Does the model use the direction?", text))
     return found
-
-
-def decoding_probe(e: Evaluation) -> str | None:
-    """The simplest probe that beats chance at its best layer."""
-    for probe in sorted(e.probes, key=lambda p: (p != reference_probe(e), not e.probes[p].linear)):
-        if best_layer(e, probe, default_metric(e)).interval[0] > chance(e):
-            return probe
-    return None

@@ -1,172 +1,191 @@
 """Held-out metrics of many probes at once, each with the influence of every example on it.
 
-`y` is [examples], without missing values. `scores` is [..., examples], or [..., examples, classes] for a multiclass
-task. A value is [...]; its influence is [..., examples]: the derivative of the value by each example's weight, which
-is how a resample of the examples moves it, to first order.
+`y` has no missing values. `scores` is [..., examples], or [..., examples, classes] for a multiclass task. The influence
+is the derivative of a value by each example's weight, which is how a resample of the examples moves it, to first order.
+Scores that are not `calibrated` are no logits: they rank each class as they stand, and have no log loss.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 
 import numpy as np
+from jaxtyping import Bool, Float
 from scipy.special import log_softmax
 
 RANKING = ("auroc", "average_precision", "pr_auc")
 CLASSIFICATION = ("accuracy", *RANKING, "log_loss")
 REGRESSION = ("r2", "mse", "mae")
 LOWER_IS_BETTER = ("log_loss", "mse", "mae")
+_BLOCK = 2**16  # Scores measured at a time, so that the temporaries stay in the processor's cache.
+
+# Values [probes], and their influences [probes, examples] where those were asked for.
+Measured = tuple[np.ndarray, np.ndarray | float]
 
 
 def metrics_of(task: str) -> tuple[str, ...]:
     return REGRESSION if task == "regression" else CLASSIFICATION
 
 
-def measure(task: str, y: np.ndarray, scores: np.ndarray, names: Sequence[str]) -> dict[str, np.ndarray]:
+def measure(
+    task: str, y: Float[np.ndarray, " examples"], scores: np.ndarray, names: Sequence[str], calibrated: bool = True
+) -> dict[str, Float[np.ndarray, "*probes"]]:
     """The named metrics; NaN where a probe has a non-finite score, or the labels leave a metric undefined."""
-    sample = _Sample(task, y, scores)
-    return {name: np.where(sample.finite, sample.measure(name, False)[0], np.nan) for name in names}
+    shape = scores.shape[: -2 if task == "multiclass" else -1]
+    values = {name: np.full(shape, np.nan) for name in names}
+    for block, sample in _samples(task, y, scores, calibrated):
+        for name in names:
+            values[name].flat[block] = np.where(sample.finite, sample.measure(name, False)[0], np.nan)
+    return values
 
 
-def with_influence(task: str, y: np.ndarray, scores: np.ndarray, name: str) -> tuple[np.ndarray, np.ndarray]:
+def with_influence(
+    task: str, y: Float[np.ndarray, " examples"], scores: np.ndarray, name: str, calibrated: bool = True
+) -> tuple[Float[np.ndarray, "*probes"], Float[np.ndarray, "*probes examples"]]:
     """One metric and its influence, which is zero where the metric is NaN."""
-    sample = _Sample(task, y, scores)
-    value, influence = sample.measure(name, True)
-    value = np.where(sample.finite, value, np.nan)
-    return value, np.where(np.isnan(value)[..., None], 0.0, influence)
+    values = np.full(scores.shape[: -2 if task == "multiclass" else -1], np.nan)
+    influences = np.zeros((values.size, len(y)))
+    for block, sample in _samples(task, y, scores, calibrated):
+        value, influences[block] = sample.measure(name, True)
+        values.flat[block] = np.where(sample.finite, value, np.nan)
+    influences[np.isnan(values).ravel()] = 0
+    return values, influences.reshape(*values.shape, len(y))
+
+
+def _samples(task: str, y: np.ndarray, scores: np.ndarray, calibrated: bool) -> Iterator[tuple[slice, "_Sample"]]:
+    if len(y):
+        flat = scores.reshape(-1, len(y), scores.shape[-1] if task == "multiclass" else 1)
+        size = max(_BLOCK // flat[0].size, 1)
+        for start in range(0, len(flat), size):
+            block = slice(start, start + size)
+            yield block, _Sample(task == "multiclass", y, flat[block], calibrated)
 
 
 class _Sample:
-    def __init__(self, task: str, y: np.ndarray, scores: np.ndarray):
-        self.multiclass = task == "multiclass"
+    def __init__(
+        self, multiclass: bool, y: np.ndarray, scores: Float[np.ndarray, "probes examples outputs"], calibrated: bool
+    ):
+        self.multiclass, self.y, self.calibrated = multiclass, y, calibrated
         finite = np.isfinite(scores)
-        self.finite = finite.all(axis=(-2, -1) if self.multiclass else -1)
+        self.finite = finite.all(axis=(1, 2))
         self.scores = scores if self.finite.all() else np.where(finite, scores, 0)
-        self.y = y
 
     @cached_property
     def log_probabilities(self) -> np.ndarray:
         return log_softmax(self.scores.astype(np.float64), axis=-1)
 
     @cached_property
-    def rankings(self) -> list["_Ranking"]:
-        """One ranking, or one per class that is present (against the rest); none where all labels are alike."""
+    def ranking(self) -> "_Ranking":
+        """Of the positives, or of each class that is present against the rest."""
+        if not self.multiclass:
+            return _Ranking(self.y[None] == 1, self.scores.swapaxes(1, 2))
         present = np.unique(self.y).astype(int)
-        if len(present) < 2:
-            return []
-        if self.multiclass:
-            return [_Ranking(self.y == k, self.log_probabilities[..., k]) for k in present]
-        return [_Ranking(self.y == 1, self.scores)]
+        scores = self.log_probabilities if self.calibrated else self.scores
+        return _Ranking(self.y == present[:, None], scores.swapaxes(1, 2).take(present, axis=1))
 
-    def measure(self, name: str, influence: bool) -> tuple[np.ndarray, np.ndarray]:
-        undefined = np.full(self.finite.shape, np.nan), np.zeros(1)
-        if not len(self.y):
-            return undefined
+    def measure(self, name: str, influence: bool) -> Measured:
+        if (name in (*RANKING, "r2") and np.ptp(self.y) == 0) or (name == "log_loss" and not self.calibrated):
+            return np.full(len(self.scores), np.nan), 0
         if name in RANKING:
-            parts = [getattr(ranking, name)(influence) for ranking in self.rankings]
-            if not parts:
-                return undefined
-            values, influences = zip(*parts, strict=True)
-            return np.mean(values, axis=0), np.mean(influences, axis=0)
+            value, ranked = getattr(self.ranking, name)(influence)
+            return value.mean(axis=-1), self.ranking.unsorted_mean(ranked) if influence else 0
         terms = self._terms(name)
         mean = terms.mean(axis=-1)
         if name != "r2":
-            return mean, (terms - mean[..., None]) / len(self.y)
-        if np.ptp(self.y) == 0:
-            return undefined
+            return mean, (terms - mean[:, None]) / len(self.y)
         spread = (self.y - self.y.mean(dtype=np.float64)) ** 2
         unexplained = mean / spread.mean()
-        return 1 - unexplained, (unexplained[..., None] * spread - terms) / spread.sum()
+        return 1 - unexplained, (unexplained[:, None] * spread - terms) / spread.sum()
 
     def _terms(self, name: str) -> np.ndarray:
         """What a metric that is a mean over examples averages."""
+        if self.multiclass:
+            if name == "accuracy":
+                return self.scores.argmax(axis=-1) == self.y
+            return -self.log_probabilities[:, np.arange(len(self.y)), self.y.astype(int)]
+        scores = self.scores[..., 0].astype(np.float64)
         if name == "accuracy":
-            predicted = self.scores.argmax(axis=-1) if self.multiclass else self.scores > 0
-            return predicted == self.y
+            return (scores > 0) == self.y
         if name == "log_loss":
-            if self.multiclass:
-                return -self.log_probabilities[..., np.arange(len(self.y)), self.y.astype(int)]
-            wrong = self.scores * (1 - 2 * self.y.astype(np.float64))
+            wrong = scores * (1 - 2 * self.y)
             return np.maximum(wrong, 0) + np.log1p(np.exp(-np.abs(wrong)))
-        error = self.scores.astype(np.float64) - self.y
-        return np.abs(error) if name == "mae" else error**2
+        return np.abs(scores - self.y) if name == "mae" else (scores - self.y) ** 2
 
 
 class _Ranking:
     """Examples sorted from the highest score down, once for all three ranking metrics.
 
-    For each example, `above` counts the examples with a higher score and `through` adds those tied with it;
-    `hits_above` and `hits_through` count the positives among them.
+    For each positive, `above` counts the examples with a higher score and `through` adds those tied with it;
+    `hits_above` and `hits_through` count the positives among them. Each is [probes, positives of all classes], so that
+    many classes cost little more than their sorts. A metric gives [probes, classes], and influences in ranked order.
     """
 
-    def __init__(self, positive: np.ndarray, scores: np.ndarray):
-        n = len(positive)
-        self.positives = int(positive.sum())
+    def __init__(
+        self, positive: Bool[np.ndarray, "classes examples"], scores: Float[np.ndarray, "probes classes examples"]
+    ):
+        probes, classes, n = self.shape = scores.shape
+        self.positives = positive.sum(axis=-1)
+        self.owner = np.repeat(np.arange(classes), self.positives)
         self.order = np.argsort(-scores, axis=-1)
-        self.positive = positive[self.order]
-        ranked = np.take_along_axis(scores, self.order, axis=-1)
-        tied = ranked[..., 1:] == ranked[..., :-1]
-        self.constant = tied.all(axis=-1)
-        self.hits_through = np.cumsum(self.positive, axis=-1)
-        self.hits_above = self.hits_through - self.positive
-        self.above = np.broadcast_to(np.arange(n), scores.shape)
-        self.through = self.above + 1
-        if tied.any():
-            self.above, self.hits_above = (_first_of_ties(a, tied) for a in (self.above, self.hits_above))
-            self.through, self.hits_through = (_last_of_ties(a, tied) for a in (self.through, self.hits_through))
+        starts = n * np.arange(probes * classes).reshape(probes, classes, 1)
+        ranked = scores.take(self.order + starts)
+        self.constant = ranked[..., 0] == ranked[..., -1]
+        # From here on, positions count through the rankings laid end to end.
+        self.places = np.flatnonzero(positive.take(self.order + starts[:1])).reshape(probes, -1)
+        first = np.ones(self.shape, bool)
+        first[..., 1:] = ranked[..., 1:] != ranked[..., :-1]
+        ties = np.append(np.flatnonzero(first), first.size)
+        tie = np.searchsorted(ties, self.places, "right")
+        start = starts[:, self.owner, 0]
+        self.begin, self.end = ties[tie - 1], ties[tie]
+        self.above, self.through = self.begin - start, self.end - start
+        earlier, above, through = np.searchsorted(self.places.ravel(), [start, self.begin, self.end])
+        self.hits_above, self.hits_through = above - earlier, through - earlier
 
-    def auroc(self, influence: bool) -> tuple[np.ndarray, np.ndarray]:
-        negatives = self.order.shape[-1] - self.positives
-        hits = (self.hits_above + self.hits_through) / 2
-        beaten = 1 - ((self.above + self.through) / 2 - hits) / negatives
-        value = (beaten * self.positive).sum(axis=-1) / self.positives
+    def auroc(self, influence: bool) -> Measured:
+        negatives = self.shape[-1] - self.positives
+        beaten = 1 - (self.above + self.through - self.hits_above - self.hits_through) / 2 / negatives[self.owner]
+        value = self._mean(beaten)
         if not influence:
-            return value, np.zeros(1)
+            return value, 0
         # DeLong's placements: the share of the other class that each example is ranked rightly against.
-        centre = value[..., None]
-        of_positives, of_negatives = (beaten - centre) / self.positives, (hits / self.positives - centre) / negatives
-        return value, self._unsort(np.where(self.positive, of_positives, of_negatives))
+        half = 0.5 / self.positives[self.owner]
+        ranked = (1 - value[..., None] - self._sum_below((self.begin, half), (self.end, half))) / negatives[:, None]
+        ranked.flat[self.places] = (beaten - value[:, self.owner]) / self.positives[self.owner]
+        return value, ranked
 
-    def average_precision(self, influence: bool) -> tuple[np.ndarray, np.ndarray]:
-        return self._mean_precision(self.hits_through, self.through, self.above, influence)
+    def average_precision(self, influence: bool) -> Measured:
+        return self._mean_precision(self.hits_through, self.through, self.end, influence)
 
-    def pr_auc(self, influence: bool) -> tuple[np.ndarray, np.ndarray]:
+    def pr_auc(self, influence: bool) -> Measured:
         """The trapezoid area: the mean of the precisions just after and just before each positive."""
         after = self.average_precision(influence)
-        before = self._mean_precision(self.hits_above, self.above, self.through, influence)
+        before = self._mean_precision(self.hits_above, self.above, self.begin, influence)
         # Constant scores would be given half the unit square whatever the prevalence.
         return np.where(self.constant, np.nan, (after[0] + before[0]) / 2), (after[1] + before[1]) / 2
 
-    def _mean_precision(
-        self, hits: np.ndarray, count: np.ndarray, reach: np.ndarray, influence: bool
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """Mean of hits / count over positives. An example is in the counts of all from position `reach` on."""
+    def unsorted_mean(self, ranked: np.ndarray) -> Float[np.ndarray, "probes examples"]:
+        probes, classes, n = self.shape
+        examples = self.order + n * np.arange(probes)[:, None, None]
+        return np.bincount(examples.ravel(), ranked.ravel()).reshape(probes, n) / classes
+
+    def _mean_precision(self, hits: np.ndarray, count: np.ndarray, reach: np.ndarray, influence: bool) -> Measured:
+        """Mean of hits / count over positives. Each one's count is of the examples before its position `reach`."""
         precision = np.divide(hits, count, out=np.ones(hits.shape), where=count > 0)
-        value = (precision * self.positive).sum(axis=-1) / self.positives
+        value = self._mean(precision)
         if not influence:
-            return value, np.zeros(1)
+            return value, 0
+        share = (count > 0) / np.maximum(count, 1)
+        ranked = -self._sum_below((reach, share * precision))
+        ranked.flat[self.places] += precision - value[:, self.owner] + self._sum_below((reach, share)).flat[self.places]
+        return value, ranked / self.positives[:, None]
 
-        def from_reach_on(terms: np.ndarray) -> np.ndarray:
-            sums = np.zeros((*terms.shape[:-1], terms.shape[-1] + 1))
-            sums[..., :-1] = np.cumsum(terms[..., ::-1], axis=-1)[..., ::-1]
-            return np.take_along_axis(sums, reach, axis=-1)
+    def _mean(self, terms: np.ndarray) -> Float[np.ndarray, "probes classes"]:
+        return np.add.reduceat(terms, np.cumsum(self.positives) - self.positives, axis=1) / self.positives
 
-        share = self.positive / np.maximum(count, 1)
-        own = self.positive * (precision - value[..., None] + from_reach_on(share))
-        return value, self._unsort((own - from_reach_on(share * precision)) / self.positives)
-
-    def _unsort(self, ranked: np.ndarray) -> np.ndarray:
-        out = np.empty_like(ranked)
-        np.put_along_axis(out, self.order, ranked, axis=-1)
-        return out
-
-
-def _first_of_ties(rising: np.ndarray, tied: np.ndarray) -> np.ndarray:
-    out = rising.copy()
-    out[..., 1:][tied] = 0
-    return np.maximum.accumulate(out, axis=-1)
-
-
-def _last_of_ties(rising: np.ndarray, tied: np.ndarray) -> np.ndarray:
-    out = rising.copy()
-    out[..., :-1][tied] = rising.shape[-1]
-    return np.minimum.accumulate(out[..., ::-1], axis=-1)[..., ::-1]
+    def _sum_below(self, *parts: tuple[np.ndarray, np.ndarray]) -> Float[np.ndarray, "probes classes examples"]:
+        """For each example, the sum of the positives' terms whose reach lies beyond it. A part is (reach, terms)."""
+        steps = np.zeros(self.shape)
+        for reach, terms in parts:
+            inside = reach > self.begin - self.above
+            np.add.at(steps.reshape(-1), reach[inside] - 1, np.broadcast_to(terms, reach.shape)[inside])
+        return np.cumsum(steps[..., ::-1], axis=-1)[..., ::-1]

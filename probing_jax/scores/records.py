@@ -6,6 +6,7 @@ folder)` writes it, and `probing_jax.scores.storage.load_run(folder)` reads it b
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 
@@ -27,9 +28,10 @@ class ProbeScores:
             label had one class in training.
         linear: whether the probe is linear in the activations.
         converged, steps: [seeds, layers, folds, labels]; anything that broadcasts to that is accepted.
-        inner_loss: the same shape; validation loss on the inner split, NaN where the recipe has none.
+        inner_loss: the same shape; validation loss on the inner split, NaN where the recipe has none. For
+            regression it is in the target's squared units if the probe takes no steps, and else in its variance.
         penalty: the same shape; the chosen C or alpha, or NaN.
-        ended: the same shape; an `Ending`.
+        ended: the same shape; an `Ending`, which format 1 did not record.
         fixed_steps: trained for a set number of steps, so that `converged` is expected to be false.
         approximate: a linear probe that is not solved to the optimum of a loss, so that a better one may exist.
         calibrated: whether the scores are logits, which a log loss needs.
@@ -119,12 +121,12 @@ class Evaluation:
         """What an evaluation shares with its controls, and with nothing else in a run."""
         return self.experiment, self.model, self.train, self.eval
 
-    @property
+    @cached_property
     def fold_ids(self) -> np.ndarray:
         return np.unique(self.folds)
 
     def per_fit(self, probe: str, item: str) -> np.ndarray:
-        """`converged`, `steps`, `inner_loss` or `penalty` at its full shape [seeds, layers, folds, labels]."""
+        """One of `PER_FIT` at its full shape [seeds, layers, folds, labels]."""
         shape = (len(self.seeds), len(self.layers), len(self.fold_ids), len(self.label_names))
         return np.broadcast_to(getattr(self.probes[probe], item), shape)
 

@@ -2,6 +2,7 @@
 
 The file is a NumPy archive. Its entry "index" is UTF-8 JSON with the format version and the records, in which each
 array is replaced by {"array": its entry} and each list of texts by its position in "texts". Nothing is pickled.
+Version 1 lacks `ProbeScores.ended`, and holds regression targets and predictions in float32.
 """
 
 import json
@@ -21,7 +22,7 @@ from probing_jax.scores.records import Evaluation, Run
 from probing_jax.support.files import StrPath, replacing
 from probing_jax.support.manifests import refuse_newer
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 SCORES_FILE = "scores.npz"
 
 

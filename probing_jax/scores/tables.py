@@ -1,16 +1,21 @@
 """Long tables from a run's records: results, controls, description lengths and learning curves."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from probing_jax.scores import metrics
 from probing_jax.scores.records import PER_FIT, Evaluation, Run
+from probing_jax.solvers.endings import Ending
 
 FIT = ["experiment", "model", "layer", "probe", "train", "eval", "label", "fold", "seed"]
 CODE = ["model", "train", "layer", "probe", "label"]
+_ENDED = np.array([ending.name.lower() if ending else "" for ending in sorted(Ending)], object)
+_UNFITTED = {
+    Ending.DIVERGED: "no scores: the fit diverged",
+    Ending.ONE_CLASS: "no scores: the label is too rare to train on",
+}
 
 
 def held_out(evaluation: Evaluation, probe: str, label: int) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
@@ -32,28 +37,26 @@ def results_table(evaluations: Sequence[Evaluation]) -> pd.DataFrame:
 
 
 def _probe_table(e: Evaluation, probe: str) -> pd.DataFrame:
-    shape = e.per_fit(probe, "converged").shape
+    ended = e.per_fit(probe, "ended")
+    shape = ended.shape
     names = metrics.metrics_of(e.task)
     values = {name: np.full(shape, np.nan) for name in (*metrics.CLASSIFICATION, *names, "prevalence")}
     n, note = np.zeros(shape, int), np.full(shape, "", object)
     for label in range(len(e.label_names)):
         for fold, (_, y, scores) in enumerate(held_out(e, probe, label)):
             cell = np.s_[:, :, fold, label]
-            measured = metrics.measure(e.task, y, scores, names)
+            measured = metrics.measure(e.task, y, scores, names, e.probes[probe].calibrated)
             for name in names:
                 values[name][cell] = measured[name]
-            n[cell], note[cell] = len(y), _why_missing(e.task, y, measured)
+            n[cell], note[cell] = len(y), _why_missing(e.task, y, measured, ended[cell])
             if len(y) and e.task in ("binary", "multilabel"):
                 values["prevalence"][cell] = y.mean()
-
-    if not e.probes[probe].calibrated:
-        values["log_loss"][:] = np.nan
 
     def flat(array: np.ndarray) -> np.ndarray:
         return array.transpose(1, 3, 2, 0).ravel()
 
     seed, layer, folds, labels = (flat(np.asarray(index)) for index in np.indices(shape))
-    columns: dict[str, Any] = {
+    columns = {
         "experiment": e.experiment,
         "model": e.model,
         "layer": np.asarray(e.layers)[layer],
@@ -65,15 +68,16 @@ def _probe_table(e: Evaluation, probe: str) -> pd.DataFrame:
         "seed": np.asarray(e.seeds)[seed],
         **{name: flat(array) for name, array in values.items()},
         "n": flat(n),
-        **{item: flat(e.per_fit(probe, item)) for item in PER_FIT},
+        **{item: flat(e.per_fit(probe, item)) for item in PER_FIT if item != "ended"},
         "family": e.family,
         "slot": np.array([e.slots.get(number, "") for number in e.layers], object)[layer],
         "note": flat(note),
+        "ended": _ENDED[flat(ended)],
     }
     return pd.DataFrame(columns)
 
 
-def _why_missing(task: str, y: np.ndarray, measured: dict[str, np.ndarray]) -> np.ndarray | str:
+def _why_missing(task: str, y: np.ndarray, measured: dict[str, np.ndarray], ended: np.ndarray) -> np.ndarray | str:
     if not len(y):
         return "too rare to score: no labelled example in this fold"
     unfitted = np.isnan(measured["mse" if task == "regression" else "accuracy"])
@@ -82,7 +86,9 @@ def _why_missing(task: str, y: np.ndarray, measured: dict[str, np.ndarray]) -> n
         otherwise = "too rare to score: this fold holds one " + ("value" if task == "regression" else "class")
     elif task != "regression":
         otherwise = np.where(np.isnan(measured["pr_auc"]), "constant scores have no trapezoid area", "")
-    return np.where(unfitted, "no scores: the fit diverged, or the label is too rare to train on", otherwise)
+    unrecorded = "no scores: the fit diverged, or the label is too rare to train on"
+    why = np.select([ended == ending for ending in _UNFITTED], list(_UNFITTED.values()), unrecorded)
+    return np.where(unfitted, why, otherwise)
 
 
 def controls_table(run: Run, results: pd.DataFrame) -> pd.DataFrame:
@@ -104,7 +110,7 @@ def controls_table(run: Run, results: pd.DataFrame) -> pd.DataFrame:
     return pd.concat(parts, ignore_index=True)
 
 
-def records_table(records: Sequence[Any]) -> pd.DataFrame:
+def records_table(records: Sequence[object]) -> pd.DataFrame:
     return pd.DataFrame([vars(record) for record in records])
 
 

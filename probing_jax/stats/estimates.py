@@ -5,10 +5,14 @@ their examples' influences, so the bootstrap's covariance has a closed form and 
 seeds and labels add into the same group's influence and cannot pose as more evidence. Memory: [layers, examples].
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cached_property, wraps
+from typing import Concatenate, ParamSpec, TypeVar
 from weakref import WeakKeyDictionary
 
 import numpy as np
+from jaxtyping import Bool, Float
 from scipy.special import stdtrit
 
 from probing_jax.errors import InputError
@@ -18,19 +22,35 @@ from probing_jax.scores.tables import held_out
 
 # A probe shows skill when it beats chance by three standard errors, with the variance doubled as in `_widened`.
 SKILL = 3 * np.sqrt(2)
+IN_UNITS = ("mse", "mae")
 
-_cache: WeakKeyDictionary[Evaluation, dict[tuple[str, str], tuple["Estimate", np.ndarray]]] = WeakKeyDictionary()
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+def remembered(function: Callable[Concatenate[Evaluation, P], T]) -> Callable[Concatenate[Evaluation, P], T]:
+    """Keeps each result for as long as its evaluation lives. A result that held the evaluation would never go."""
+    results: WeakKeyDictionary[Evaluation, dict[object, T]] = WeakKeyDictionary()
+
+    @wraps(function)
+    def recall(e: Evaluation, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        known, key = results.setdefault(e, {}), (args, *kwargs.items())
+        if key not in known:
+            known[key] = function(e, *args, **kwargs)
+        return known[key]
+
+    return recall
 
 
 @dataclass(frozen=True)
 class Estimate:
-    """`value` is [layers] and `influence` [layers, groups]; `df` is the effective number of groups, less one."""
+    """`df` is the effective number of groups, less one."""
 
-    value: np.ndarray
-    influence: np.ndarray
+    value: Float[np.ndarray, " layers"]
+    influence: Float[np.ndarray, "layers groups"]
     df: float
 
-    @property
+    @cached_property
     def error(self) -> np.ndarray:
         error = np.linalg.norm(self.influence, axis=-1)
         return np.where(np.isnan(self.value) | (self.df <= 0), np.nan, error)
@@ -50,6 +70,7 @@ class Estimate:
         return Estimate(self.value[scored].mean(keepdims=True), self.influence[scored].mean(0, keepdims=True), self.df)
 
 
+@remembered
 def default_metric(e: Evaluation) -> str:
     """What probes are compared on. AUROC ignores scale and threshold, so calibration cannot pose as non-linearity."""
     if e.task == "regression":
@@ -67,6 +88,7 @@ def headline_metric(e: Evaluation) -> str:
     return {"regression": "r2", "multilabel": "average_precision"}.get(e.task, "accuracy")
 
 
+@remembered
 def chance(e: Evaluation) -> float:
     """The default metric of a probe that knows nothing."""
     metric = default_metric(e)
@@ -84,17 +106,37 @@ def check_request(e: Evaluation, probe: str, metric: str | None = None) -> None:
         raise InputError(
             f"A {e.task} task has no metric {metric!r}. Choose from {', '.join(metrics.metrics_of(e.task))}."
         )
+    if metric == "log_loss" and not e.probes[probe].calibrated:
+        raise InputError(
+            f"The {probe} probe's scores are not logits, so they have no log_loss. Choose auroc or accuracy instead."
+        )
 
 
+def spread(labels: Float[np.ndarray, "examples labels"], power: int) -> Float[np.ndarray, " labels"]:
+    """Each target's variance (power 2) or mean absolute deviation (power 1); zero where it has no known value."""
+    known = [y[~np.isnan(y)].astype(np.float64) for y in labels.T]
+    return np.array([np.mean(np.abs(y - y.mean()) ** power) if len(y) else 0.0 for y in known])
+
+
+def unit(e: Evaluation, metric: str) -> float:
+    """For a metric in the targets' units, the error of guessing their mean. The other metrics have no units."""
+    return float(spread(e.labels, 2 if metric == "mse" else 1).mean()) or 1.0 if metric in IN_UNITS else 1.0
+
+
+@remembered
 def estimate(e: Evaluation, probe: str, metric: str) -> Estimate:
     return _widened(e, _cached(e, probe, metric)[0], [probe])
 
 
-def scored_fits(e: Evaluation, probe: str) -> np.ndarray:
-    """[seeds, layers, folds, labels]: the fits that have a value of the default metric."""
-    return _cached(e, probe, default_metric(e))[1]
+@remembered
+def has_scores(e: Evaluation, probe: str) -> Bool[np.ndarray, "seeds layers folds labels"]:
+    """The fits that gave scores. One that diverged, or had one class to train on, gave none for any example."""
+    firsts = np.unique(e.folds, return_index=True)[1]
+    finite = np.isfinite(e.probes[probe].logits[:, :, firsts])
+    return np.asarray(finite.all(axis=-1, keepdims=True)) if e.task == "multiclass" else finite
 
 
+@remembered
 def difference(e: Evaluation, a: str, b: str, metric: str) -> Estimate:
     """Probe `a` minus probe `b`, over the fits for which both have a score."""
     (first, scored_a), (second, scored_b) = _cached(e, a, metric), _cached(e, b, metric)
@@ -116,12 +158,10 @@ def _widened(e: Evaluation, raw: Estimate, probes: list[str]) -> Estimate:
     return replace(raw, influence=raw.influence * np.where(skilled, 1, np.sqrt(2))[:, None])
 
 
+@remembered
 def _cached(e: Evaluation, probe: str, metric: str) -> tuple[Estimate, np.ndarray]:
-    known = _cache.setdefault(e, {})
-    if (probe, metric) not in known:
-        check_request(e, probe, metric)
-        known[probe, metric] = _measure(e, probe, metric, np.ones(e.per_fit(probe, "converged").shape, bool))
-    return known[probe, metric]
+    check_request(e, probe, metric)
+    return _measure(e, probe, metric, np.ones(e.per_fit(probe, "converged").shape, bool))
 
 
 def _measure(e: Evaluation, probe: str, metric: str, allowed: np.ndarray) -> tuple[Estimate, np.ndarray]:
@@ -132,7 +172,7 @@ def _measure(e: Evaluation, probe: str, metric: str, allowed: np.ndarray) -> tup
     total, influence, leverages = np.zeros(layers), np.zeros((layers, len(group))), np.zeros(groups)
     for label in range(len(e.label_names)):
         folds = [
-            (rows, y, *metrics.with_influence(e.task, y, scores, metric))
+            (rows, y, *metrics.with_influence(e.task, y, scores, metric, e.probes[probe].calibrated))
             for rows, y, scores in held_out(e, probe, label)
         ]
         values = np.stack([value for _, _, value, _ in folds], axis=-1)

@@ -1,16 +1,14 @@
 """The best layer, chosen so that its score is not the maximum over test scores."""
 
 from dataclasses import dataclass, replace
-from weakref import WeakKeyDictionary
 
 import numpy as np
+from jaxtyping import Float
 
 from probing_jax.scores import metrics
-from probing_jax.scores.records import Evaluation, ProbeScores
+from probing_jax.scores.records import PER_FIT, Evaluation
 from probing_jax.stats.comparison import ALPHA
-from probing_jax.stats.estimates import check_request, default_metric, estimate, headline_metric
-
-_nested: WeakKeyDictionary[Evaluation, Evaluation] = WeakKeyDictionary()
+from probing_jax.stats.estimates import check_request, default_metric, estimate, headline_metric, remembered, spread
 
 
 @dataclass(frozen=True)
@@ -57,22 +55,18 @@ def bounded(metric: str, low: np.ndarray, high: np.ndarray) -> tuple[np.ndarray,
 
 def at_best_layers(e: Evaluation) -> Evaluation:
     """An evaluation of one pseudo-layer, in which each fold of each probe has the scores of the layer it chose."""
-    if len(e.layers) == 1:
-        return e
-    if e not in _nested:
-        fold = np.searchsorted(e.fold_ids, e.folds)
-        chosen = {}
-        for probe, scores in e.probes.items():
-            by_fold = _choose(e, probe)[1]
-            chosen[probe] = ProbeScores(
-                logits=scores.logits[:, by_fold[fold], np.arange(len(fold))][:, None],
-                linear=scores.linear,
-                converged=e.per_fit(probe, "converged")[:, by_fold, np.arange(len(by_fold))][:, None],
-                fixed_steps=scores.fixed_steps,
-                approximate=scores.approximate,
-            )
-        _nested[e] = replace(e, layers=[0], probes=chosen)
-    return _nested[e]
+    return e if len(e.layers) == 1 else _nested(e)
+
+
+@remembered
+def _nested(e: Evaluation) -> Evaluation:
+    fold, chosen = np.searchsorted(e.fold_ids, e.folds), {}
+    for probe, scores in e.probes.items():
+        by_fold = _choose(e, probe)[1]
+        per_fit = {item: e.per_fit(probe, item)[:, by_fold, np.arange(len(by_fold))][:, None] for item in PER_FIT}
+        logits = scores.logits[:, by_fold[fold], np.arange(len(fold))][:, None]
+        chosen[probe] = replace(scores, logits=logits, directions=None, **per_fit)  # type: ignore[arg-type]
+    return replace(e, layers=[0], probes=chosen)
 
 
 def chosen_honestly(e: Evaluation, *probes: str) -> bool:
@@ -80,12 +74,17 @@ def chosen_honestly(e: Evaluation, *probes: str) -> bool:
     return all(_choose(e, probe)[2] == "inner split" for probe in probes)
 
 
+def chosen_on_test_scores(e: Evaluation, probe: str) -> bool:
+    return _choose(e, probe)[2] == "test scores"
+
+
+@remembered
 def _choose(e: Evaluation, probe: str) -> tuple[int, np.ndarray, str]:
     """Positions in `e.layers`: the best overall and the best of each fold; and what they were chosen on."""
     folds = len(e.fold_ids)
     if len(e.layers) == 1:
         return 0, np.zeros(folds, int), "only layer"
-    loss = e.per_fit(probe, "inner_loss").astype(np.float64)
+    loss = _inner_loss(e, probe)
     known = np.isfinite(loss)
     fitted = known.any(axis=1, keepdims=True)
     if not fitted.any():
@@ -95,3 +94,14 @@ def _choose(e: Evaluation, probe: str) -> tuple[int, np.ndarray, str]:
     worst = np.where(known, loss, -np.inf).max(axis=1, keepdims=True)
     total = np.where(fitted, np.where(known, loss, worst + 1), 0).sum(axis=(0, 3))
     return int(total.sum(axis=1).argmin()), total.argmin(axis=0), "inner split"
+
+
+def _inner_loss(e: Evaluation, probe: str) -> Float[np.ndarray, "seeds layers folds labels"]:
+    """Without units, so that every target has the same say. Probes that take steps already give it so."""
+    loss = e.per_fit(probe, "inner_loss").astype(np.float64)
+    if e.task != "regression" or e.probes[probe].steps.any():
+        return loss
+    # Of a hold-out's training rows no labels are kept, so the scored ones stand in.
+    training = [e.labels[e.folds != fold] for fold in e.fold_ids] if len(e.fold_ids) > 1 else [e.labels]
+    variance = np.stack([spread(labels, 2) for labels in training])
+    return loss / np.where(variance > 0, variance, np.inf)

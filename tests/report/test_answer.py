@@ -3,6 +3,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from scipy.special import expit
 
 from probing_jax.report.answer import DECODABLE, WHERE, answer
 from probing_jax.report.caveats import caveats
@@ -11,7 +12,7 @@ from probing_jax.report.summary import closing_table
 from probing_jax.scores.records import TASKS, Run
 from probing_jax.scores.tables import results_table
 from probing_jax.stats.comparison_table import comparisons_table
-from tests.scores.examples import evaluation, full_run, transfer_run, with_scores
+from tests.scores.examples import evaluation, full_run, in_units, transfer_run, with_scores
 
 ADDS = "Does the mlp probe add anything?"
 ERASURE = "Is any information left after linear erasure?"
@@ -22,7 +23,11 @@ ERASURE = "Is any information left after linear erasure?"
     [
         (2, 2, "Yes, by a linear probe.", "No"),
         (0, 2, "Yes, but no linear probe beat chance.", "Yes."),
-        (2, 1, "Yes, by a linear probe.", "No: it does worse"),
+        (2, 1.87, "Yes, by a linear probe.", "No: it does worse"),
+        (2, 1, "Yes, by a linear probe.", "This run cannot tell. The mlp probe failed to fit:"),
+        ([2, 2, 3], [1, 2, 3], "Yes, by a linear probe.", "This run cannot tell. The mlp probe failed to fit:"),
+        ([2, 2, 3], [1.7, 2, 3], "Yes, by a linear probe.", "Not where it could be fitted."),
+        ([2, 2, 3], [2, 2, 2.3], "Yes, by a linear probe.", "This run cannot tell. The mlp probe failed to fit at"),
         (3, [3, 4, 2.5], "Yes, by a linear probe.", "At some layers only."),
         (0, 0, "Not by these probes", ("No", "This run cannot tell")),
     ],
@@ -50,23 +55,26 @@ def test_erasure_counts_only_above_its_shuffled_reference():
     assert answer(replace(run, evaluations=[leaky, *run.evaluations]))[ERASURE][0].startswith("None was shown")
 
 
-def test_caveats_appear_only_when_they_apply():
-    assert caveats(Run(evaluations=[evaluation()])) == []
-    assert not any("baseline" in text for text in caveats(full_run()))
-    assert any("bag of words baseline" in text for text in caveats(full_run(words=2.5)))
+def test_examples_show_no_probability_without_logits_and_enough_digits_of_a_target():
+    def shown(e):
+        run = Run(evaluations=[replace(e, texts=["text"] * len(e.rows))])
+        return page(run, comparisons_table(run, results_table(run.real)), [])
 
-    e = evaluation("multilabel", n=150, labels=2, group_size=10, notes=["Texts were cut."])
-    e.labels[:, 1] = 0
-    e.probes["mlp"].logits[:, 0, e.folds == 0] = np.nan
-    said = " ".join(caveats(Run(evaluations=[e, replace(e, control="shuffled")])))
-    for part in ("Only 150", "15 independent", "means: label1", "1 mlp fit that diverged", "were cut", "shuffled"):
-        assert part in said
+    e = evaluation(layers=2, skill={"ridge": 2})
+    best = expit(e.probes["ridge"].logits[0, 0, :, 0] * (2 * e.labels[:, 0] - 1)).max()
+    first = with_scores(e, "ridge", inner_loss=np.arange(2.0)[:, None, None])
+    assert f"<td>{best:.3f}</td>" in shown(first) and "probability" in shown(first)
+    assert "probability" not in shown(with_scores(e, "ridge", calibrated=False))
+
+    for moved in (in_units(evaluation("regression"), 50, 1.7e9), in_units(evaluation("regression"), 1e-9)):
+        cells = re.findall(r"<td>best</td><td>(.*?)</td><td>(.*?)</td>", shown(moved))
+        assert len(cells) == 5 and all(len(set(column)) == 5 for column in zip(*cells, strict=True))
 
 
 def test_a_study_is_summed_up_by_family():
     run = transfer_run(n=400)
     assert "better for qwen3; worse for gemma3" in answer(run)[ADDS][0]
-    assert "Whole transfer, mlp vs logistic" in closing_table(run) and len(closing_table(run).splitlines()) < 30
+    assert "Whole transfer, mlp vs logistic" in closing_table(run) and len(closing_table(run).splitlines()) < 32
 
 
 @pytest.mark.filterwarnings("error")

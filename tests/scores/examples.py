@@ -63,6 +63,16 @@ def with_scores(e, probe, **changes):
     return replace(e, probes={**e.probes, probe: replace(e.probes[probe], **changes)})
 
 
+def in_units(e, scale, offset=0.0):
+    """A regression as it would be with its targets rescaled, for probes that take no steps."""
+    scale = np.asarray(scale, float)
+    probes = {
+        name: replace(s, logits=s.logits.astype(float) * scale + offset, inner_loss=s.inner_loss * scale**2)
+        for name, s in e.probes.items()
+    }
+    return replace(e, labels=e.labels * scale + offset, probes=probes)
+
+
 def full_run(layers=4, n=300, name="toxic", model="org/model", words=1.0, **options):
     """One sweep with every kind of record."""
     rng = np.random.default_rng(0)

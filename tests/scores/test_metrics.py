@@ -58,6 +58,19 @@ def test_values_and_influences_match_sklearn(task, ties):
         assert influence[1] @ nudge == pytest.approx(slope, abs=1e-5), name
 
 
+@pytest.mark.parametrize("calibrated", [True, False])
+def test_many_classes_of_unequal_size_match_sklearn_across_blocks(calibrated):
+    rng = np.random.default_rng(0)
+    y = np.r_[np.arange(60), rng.geometric(0.1, 440) % 60].astype(float)
+    scores = (np.eye(60)[y.astype(int)] + rng.normal(size=(2, 3, 500, 60))).round(1).astype(np.float32)
+    values = metrics.measure("multiclass", y, scores, metrics.CLASSIFICATION, calibrated)
+    last = scores[1, 2].astype(float)
+    ranked = softmax(last, axis=1) if calibrated else last
+    for name, oracle in RANKING.items():
+        assert values[name][1, 2] == pytest.approx(np.mean([oracle(y == k, ranked[:, k]) for k in range(60)]))
+    assert np.isnan(values["log_loss"]).all() != calibrated
+
+
 def test_a_diverged_probe_harms_no_other():
     y, scores = sample("binary", ties=False)
     before = metrics.measure("binary", y, scores, metrics.CLASSIFICATION)

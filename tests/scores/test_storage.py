@@ -36,6 +36,14 @@ def test_format_1_stays_readable():
     assert run.real[0].texts == ["a", "b", "c", "é"] and run.real[0].projection.layer == 3
     assert (run.online[0].bits, run.patching[0].chosen, run.interventions[0].share) == (1.5, {"a": 0}, 0.5)
     assert (run.failures[0].name, run.settings) == ("gated", {"recipe": "default"})
+    assert row["ended"] == ""
+
+
+def test_format_2_stays_readable():
+    run = storage.load_run(Path(__file__).parent / "format_2")
+    table = results_table(run.real)
+    assert list(table["ended"]) == ["converged", "diverged"] and table["note"][1] == "no scores: the fit diverged"
+    assert run.real[0].labels[1, 0] == 1_700_000_002 and (table["mse"][0], table["r2"][0]) == (0.25, 0.75)
 
 
 def test_a_newer_format_is_refused_by_name(tmp_path, monkeypatch):

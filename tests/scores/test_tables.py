@@ -6,6 +6,7 @@ from sklearn.metrics import average_precision_score, r2_score
 
 from probing_jax.scores import tables
 from probing_jax.scores.records import OnlineBlock, Run
+from probing_jax.solvers.endings import Ending
 from tests.scores.examples import evaluation, full_run, with_scores
 
 
@@ -44,6 +45,15 @@ def test_a_missing_score_keeps_its_row_and_says_why():
     for note, reason in zip(rare["note"], ["one class", "no labelled example", "diverged"], strict=True):
         assert reason in note
     assert ((table["note"] == "") == table["pr_auc"].notna()).all()
+
+
+def test_how_a_fit_ended_is_a_word_and_names_the_cause_of_a_missing_score():
+    ended = np.array([Ending.STOPPED_EARLY, Ending.DIVERGED, Ending.ONE_CLASS])[:, None]
+    e = with_scores(evaluation(layers=1, skill={"mlp": 2}), "mlp", ended=ended)
+    e.probes["mlp"].logits[:, :, e.folds > 0] = np.nan
+    table = tables.results_table([e])
+    assert list(table["ended"]) == ["stopped_early", "diverged", "one_class"]
+    assert list(table["note"]) == ["", "no scores: the fit diverged", "no scores: the label is too rare to train on"]
 
 
 def test_selectivity_is_the_real_fit_minus_its_shuffled_one():

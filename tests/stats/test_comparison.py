@@ -14,8 +14,8 @@ from probing_jax.scores.records import ProbeScores
 from probing_jax.scores.tables import results_table
 from probing_jax.stats.comparison import compare
 from probing_jax.stats.estimates import difference, estimate
-from probing_jax.stats.selection import best_layer
-from tests.scores.examples import evaluation, with_scores
+from probing_jax.stats.selection import at_best_layers, best_layer
+from tests.scores.examples import evaluation, in_units, with_scores
 
 
 def mlp_against_logistic(*evaluations, **options):
@@ -171,6 +171,69 @@ def test_only_cross_validated_scores_at_chance_are_widened():
 def test_bad_requests_are_named(options, message):
     with pytest.raises(InputError, match=message):
         compare([evaluation()], **{"a": "mlp", "b": "logistic", **options})
+
+
+@pytest.mark.parametrize("task", ["binary", "multiclass"])
+def test_scores_that_are_no_logits_have_no_log_loss_and_no_softmax(task):
+    e = with_scores(evaluation(task, folds=1, skill={"lda": 2, "ridge": 2}), "ridge", calibrated=False)
+    for ask in (
+        lambda: compare([e], "lda", "ridge", "log_loss"),
+        lambda: compare([at_best_layers(e)], "ridge", "lda", "log_loss"),
+        lambda: best_layer(e, "ridge", "log_loss"),
+    ):
+        with pytest.raises(InputError, match="ridge probe's scores are not logits"):
+            ask()
+    scores = e.probes["ridge"].logits[0, 1]
+    truth = e.labels == (np.arange(3) if task == "multiclass" else 1)
+    assert estimate(e, "ridge", "auroc").value[1] == pytest.approx(roc_auc_score(truth, scores))
+    assert best_layer(e, "lda", "log_loss").score > 0
+
+
+@pytest.mark.parametrize("metric", ["r2", "mse", "mae"])
+@pytest.mark.parametrize(("gap", "verdict"), [(3, "better"), (2.01, "equivalent")])
+def test_a_targets_units_change_no_verdict(metric, gap, verdict):
+    e = evaluation("regression", n=3000, skill={"logistic": 2, "mlp": gap})
+    plain = mlp_against_logistic(e, metric=metric)
+    for scale, offset in ((1e-9, 0), (1e6, 0), (50, 1.7e9)):
+        c = mlp_against_logistic(in_units(e, scale, offset), metric=metric)
+        assert c.verdict == plain.verdict == verdict
+        np.testing.assert_allclose(c.by_layer["pvalue"], plain.by_layer["pvalue"], rtol=1e-3)
+        assert c.difference / c.margin == pytest.approx(plain.difference / plain.margin, rel=1e-4)
+    assert mlp_against_logistic(in_units(e, 1e6), metric=metric, margin=0.5).margin == 0.5
+
+
+def test_a_mean_error_over_targets_says_that_units_weigh_them():
+    assert "largest units" in mlp_against_logistic(evaluation("regression", labels=2), metric="mse").note
+
+
+@pytest.mark.parametrize("folds", [1, 3])
+@pytest.mark.parametrize("steps", [0, 100])
+def test_every_target_has_the_same_say_in_the_best_layer(folds, steps):
+    unexplained = np.array([[0.8, 0.9], [0.9, 0.1], [np.nan, 0.3]])[None, :, None]
+    e = with_scores(evaluation("regression", labels=2, folds=folds, skill={"p": 1}), "p", inner_loss=unexplained)
+    for scale in ([1, 1], [1000, 1], [1e-6, 1e-9]):
+        moved = with_scores(in_units(e, scale), "p", steps=np.array(steps))
+        best = best_layer(with_scores(moved, "p", inner_loss=unexplained) if steps else moved, "p")
+        assert {best.layer, *best.by_fold} == {1}
+
+
+@pytest.mark.parametrize("task", ["binary", "regression"])
+def test_an_mlp_far_below_the_linear_probe_has_failed_to_fit(task):
+    e = evaluation(task, n=1000, skill={"logistic": 2, "mlp": 1})
+    other = "accuracy" if task == "binary" else "mae"
+    assert mlp_against_logistic(e).verdict == "worse"
+    for c in (mlp_against_logistic(e), compare([e], "logistic", "mlp"), mlp_against_logistic(e, metric=other)):
+        assert "mlp probe failed to fit:" in c.note and "cannot tell whether the concept is linear" in c.note
+    mixed = evaluation(task, n=1000, layers=[3, 5, 9], skill={"logistic": 2, "mlp": [0.5, 2, 4]})
+    assert "failed to fit at layer 3:" in mlp_against_logistic(mixed).note
+    assert "in 1 of 2 evaluations" in mlp_against_logistic(e, evaluation(task, n=1000, model="other")).note
+
+
+def test_noise_another_dataset_and_a_weaker_linear_probe_are_no_failure_to_fit():
+    noise = mlp_against_logistic(evaluation(n=600, skill={"logistic": 0, "mlp": -0.3}))
+    elsewhere = mlp_against_logistic(evaluation(skill={"logistic": 2, "mlp": 1}, eval="other"))
+    linear = compare([evaluation(skill={"logistic": 2, "lda": 1})], "lda", "logistic")
+    assert all(c.difference < -0.02 and not c.note for c in (noise, elsewhere, linear))
 
 
 def test_each_fold_is_scored_at_the_layer_that_its_inner_split_chose():

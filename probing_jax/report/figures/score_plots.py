@@ -35,7 +35,8 @@ def _curve(evaluations: Sequence[Evaluation], probe: str, metric: str, by_slot: 
     """The mean score and its interval at each layer, or at each slot."""
     points: dict[object, list[tuple[Evaluation, Estimate]]] = {}
     for e in evaluations:
-        if probe in e.probes:
+        # Scores that are no logits are left out of a figure of log loss, and refused if that leaves nothing.
+        if probe in e.probes and not (metric == "log_loss" and _lacks_logits(e, probe)):
             scores = estimate(e, probe, metric)
             for position, layer in enumerate(e.layers):
                 # One layer may fill several slots of a shallow model, as in "a,b".
@@ -47,6 +48,10 @@ def _curve(evaluations: Sequence[Evaluation], probe: str, metric: str, by_slot: 
         mean = members[0][1] if len(members) == 1 else pool(*zip(*members, strict=True))
         rows[x] = np.concatenate([mean.value, *bounded(metric, *mean.interval())])
     return pd.DataFrame(list(rows.values()), list(rows), ["value", "low", "high"]).sort_index()
+
+
+def _lacks_logits(e: Evaluation, probe: str) -> bool:
+    return not e.probes[probe].calibrated and any(scores.calibrated for scores in e.probes.values())
 
 
 def _band(ax: Axes, curve: pd.DataFrame, position: int, name: str, control: bool = False) -> None:
