@@ -2,8 +2,10 @@
 
 import argparse
 import platform
+import re
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -21,13 +23,14 @@ SMOLLM2_SHAPE = {
     "num_key_value_heads": 3,
     "tie_word_embeddings": True,
 }
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 _WORDS = 1000
 
 
 def add_model_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--model", default=MODEL)
     parser.add_argument("--offline", action="store_true", help="random weights of SmolLM2's shape, and made-up texts")
-    parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
+    parser.add_argument("--device", default=DEVICE)
 
 
 def load(flags: argparse.Namespace) -> tuple[Any, Any]:
@@ -38,9 +41,18 @@ def load(flags: argparse.Namespace) -> tuple[Any, Any]:
         model = transformers.AutoModelForCausalLM.from_pretrained(flags.model, dtype=torch.float32)
         tokenizer = transformers.AutoTokenizer.from_pretrained(flags.model, padding_side="right")
         tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
-    device = torch.cuda.get_device_name() if flags.device == "cuda" else platform.machine()
-    print(f"{'Random weights' if flags.offline else flags.model} on {device}, {torch.get_num_threads()} threads")
+    print(f"{'Random weights' if flags.offline else flags.model} on {machine(flags.device)}")
     return model.to(flags.device).eval(), tokenizer
+
+
+def machine(device: str = DEVICE) -> str:
+    """The CPU's name, and the GPU's if it is used. A virtual CPU's name says little without its family."""
+    name, info = platform.processor(), Path("/proc/cpuinfo")
+    if info.exists():
+        fields = dict(re.findall(r"^(model name|cpu family)\s*: (.*)", info.read_text(), re.MULTILINE))
+        name = ", family ".join(fields[key] for key in ("model name", "cpu family") if key in fields)
+    cpu = f"{name or platform.machine()} ({torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads)"
+    return cpu if device == "cpu" else f"{torch.cuda.get_device_name()} and {cpu}"
 
 
 def random_model(shape: dict[str, Any]) -> tuple[Any, Any]:
@@ -54,6 +66,15 @@ def random_model(shape: dict[str, Any]) -> tuple[Any, Any]:
 
 def random_words(rng: np.random.Generator, count: int) -> str:
     return " ".join(f"w{i}" for i in rng.integers(1, _WORDS, count))
+
+
+def made_up_texts(case: str) -> tuple[list[str], np.ndarray]:
+    """Texts and their groups, shaped like the code reviews or like HateCheck."""
+    rng = np.random.default_rng(0)
+    if case == "code":  # a long tail of lengths, and nothing shared
+        return [random_words(rng, int(length) + 1) for length in rng.lognormal(3, 1, 6500)], np.arange(6500)
+    frames = [(random_words(rng, rng.integers(1, 8)), random_words(rng, rng.integers(1, 8))) for _ in range(530)]
+    return [f"{before} w{slot} {after}" for before, after in frames for slot in range(1, 8)], np.arange(530).repeat(7)
 
 
 def timed(work: Callable[[], Any]) -> tuple[float, Any]:
