@@ -1,7 +1,8 @@
-"""Reading a user's file into text. Standard library only, since the command line starts with it."""
+"""Reading a user's file into text. Its imports are light, since the command line starts with it."""
 
 import codecs
 import gzip
+import math
 import re
 import zlib
 from pathlib import Path
@@ -10,14 +11,6 @@ from probing_jax.data.limits import MAX_FILE_BYTES
 from probing_jax.errors import InputError
 from probing_jax.support.phrases import suggest
 
-# UTF-32's little-endian mark begins with UTF-16's, so it comes first.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8-sig",
-}
 _BLOCK = 2**20
 
 
@@ -51,30 +44,32 @@ def missing_file(path: Path) -> InputError:
 
 
 def decode(data: bytes, name: str) -> tuple[str, str]:
-    """The text and its encoding: UTF-8, UTF-16 or UTF-32, with or without a mark, and failing those Windows-1252."""
-    encoding = next((encoding for mark, encoding in _MARKS.items() if data.startswith(mark)), None)
-    start = data[:2000]
-    if encoding is None and start.count(0) > len(start) / 8:
-        encoding = "utf-16-le" if start[1::2].count(0) > start[::2].count(0) else "utf-16-be"
-    try:
-        return data.decode(encoding or "utf-8").lstrip("\ufeff"), encoding or "utf-8"
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-    # Windows-1252 would garble a damaged UTF-8 file, which shows by its many valid multi-byte characters.
-    lenient = data.decode("utf-8", "replace")
-    invalid = lenient.count("\ufffd")
-    valid = len(lenient) - len(lenient.encode("ascii", "ignore")) - invalid
-    if encoding is None and valid < invalid / 4 and _is_western(data):
-        try:
-            return data.decode("cp1252"), "cp1252"
-        except UnicodeDecodeError:
-            pass
-    raise InputError(
-        f"{name}, line {line}: this is not text in one of UTF-8, UTF-16 or Windows-1252. Save it as UTF-8."
+    """The text and its encoding: UTF-8, UTF-16 or UTF-32, and failing those Windows-1252."""
+    from charset_normalizer import from_bytes
+
+    # Almost any bytes are valid UTF-16, so without a mark it is a candidate only among many zeros.
+    unmarked = ["utf_16_le", "utf_16_be"] if data[:2000].count(0) > len(data[:2000]) / 8 else ["utf_8", "cp1252"]
+    # The library's measure of mess misjudges short files and informal texts. The right reading is the shortest.
+    matches = from_bytes(
+        data, cp_isolation=["utf_16", "utf_32", *unmarked], threshold=math.inf, preemptive_behaviour=False
     )
+    match = min(matches, key=lambda match: (len(str(match)), len(match.output())), default=None)
+    if match is None or (match.encoding == "cp1252" and not _is_western(data)):
+        line = data.decode(errors="replace").partition("\ufffd")[0].count("\n") + 1
+        raise InputError(
+            f"{name}, line {line}: this is not text in one of UTF-8, UTF-16 or Windows-1252. Save it as UTF-8."
+        )
+    return str(match).lstrip("\ufeff"), match.encoding
 
 
 def _is_western(data: bytes) -> bool:
-    """Accented letters stand among plain ones. In Cyrillic, Greek or Chinese code pages, whole words are high bytes."""
+    """Windows-1252 takes nearly any bytes, and would garble damaged Unicode and other code pages.
+
+    The first has many valid characters. In the second, whole words are high bytes, and not accents among plain letters.
+    """
     runs = re.findall(rb"[\x80-\xff]+", data[: 16 * _BLOCK])
+    letters = b" ".join(runs).decode(errors="replace").replace(" ", "")
+    marked = data.startswith((codecs.BOM_UTF8, codecs.BOM_LE, codecs.BOM_BE))
+    if marked or letters.count("\ufffd") < 0.8 * len(letters):
+        return False
     return 2 * sum(len(run) for run in runs if len(set(run)) > 3) <= max(sum(map(len, runs)), 16)

@@ -1,17 +1,18 @@
 """Finds a dataset's files, downloading those that are missing. A file appears only once it is whole and checked."""
 
 import hashlib
-import http.client
 import os
-import urllib.request
-import uuid
+import sys
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from probing_jax.data.user_files import check_size
 from probing_jax.errors import InputError
 from probing_jax.support.files import StrPath, cache_root
-from probing_jax.support.progress import progress_bar
+
+if TYPE_CHECKING:
+    from requests import Response
 
 _TIMEOUT_SECONDS = 30
 
@@ -87,33 +88,32 @@ def _matches(file: PublishedFile, path: Path) -> bool:
 
 
 def _download(file: PublishedFile, path: Path) -> None:
-    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}.part")
-    advice = f"Nothing was kept. Try again, or fetch the file yourself and save it as {path}."
+    import pooch
+    from requests.exceptions import ChunkedEncodingError
+
+    def check_reply(reply: "Response", **_: object) -> None:
+        if reply.status_code == 200 and reply.headers.get("Content-Type", "").startswith("text/html"):
+            raise ValueError("it gave a web page in place of the file")
+        check_size("the file", int(reply.headers.get("Content-Length", 0)))
+
+    def download(url: str, partial: str, _: object) -> None:
+        os.remove(partial)  # Made anew, it gets the user's usual permissions, which a shared folder needs.
+        with open(partial, "wb") as out:
+            http(url, out, None)
+            os.fsync(out.fileno())
+        if os.path.getsize(partial) < (file.size or 0):
+            raise ChunkedEncodingError
+        # Pooch does not know Git's hash, so both kinds are checked here, before it moves the file into place.
+        if not _matches(file, Path(partial)):
+            raise ValueError(f"it has the wrong hash (expected {file.sha256 or file.git_blob})")
+
+    http = pooch.HTTPDownloader(sys.stderr.isatty(), 2**16, timeout=_TIMEOUT_SECONDS, hooks={"response": check_reply})
+    folder = pooch.Pooch(path.parent, "", registry={path.name: None}, urls={path.name: file.url})
     try:
-        with urllib.request.urlopen(file.url, timeout=_TIMEOUT_SECONDS) as reply:
-            if reply.headers.get_content_type() == "text/html":
-                raise DatasetUnavailable(f"{file.url} gave a web page in place of the file. {advice}")
-            expected = reply.length or file.size
-            path.parent.mkdir(parents=True, exist_ok=True)
-            progress = progress_bar(path.name, expected, "B", unit_scale=True, leave=False, disable=None)
-            with partial.open("wb") as out, progress:
-                while block := reply.read(2**16):
-                    progress.update(out.write(block))
-                    check_size(file.url, out.tell())
-                out.flush()
-                os.fsync(out.fileno())
-        if expected and (received := partial.stat().st_size) < expected:
-            raise DatasetUnavailable(
-                f"The download of {file.url} broke off after {received:,} of {expected:,} bytes. {advice}"
-            )
-        if not _matches(file, partial):
-            raise DatasetUnavailable(
-                f"The download of {file.url} has the wrong hash (expected {file.sha256 or file.git_blob}), so the "
-                f"server or a proxy sent something else. {advice}"
-            )
-        partial.replace(path)
-    except (OSError, http.client.HTTPException) as error:
-        raise DatasetUnavailable(f"Could not download {file.url} to {path.parent}: {error}. {advice}") from None
-    finally:
-        if os.path.exists(partial):
-            partial.unlink()
+        folder.fetch(path.name, downloader=download)
+    except (OSError, ValueError) as error:
+        cause = "the connection broke off" if isinstance(error, ChunkedEncodingError) else error
+        raise DatasetUnavailable(
+            f"Could not download {file.url}: {cause}. Nothing was kept. Try again, or fetch the file yourself and "
+            f"save it as {path}."
+        ) from None

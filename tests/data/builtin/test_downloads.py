@@ -30,6 +30,7 @@ class Publisher(BaseHTTPRequestHandler):
 @pytest.fixture
 def server(monkeypatch):
     """Publishes `cities` on the loopback interface."""
+    pytest.importorskip("pooch")
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     with HTTPServer(("127.0.0.1", 0), Publisher) as server:
         server.requests, server.url = 0, f"http://127.0.0.1:{server.server_port}"
@@ -50,6 +51,8 @@ def test_a_missing_file_is_announced_and_downloaded_once(server, tmp_path):
         assert load_dataset("cities", data_dir=tmp_path / "new").labels.tolist() == [1, 0]
     assert (server.requests, files_in(tmp_path)) == (1, ["new/cities/cities.csv"])
     assert missing_files("cities", data_dir=tmp_path / "new") == []
+    (tmp_path / "own").touch()
+    assert (tmp_path / "new/cities/cities.csv").stat().st_mode == (tmp_path / "own").stat().st_mode
 
 
 def test_a_read_only_folder_sends_the_download_to_the_cache(server, tmp_path):
@@ -61,7 +64,7 @@ def test_a_read_only_folder_sends_the_download_to_the_cache(server, tmp_path):
 
 @pytest.mark.parametrize(
     ("path", "cause"),
-    [("/cut", "broke off after 20 of"), ("/changed", "wrong hash"), ("/gone", "404"), ("/login", "web page")],
+    [("/cut", "broke off"), ("/changed", "wrong hash"), ("/gone", "404"), ("/login", "web page")],
 )
 def test_a_bad_download_leaves_nothing(server, tmp_path, path, cause):
     with pytest.raises(DatasetUnavailable, match=cause):
