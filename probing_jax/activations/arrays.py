@@ -5,28 +5,35 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import ml_dtypes
 import numpy as np
+from jaxtyping import Float, Int
 
 from probing_jax.activations.array_files import SUFFIXES, Readers, open_arrays
-from probing_jax.data.cleaning import describe, warn_of
-from probing_jax.data.groups import link, text_key
+from probing_jax.data.cleaning import describe, lone_classes, warn_of
+from probing_jax.data.groups import Column, link, text_key
+from probing_jax.data.label_values import Label
 from probing_jax.data.tables import columns
 from probing_jax.data.tables.formats import read_table, refuse_pickle
 from probing_jax.data.tables.grid import TEXT_NAMES, name_key
+from probing_jax.data.tables.labels import read_targets
 from probing_jax.data.targets import Targets, as_targets
 from probing_jax.errors import InputError
 from probing_jax.support.files import StrPath
 from probing_jax.support.phrases import listed, suggest
+
+# The usual names of arrays. The first of each goes before the others.
+_ACTIVATIONS = ("activations", "x", "hidden_states", "embeddings", "features")
+_LABELS = ("labels", "label", "y", "targets")
+_LAYER_STEM = re.compile(r".*(layer|block|hidden|resid).*|[hl]?[\W_]*", re.IGNORECASE)
 
 
 @dataclass(frozen=True, eq=False)
 class StoredActivations:
     """`values` is [layers, examples, width], in the file's own type. `layers` numbers its first axis."""
 
-    values: np.ndarray
+    values: Float[np.ndarray, "layers examples width"]
     layers: tuple[int, ...]
 
 
@@ -35,7 +42,7 @@ class Labels:
     """One row for each example, in the file's order, with NaN where a label is missing."""
 
     targets: Targets
-    groups: np.ndarray | None
+    groups: Int[np.ndarray, " examples"] | None
     notes: tuple[str, ...]
     warnings: tuple[str, ...] = ()  # What weakens any result on these labels.
 
@@ -47,17 +54,16 @@ def read_activations(source: StrPath) -> StoredActivations:
     """
     path, key = _parse_source(source)
     readers = open_arrays(path)
-    numbered = [(match, name) for name in readers if (match := re.fullmatch(r"(\D*)(\d+)(\D*)", name))]
-    layers: tuple[int, ...] = ()
-    if not key and numbered and len({match.group(1, 3) for match, _ in numbered}) == 1 and numbered[0][0][1] != "arr_":
-        layers, names = zip(*sorted((int(match[2]), name) for match, name in numbered), strict=True)
+    layers = {} if key else _layer_names(path, readers)
+    if layers:
+        names = list(layers)
         parts = [readers[name]() for name in names]
         if len({part.shape for part in parts}) > 1 or parts[0].ndim != 2:
             shapes = ", ".join(f"{name} is {list(part.shape)}" for name, part in zip(names, parts, strict=True))
             raise InputError(f"The layers in {path} must all be [examples, width], but {shapes}.")
         values = np.stack(parts)
     else:
-        values = _pick(path, readers, key, ("activations", "x", "hidden_states", "embeddings", "features"))
+        values = readers[_pick(path, readers, key, _ACTIVATIONS)]()
     if values.ndim not in (2, 3) or not values.size:
         raise InputError(
             f"Activations must be [layers, examples, width] or [examples, width], but {path} holds "
@@ -66,7 +72,7 @@ def read_activations(source: StrPath) -> StoredActivations:
     if values.dtype.kind != "f" and values.dtype != ml_dtypes.bfloat16:
         raise InputError(f"Activations must be floating-point numbers, but {path} holds {values.dtype}. Convert them.")
     values = values if values.ndim == 3 else values[None]
-    return StoredActivations(values, layers or tuple(range(len(values))))
+    return StoredActivations(values, tuple(layers.values()) or tuple(range(len(values))))
 
 
 def read_labels(
@@ -77,47 +83,55 @@ def read_labels(
     label_columns: Sequence[str] | None = None,
     group_column: str | None = None,
     task: str | None = None,
-    positive: Any = None,
+    positive: Label | None = None,
     sheet: str | None = None,
 ) -> Labels:
     """Reads labels from an array or a table, and checks that there is one row for each example of `activations`.
 
-    In a file of several arrays, `label_columns` and `group_column` name arrays, and one called "groups" is used.
+    In a file of several arrays, the column options name arrays, and one called "groups" is used.
     """
     path, key = _parse_source(source)
-    groups, notes, doubts = None, [], []
+    keys: list[Column] = []
+    doubts = []
     if path.suffix.lower() in SUFFIXES:
         readers = open_arrays(path)
-        if label_columns and len(label_columns) > 1:
-            raise InputError(f"label_columns (--label_columns) can name only one array of {path}. Stack the labels.")
-        values = _pick(path, readers, key or next(iter(label_columns or ()), ""), ("labels", "label", "y", "targets"))
+        if len(names := {key, *(label_columns or ())} - {""}) > 1:
+            raise InputError(f"Only one array of {path} can be the labels, not {listed(sorted(names))}. Stack them.")
+        name = _pick(path, readers, next(iter(names), ""), _LABELS)
+        values = readers[name]()
         _check_count(path, values.shape, activations)
         targets = as_targets(values, task, positive=positive)
-        if name := group_column or ("groups" if "groups" in readers else ""):
-            ids = _pick(path, readers, name, ())
+        notes = [f"Labels come from {name!r}."] if len(readers) > 1 else []
+        group_column = group_column or ("groups" if "groups" in readers and name != "groups" else None)
+        for tie in filter(None, (group_column, text_column)):
+            ids = readers[_pick(path, readers, tie, ())]()
             if ids.shape != (len(targets),):
-                raise InputError(f"{name!r} in {path} is {list(ids.shape)}, but there are {len(targets):,} labels.")
-            groups = link(ids)
-            notes.append(f"Examples with the same {name!r} share a fold.")
+                raise InputError(f"{tie!r} in {path} is {list(ids.shape)}, but there are {len(targets):,} labels.")
+            keys.append(ids)
+            notes.append(f"Examples with the same {tie!r} share a fold.")
     else:
-        table = read_table(path, [*(label_columns or ()), *([group_column] if group_column else [])], sheet)
+        table = read_table(path, [name for name in (text_column, group_column, *(label_columns or ())) if name], sheet)
         _check_count(path, (len(table),), activations, table.notes)
-        taken = [i for i, name in enumerate(table.header) if name_key(name) in TEXT_NAMES - set(label_columns or ())]
-        taken = [table.find(text_column)] if text_column else taken
-        keys = [[text_key(text) or None for text in columns.read_text_column(table, i)] for i in taken[:1]]
-        notes += [*table.notes, *(f"Rows with the same {table.header[i]!r} share a fold." for i in taken[:1])]
+        notes = list(table.notes)
+        taken = [table.find(group_column, "group_column")] if group_column else []
+        labelled = [table.find(name, "label_columns") for name in label_columns or ()]
+        if text_column or columns.named_texts(table, taken + labelled):
+            text = columns.find_text_column(table, text_column, taken + labelled)
+            keys.append([text_key(cell) or None for cell in columns.read_text_column(table, text)])
+            notes.append(f"Rows with the same {table.header[text]!r} share a fold.")
+            taken += [text, *(i for i, name in enumerate(table.header) if name_key(name) in TEXT_NAMES)]
         if group_column:
-            keys.append(columns.read_groups(table, group_column))
-            taken.append(table.find(group_column))
-            notes.append(columns.describe_groups(group_column, keys[-1]))
-            doubts += columns.group_doubts(table, group_column, keys[-1])
-        chosen = columns.find_label_columns(table, label_columns, taken)
-        targets = columns.read_targets(table, chosen, task, positive)
-        groups = link(*keys) if keys else None
+            keys.append(groups := columns.read_groups(table, group_column))
+            notes.append(columns.describe_groups(group_column, groups))
+            doubts += columns.group_doubts(table, group_column, groups)
+        chosen = columns.find_label_columns(table, labelled, [i for i in taken if i not in labelled])
+        targets = read_targets(table, chosen, task, positive)
         notes.append(f"Labels come from {listed([table.header[i] for i in chosen])}.")
     if unlabelled := int(np.isnan(targets.values).all(axis=1).sum()):
         notes.append(f"{unlabelled:,} examples have no label.")
-    return Labels(targets, groups, (*notes, describe(targets)), warn_of(path.name, doubts))
+    doubts += lone_classes(targets, "row {}, counted from 0".format)
+    warnings = targets.warnings + warn_of(path.name, doubts)
+    return Labels(targets, link(*keys) if keys else None, (*notes, describe(targets)), warnings)
 
 
 def _check_count(
@@ -144,10 +158,42 @@ def _parse_source(source: StrPath) -> tuple[Path, str]:
     return path, keyed[2] if keyed else ""
 
 
-def _pick(path: Path, readers: Readers, key: str, usual: Sequence[str]) -> np.ndarray:
+def _layer_names(path: Path, readers: Readers) -> dict[str, int]:
+    """The arrays that are one layer each, with their numbers, in order. A digit alone, as in umap2d, makes no layer."""
+    usual = {name.lower() for name in readers} & set(_ACTIVATIONS)
+    others = [name for name in readers if name.lower() not in (*_LABELS, "groups") and not columns.is_bookkeeping(name)]
+    series: dict[tuple[str, str], dict[str, int]] = {}
+    for name in others:
+        if (match := re.fullmatch(r"(\D*)(\d+)(\D*)", name)) and match[1] != "arr_":
+            series.setdefault((match[1], match[3]), {})[name] = int(match[2])
+    found = [
+        members
+        for (stem, ending), members in series.items()
+        if (_LAYER_STEM.fullmatch(stem) and (len(members) > 1 or not usual))
+        or (len(members) == len(others) and (len(members) > 1 or (stem[-1] in "_." and not ending)))
+    ]
+    if "activations" in usual or not found:
+        return {}
+    if len(found) > 1:
+        raise InputError(
+            f"{path} holds several series of layers, such as {listed(min(members) for members in found)}. "
+            f"Save one series on its own, or name one array as {path}:NAME."
+        )
+    return dict(sorted(found[0].items(), key=lambda item: item[1]))
+
+
+def _pick(path: Path, readers: Readers, key: str, usual: Sequence[str]) -> str:
     if key and key not in readers:
         raise InputError(f"{path} has no array {key!r}.{suggest(key, readers)} It holds {listed(list(readers))}.")
-    names = [key] if key else [name for name in readers if name.lower() in usual] or list(readers)
+    if key:
+        return key
+    names = [name for name in readers if name.lower() == usual[0]] or [n for n in readers if n.lower() in usual]
+    if not names and len(readers) == 1:
+        other = (*_ACTIVATIONS, *_LABELS, "groups")
+        names = [name for name in readers if name.lower() not in other and not columns.is_bookkeeping(name)]
     if len(names) != 1:
-        raise InputError(f"Cannot tell which array of {path} to take: {listed(names)}. Name it as {path}:NAME.")
-    return readers[names[0]]()
+        raise InputError(
+            f"Cannot tell which array of {path} holds the {usual[0]}: {listed(names or readers)}. "
+            f"Name it as {path}:NAME."
+        )
+    return names[0]

@@ -3,13 +3,12 @@
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from probing_jax.data.dataset import Dataset, make_dataset
-from probing_jax.data.groups import text_key
+from probing_jax.data.groups import Column, text_key
 from probing_jax.data.limits import MAX_TEXT_CHARS
 from probing_jax.data.targets import Targets, as_targets
 from probing_jax.errors import InputError
@@ -22,9 +21,10 @@ class Rows:
 
     texts: Sequence[str]
     targets: Targets | None = None  # None where the labels come from the lexicon.
-    groups: Any = None
-    split: Any = None
-    positions: Any = None  # Each row's position in the source, where that is not its own.
+    groups: Column | None = None
+    split: Column | None = None
+    positions: Column | None = None  # Each row's position in the source, where that is not its own.
+    task: str | None = None  # The task that the user asked for.
     identities: Targets | None = None  # The source's own labels for identity groups, beside other targets.
     mentions: Sequence[str] | None = None  # What the lexicon reads, where that is not the text.
     notes: list[str] = field(default_factory=list)
@@ -40,6 +40,26 @@ def warn_of(name: str, doubts: Sequence[str]) -> tuple[str, ...]:
     return sentences
 
 
+def left_out(place: Callable[[int], str], mask: np.ndarray, cause: str) -> list[str]:
+    if not mask.any():
+        return []
+    return [f"Rows left out for {cause}: {mask.sum():,} (the first is {place(int(mask.argmax()))})."]
+
+
+def filled_texts(name: str, texts: Sequence[str]) -> np.ndarray:
+    filled = np.array([bool(text.strip()) for text in texts], dtype=bool)
+    if not filled.any():
+        raise InputError(f"Every text in {name} is blank. Name the column of texts with text_column (--text_column).")
+    return filled
+
+
+def conflicts(texts: Sequence[str], values: np.ndarray) -> np.ndarray:
+    """A number for each text whose labels disagree, in all of its rows, and -1 in the others."""
+    codes = pd.factorize(np.array([text_key(text) for text in texts], dtype=object))[0]
+    by_text = pd.DataFrame(values).groupby(codes)
+    return np.where((by_text.max() > by_text.min()).any(axis=1).to_numpy()[codes], codes, -1)
+
+
 def clean_texts(name: str, rows: Rows, *, trim: bool) -> tuple[list[str], np.ndarray, list[str]]:
     """All texts, a mask of those that are not blank, and notes. Adds to the warnings of `rows`."""
     for row, text in enumerate(rows.texts):
@@ -53,10 +73,8 @@ def clean_texts(name: str, rows: Rows, *, trim: bool) -> tuple[list[str], np.nda
         except UnicodeEncodeError:
             raise InputError(f"{rows.place(row)}: the text holds half of a Unicode character. Remove it.") from None
     trimmed = [text.strip() for text in rows.texts]
-    filled = np.array([bool(text) for text in trimmed], dtype=bool)
-    if not filled.any():
-        raise InputError(f"Every text in {name} is blank. Name the column of texts with text_column (--text_column).")
-    notes = _left_out(rows, ~filled, "a blank text")
+    filled = filled_texts(name, trimmed)
+    notes = left_out(rows.place, ~filled, "a blank text")
     kept = [(text, short) for text, short in zip(rows.texts, trimmed, strict=True) if short]
     if trim and (count := sum(len(text) != len(short) for text, short in kept)):
         notes.append(f"Texts trimmed of outer whitespace: {count:,}.")
@@ -71,9 +89,10 @@ def clean_texts(name: str, rows: Rows, *, trim: bool) -> tuple[list[str], np.nda
 def to_dataset(name: str, rows: Rows, targets: Targets, *, trim: bool, deduplicate: bool) -> Dataset:
     texts, keep, notes = clean_texts(name, rows, trim=trim)
     unlabelled = keep & np.isnan(targets.values).all(axis=1)
-    notes += _left_out(rows, unlabelled, "a missing label")
+    notes += left_out(rows.place, unlabelled, "a missing label")
     index = np.flatnonzero(keep & ~unlabelled)
-    first, conflicting = _repeats([texts[i] for i in index], targets.values[index])
+    first = ~pd.Index([text_key(texts[i]) for i in index], dtype=object).duplicated()
+    conflicting = conflicts([texts[i] for i in index], targets.values[index]) >= 0
     if not first.all():
         notes.append(
             f"Duplicate rows, letter case and spacing aside: {(~first).sum():,}. "
@@ -92,10 +111,11 @@ def to_dataset(name: str, rows: Rows, targets: Targets, *, trim: bool, deduplica
             f"is {rows.place(index[conflicting.argmax()])}). No probe can get these conflicting labels all right; "
             "deduplicate (--deduplicate) leaves them out."
         )
-    targets = replace(targets, values=targets.values[index])
-    _require_classes(name, targets)
+    doubts = targets.warnings
+    targets = _remaining(name, replace(targets, values=targets.values[index]), rows.task)
+    rows.warnings += lone_classes(targets, lambda row: rows.place(index[row]))
 
-    def take(column: Any) -> Any:
+    def take(column: Column | None) -> np.ndarray | None:
         return None if column is None else np.asarray(column, dtype=object)[index]
 
     return make_dataset(
@@ -106,7 +126,7 @@ def to_dataset(name: str, rows: Rows, targets: Targets, *, trim: bool, deduplica
         split=take(rows.split),
         rows=index if rows.positions is None else take(rows.positions),
         notes=[*rows.notes, *notes, describe(targets)],
-        warnings=warn_of(name, rows.warnings),
+        warnings=doubts + warn_of(name, rows.warnings),
     )
 
 
@@ -130,25 +150,31 @@ def describe(targets: Targets) -> str:
     return f"{count:,} examples in {len(targets.classes):,} classes: {', '.join(sizes)}{more}.{doubt}"
 
 
-def _left_out(rows: Rows, mask: np.ndarray, cause: str) -> list[str]:
-    if not mask.any():
+def lone_classes(targets: Targets, place: Callable[[int], str]) -> list[str]:
+    """A warning of classes with one example, which are often typing errors or a footer."""
+    if targets.task != "multiclass":
         return []
-    return [f"Rows left out for {cause}: {mask.sum():,} (the first is {rows.place(int(mask.argmax()))})."]
+    values = pd.Series(targets.values[:, 0]).dropna()
+    lone = values[~values.duplicated(keep=False)]
+    if lone.empty:
+        return []
+    return [
+        f"Classes with one example, which no probe can both learn and be tested on: "
+        f"{listed(targets.classes[int(value)] for value in lone)} (the first is at {place(lone.index[0])})."
+    ]
 
 
-def _repeats(texts: list[str], values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Masks of each text's first row, and of all rows of a text whose labels disagree."""
-    codes = pd.factorize(np.array([text_key(text) for text in texts], dtype=object))[0]
-    by_text = pd.DataFrame(values).groupby(codes)
-    return ~pd.Series(codes).duplicated().to_numpy(), (by_text.max() > by_text.min()).any(axis=1).to_numpy()[codes]
-
-
-def _require_classes(name: str, targets: Targets) -> None:
+def _remaining(name: str, targets: Targets, task: str | None) -> Targets:
     """Leaving rows out may have taken the last example of a class."""
     if not len(targets):
         raise InputError(f"No row of {name} is left that has both a text and a label.")
     try:
-        frame = pd.DataFrame(targets.values, columns=list(targets.label_names))
-        as_targets(frame, targets.task)
+        as_targets(pd.DataFrame(targets.values, columns=list(targets.label_names)), targets.task)
     except InputError as error:
         raise InputError(f"{name}, among the rows that have both a text and a label: {error}") from None
+    if targets.task != "multiclass":
+        return targets
+    present, values = np.unique(targets.values[:, 0], return_inverse=True)
+    classes = tuple(targets.classes[int(i)] for i in present)
+    targets = replace(targets, values=values[:, None].astype(np.float32), classes=classes)
+    return as_targets(targets, "binary") if len(classes) == 2 and task is None else targets

@@ -21,7 +21,7 @@ class Dataset:
     """Labelled texts.
 
     Attributes:
-        labels: [examples] of 0/1, class indices or float64 numbers; or [examples, labels], with NaN where one is missing.
+        labels: [examples] of 0/1, class indices or float64 numbers; or [examples, labels], with NaN for unknown.
         groups: one id per example. Examples that share one must share a fold; duplicate texts always do.
         task: "binary", "multilabel", "multiclass" or "regression".
         classes: the name of each class index; for a binary task, negative and then positive.

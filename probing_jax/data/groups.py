@@ -1,6 +1,7 @@
 """Which examples must stay on one side of a split."""
 
 from collections.abc import Sequence
+from typing import TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -8,7 +9,7 @@ from jaxtyping import Int
 from scipy import sparse
 from scipy.sparse.csgraph import connected_components
 
-Column = Sequence[object] | np.ndarray | pd.Series | pd.Index  # One value for each example.
+Column: TypeAlias = Sequence[object] | np.ndarray | pd.Series | pd.Index  # One value for each example.
 
 
 def text_key(text: str) -> str:

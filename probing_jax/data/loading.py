@@ -2,10 +2,10 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from types import UnionType
 
 import numpy as np
 
@@ -14,14 +14,15 @@ from probing_jax.data.builtin.downloads import PublishedFile, fetch, find, folde
 from probing_jax.data.cleaning import Rows, clean_texts, to_dataset, warn_of
 from probing_jax.data.dataset import Dataset
 from probing_jax.data.identities import find_groups
-from probing_jax.data.tables import columns
-from probing_jax.data.tables.formats import read_table
-from probing_jax.data.tables.grid import Table, name_key
+from probing_jax.data.label_values import Label
+from probing_jax.data.tables.formats import Source
+from probing_jax.data.tables.grid import name_key
+from probing_jax.data.tables.rows import TableReader
 from probing_jax.data.targets import Targets
 from probing_jax.data.user_files import decode, read_bytes
 from probing_jax.errors import InputError
 from probing_jax.support.files import StrPath
-from probing_jax.support.phrases import listed, suggest
+from probing_jax.support.phrases import suggest
 
 _GROUPS = ":groups"
 
@@ -37,13 +38,13 @@ class Texts:
 
 
 def load_dataset(
-    source: Any,
+    source: Source,
     *,
     text_column: str | None = None,
     label_columns: str | Sequence[str] | None = None,
     group_column: str | None = None,
     task: str | None = None,
-    positive: Any = None,
+    positive: Label | None = None,
     sheet: str | None = None,
     trim: bool = False,
     deduplicate: bool = False,
@@ -53,6 +54,8 @@ def load_dataset(
     cache_dir: StrPath | None = None,
 ) -> Dataset:
     """Reads labelled texts. The result's `notes` say what was taken and what was left out. Nothing is balanced.
+
+    Whatever weakens a result is warned of, and kept in its `warnings`.
 
     Args:
         source: a built-in name, a file, a DataFrame or a Hugging Face dataset. A name or path followed by ":groups"
@@ -68,34 +71,37 @@ def load_dataset(
         lexicon: a file of groups and their terms, in place of the shipped one.
         data_dir: where the files of built-in datasets lie. Missing ones are downloaded into it, or into
             `cache_dir` if it is read-only or not given.
+
+    >>> import probing_jax
+    >>> table = {"review": ["Lovely", "Dull", "Fine", "Awful"], "stars": [4.5, 2.0, 3.5, 0.5], "film": [1, 1, 2, 2]}
+    >>> data = probing_jax.load_dataset(table, label_columns="stars", group_column="film")
+    >>> data.task, data.labels.tolist(), data.groups.tolist()
+    ('regression', [4.5, 2.0, 3.5, 0.5], [0, 0, 1, 1])
     """
+    _require(str | None, "the name of a task", task=task)
+    _require(Label | None, "one class", positive=positive)
+    _require(
+        int | np.bool_ | None, "True or False", trim=trim, deduplicate=deduplicate, identity_groups=identity_groups
+    )
+    _require(str | os.PathLike | None, "a path", lexicon=lexicon, data_dir=data_dir, cache_dir=cache_dir)
+    text_column, group_column = _one_name("text_column", text_column), _one_name("group_column", group_column)
+    label_columns, sheet = _names(label_columns), _one_name("sheet", sheet)
     source, suffixed = _parse_source(source)
     identity_groups = identity_groups or suffixed
-    label_columns = [label_columns] if isinstance(label_columns, str) else list(map(str, label_columns or ()))
     built_in = _built_in(source)
     if built_in:
         options = {"text_column": text_column, "label_columns": label_columns or None, "group_column": group_column}
         for option, value in (options | {"task": task, "positive": positive, "sheet": sheet}).items():
             if value is not None:
                 raise InputError(f"{option} (--{option}) is for your own files, but {source!r} is built in. Remove it.")
-        name, rows = source, _read_built_in(source, data_dir, cache_dir)
+        name, rows = str(source), _read_built_in(str(source), data_dir, cache_dir)
         trim, deduplicate = True, deduplicate or built_in.deduplicate
     else:
-        name = _name(source)
-        table, taken, rows = _read_own(source, text_column, label_columns, group_column, sheet)
-        if group_column:
-            rows.groups = columns.read_groups(table, group_column)
-            rows.notes.append(columns.describe_groups(group_column, rows.groups))
-            rows.warnings += columns.group_doubts(table, group_column, rows.groups)
+        reader = TableReader(source, sheet, text_column, label_columns, group_column)
         if not identity_groups:
-            chosen = columns.find_label_columns(table, label_columns, taken)
-            rows.targets = columns.read_targets(table, chosen, task, positive)
-            rows.notes.append(f"Labels come from {listed([table.header[i] for i in chosen])}.")
-            used = {*taken, *chosen}
-            if unused := [
-                other for i, other in enumerate(table.header) if i not in used and other not in ("", "split")
-            ]:
-                rows.notes.append(f"Not used: {listed(unused)}.")
+            reader.read_labels(task, positive)
+        reader.read_groups_and_split()
+        name, rows = _name(source), reader.rows
 
     targets = rows.targets
     labelled_by_groups = built_in and (targets is None or targets.task == "multilabel")
@@ -107,7 +113,7 @@ def load_dataset(
 
 
 def load_texts(
-    source: Any,
+    source: Source,
     *,
     text_column: str | None = None,
     sheet: str | None = None,
@@ -119,12 +125,12 @@ def load_texts(
     source, _ = _parse_source(source)
     name = _name(source)
     if _built_in(source):
-        rows, trim = _read_built_in(source, data_dir, cache_dir), True
+        rows, trim = _read_built_in(name, data_dir, cache_dir), True
     elif name.lower().endswith(".txt") and text_column is None:
-        content, _ = decode(read_bytes(Path(source).expanduser()), str(source))
+        content, _ = decode(read_bytes(Path(str(source)).expanduser()), str(source))
         rows = Rows(re.split(r"\r\n|\r|\n", content.rstrip("\r\n")), place=lambda row: f"{source}, line {row + 1}")
     else:
-        rows = _read_own(source, text_column, [], None, sheet)[2]
+        rows = TableReader(source, _one_name("sheet", sheet), _one_name("text_column", text_column)).rows
     texts, filled, notes = clean_texts(name, rows, trim=trim)
     warn_of(name, rows.warnings)
     index = np.flatnonzero(filled)
@@ -132,21 +138,43 @@ def load_texts(
     return Texts(name, [texts[i] for i in index], positions, (*rows.notes, *notes))
 
 
-def is_built_in(source: Any) -> bool:
+def is_built_in(source: Source) -> bool:
     """Whether a source names a built-in dataset, and so takes no column options. An unknown name is refused."""
     return _built_in(_parse_source(source)[0]) is not None
 
 
 def missing_files(
-    source: Any, *, data_dir: StrPath | None = None, cache_dir: StrPath | None = None
+    source: Source, *, data_dir: StrPath | None = None, cache_dir: StrPath | None = None
 ) -> list[PublishedFile]:
     """What loading would download (`url`, and `size` in bytes where known), or ask for `by_hand`. Uses no network."""
     source, _ = _parse_source(source)
-    files = FILES.get(source, []) if _built_in(source) else []
+    files = FILES.get(str(source), []) if _built_in(source) else []
     return [file for file in files if find(file, folders(data_dir, cache_dir)) is None]
 
 
-def _parse_source(source: Any) -> tuple[Any, bool]:
+def _require(kind: type | UnionType, what: str, **arguments: object) -> None:
+    for name, value in arguments.items():
+        if not isinstance(value, kind):
+            raise InputError(f"{name} (--{name}) takes {what}, not {value!r:.80}.")
+
+
+def _one_name(argument: str, name: object) -> str | None:
+    """A DataFrame's columns may be called by numbers."""
+    advice = " (to read several columns, join them into one first)" if argument == "text_column" else ""
+    _require(str | int | np.integer | None, f"one name{advice}", **{argument: name})
+    return None if name is None else str(name)
+
+
+def _names(label_columns: object) -> list[str]:
+    names = [] if label_columns is None else [label_columns]
+    if isinstance(label_columns, Iterable) and not isinstance(label_columns, str | bytes | Mapping):
+        names = list(label_columns)
+    for name in names:
+        _require(str | int | np.integer, "a name or a list of names", label_columns=name)
+    return list(map(str, names))
+
+
+def _parse_source(source: Source) -> tuple[Source, bool]:
     """The source without ":groups", a built-in name in our spelling, and whether that suffix was there."""
     if not isinstance(source, str):
         return source, False
@@ -165,11 +193,11 @@ def _parse_source(source: Any) -> tuple[Any, bool]:
     return base, base != source
 
 
-def _built_in(source: Any) -> BuiltIn | None:
+def _built_in(source: Source) -> BuiltIn | None:
     return BUILT_IN.get(source) if isinstance(source, str) else None
 
 
-def _name(source: Any) -> str:
+def _name(source: Source) -> str:
     return Path(source).name if isinstance(source, str | os.PathLike) else "data"
 
 
@@ -178,24 +206,6 @@ def _read_built_in(name: str, data_dir: StrPath | None, cache_dir: StrPath | Non
     rows = BUILT_IN[name].read(*(path for path, _ in fetched))
     rows.notes[:0] = [note for _, notes in fetched for note in notes]
     return rows
-
-
-def _read_own(
-    source: Any, text_column: str | None, label_columns: Sequence[str], group_column: str | None, sheet: str | None
-) -> tuple[Table, list[int], Rows]:
-    """A user's table, the columns that its texts and groups take, and its texts."""
-    table = read_table(source, [name for name in (text_column, group_column, *label_columns) if name], sheet)
-    group = [table.find(group_column, "group_column")] if group_column else []
-    labels = [table.find(name, "label_columns") for name in label_columns]
-    text = columns.find_text_column(table, text_column, group + labels)
-    notes = [*table.notes, f"Texts come from {table.header[text]!r}."]
-    if split := columns.read_split(table):
-        notes.append(
-            "The column 'split' gives the train and test parts under --experiment=transfer. A sweep ignores it, and "
-            "makes folds of all rows."
-        )
-    rows = Rows(columns.read_text_column(table, text), split=split, notes=notes, place=table.place)
-    return table, [text, *group], rows
 
 
 def _from_lexicon(name: str, rows: Rows, lexicon: StrPath | None, built_in: BuiltIn | None) -> Targets:

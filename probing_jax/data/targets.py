@@ -1,21 +1,16 @@
 """Turns labels, however they are written, into the numbers that probes are fitted to."""
 
 import re
-from dataclasses import dataclass
+import warnings
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from jaxtyping import Float
+from numpy.typing import ArrayLike
 
-from probing_jax.data.label_values import (
-    NO,
-    YES,
-    LabelColumn,
-    is_flag,
-    label_value,
-    read_column,
-)
+from probing_jax.data.label_values import NO, YES, Label, LabelColumn, is_flag, is_yes, label_value, read_column
 from probing_jax.data.limits import MAX_LABELS
 from probing_jax.data.tasks import TASKS
 from probing_jax.errors import InputError
@@ -31,18 +26,20 @@ class Targets:
 
     `values` holds 0 or 1, or a class index, as float32; or regression targets, as float64. NaN is a missing label.
     `classes` names the indices (negative, then positive); it is empty for multi-label and regression targets.
+    `warnings` repeats what `as_targets` warned of.
     """
 
     values: Float[np.ndarray, "examples labels"]
     task: str
     label_names: tuple[str, ...]
     classes: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
 
     def __len__(self) -> int:
         return len(self.values)
 
 
-def as_targets(labels: Any, task: str | None = None, *, positive: Any = None) -> Targets:
+def as_targets(labels: Targets | ArrayLike, task: str | None = None, *, positive: Label | None = None) -> Targets:
     """Reads an array, list, Series or DataFrame of shape [examples] or [examples, labels].
 
     Without `task`, one column with two values is binary; one with more names, with up to 20 whole numbers or with the
@@ -54,10 +51,22 @@ def as_targets(labels: Any, task: str | None = None, *, positive: Any = None) ->
     if isinstance(labels, Targets):
         if task in (None, labels.task) and positive is None:
             return labels
-        labels = pd.DataFrame(labels.values, columns=list(labels.label_names))
+        cells = labels.values
+        if labels.classes and (positive is not None or labels.task == "multiclass"):
+            cells = np.array([*labels.classes, None])[np.nan_to_num(cells, nan=-1).astype(int)]
+        return as_targets(pd.DataFrame(cells, columns=list(labels.label_names)), task, positive=positive)
     columns = [read_column(name, cells, task == "multiclass") for name, cells in _split_columns(labels)]
-    names = tuple(column.name for column in columns)
     task = task or _infer_task(columns, positive)
+    if positive is not None and task in ("multiclass", "regression"):
+        raise InputError(f"A {task} task has no positive class. Remove positive (--positive), or set task (--task).")
+    doubts = () if task == "regression" else tuple(doubt for column in columns for doubt in column.doubts)
+    for doubt in doubts:
+        warnings.warn(doubt, stacklevel=2)
+    return replace(_for_task(columns, task, positive), warnings=doubts)
+
+
+def _for_task(columns: list[LabelColumn], task: str, positive: Label | None) -> Targets:
+    names = tuple(column.name for column in columns)
     if task == "multilabel":
         values = np.stack([_flags(column, positive) for column in columns], axis=1)
         if not ((values == 0).any(axis=0) & (values == 1).any(axis=0)).any():
@@ -110,7 +119,7 @@ def _split_columns(labels: Any) -> list[tuple[str, np.ndarray]]:
     return [(f"label_{i}" if shape[1] > 1 else "label", cells) for i, cells in enumerate(array.reshape(shape).T)]
 
 
-def _infer_task(columns: list[LabelColumn], positive: Any) -> str:
+def _infer_task(columns: list[LabelColumn], positive: Label | None) -> str:
     if len(columns) > 1:
         if all(len(column.levels) <= 2 for column in columns) or not all(column.numeric for column in columns):
             return "multilabel"
@@ -169,16 +178,25 @@ def _require_variety(column: LabelColumn) -> None:
         )
 
 
-def _positive_index(column: LabelColumn, positive: Any) -> int:
+def _matches(column: LabelColumn, positive: Label) -> list[bool]:
+    """Which levels `positive` names. Among yes/no labels a word stands for a number, but never a number for another."""
+    wanted = label_value(positive)
+    if wanted in column.levels or len(column.levels) > 2 or not all(map(is_flag, [wanted, *column.levels])):
+        return [level == wanted for level in column.levels]
+    return [
+        is_yes(level) == is_yes(wanted) and (isinstance(level, str) or isinstance(wanted, str))
+        for level in column.levels
+    ]
+
+
+def _positive_index(column: LabelColumn, positive: Label | None) -> int:
     if positive is not None:
-        wanted = label_value(positive)
-        if wanted not in column.levels and is_flag(wanted):
-            wanted = float(wanted in YES)
-        if wanted not in column.levels:
+        matches = _matches(column, positive)
+        if sum(matches) != 1:
             raise InputError(
                 f"positive (--positive) is {positive!r}, but the classes of {column.name!r} are {column.shown()}."
             )
-        return column.levels.index(wanted)
+        return matches.index(True)
     first, second = column.levels
     if second in _SOUGHT:
         return 1
@@ -186,7 +204,7 @@ def _positive_index(column: LabelColumn, positive: Any) -> int:
     return 0 if isinstance(second, str) and (first in _SOUGHT or first == 1 or second in NO or denies_first) else 1
 
 
-def _binary(column: LabelColumn, positive: Any) -> tuple[np.ndarray, tuple[str, ...]]:
+def _binary(column: LabelColumn, positive: Label | None) -> tuple[np.ndarray, tuple[str, ...]]:
     count = len(column.levels)
     if count > 2 and positive is None:
         raise InputError(
@@ -208,17 +226,17 @@ def _multiclass(column: LabelColumn) -> tuple[np.ndarray, tuple[str, ...]]:
     return column.mapped(range(len(column.levels))), tuple(column.spellings)
 
 
-def _flags(column: LabelColumn, positive: Any) -> np.ndarray:
+def _flags(column: LabelColumn, positive: Label | None) -> np.ndarray:
     if len(column.levels) == 2 and (positive is not None or not column.numeric):
         return _binary(column, positive)[0]
     if positive is not None and len(column.levels) < 2:
-        return column.mapped([level == label_value(positive) for level in column.levels])
+        return column.mapped(_matches(column, positive))
     if len(column.levels) > 2 or not all(map(is_flag, column.levels)) or column.levels == [-1, 0]:
         raise InputError(
             f"Each of several labels must be yes or no, but {column.name!r} holds {column.shown()}. Probe it on its "
             "own, leave it out of label_columns (--label_columns), or name its yes with positive (--positive)."
         )
-    return column.mapped([level in YES or level == 1 for level in column.levels])
+    return column.mapped([is_yes(level) for level in column.levels])
 
 
 def _numbers(column: LabelColumn) -> np.ndarray:

@@ -109,3 +109,40 @@ def test_unusable_activations_are_refused(arrays, cause):
     np.savez("a.npz", **arrays)
     with pytest.raises(InputError, match=cause):
         read_activations("a.npz")
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_unrelated_arrays_and_their_order_change_nothing(seed):
+    rng = np.random.default_rng(seed)
+    wanted = [{"activations": X}, {"x": X}, {f"layer_{i}": X[i] for i in range(3)}][seed % 3]
+    others = ["umap2d", "pca_1", "pca_2", "is_test", "fold0", "ids", "y", "embeddings" if seed % 3 != 1 else "tsne3"]
+    arrays = {**wanted, "labels": Y} | {name: rng.normal(size=(4, 5)) for name in rng.choice(others, 4)}
+    np.savez("a.npz", **{name: arrays[name] for name in rng.permutation(list(arrays))})
+    read = read_activations("a.npz")
+    np.testing.assert_array_equal(read.values, X)
+    assert (read.layers, read_labels("a.npz").targets.values[:, 0].tolist()) == ((0, 1, 2), Y.tolist())
+
+
+@pytest.mark.parametrize("names", [["mine", "umap2d"], ["mine", "umap_1", "umap_2"], ["layer1_attn", "layer1_mlp"]])
+def test_a_digit_in_a_name_decides_nothing(names):
+    np.savez("a.npz", labels=Y, **dict.fromkeys(names, X[0]))
+    with pytest.raises(InputError, match=r"a\.npz:NAME"):
+        read_activations("a.npz")
+
+
+@pytest.mark.parametrize("name", ["is_test", "fold", "ids", "groups"])
+def test_bookkeeping_is_a_label_only_when_named(name):
+    save_file({name: Y}, "a.safetensors")
+    with pytest.raises(InputError, match="holds the labels"):
+        read_labels("a.safetensors")
+    labels = read_labels(f"a.safetensors:{name}")
+    assert (labels.targets.values[:, 0].tolist(), labels.groups) == (Y.tolist(), None)
+
+
+def test_a_label_table_is_read_by_name_and_not_by_order(write):
+    write("a.csv", "comment,is_test,text,score\nok,1,a,1700000000.25\nok,0,b,1700000001.5\nok,0,A,1700000003\n")
+    labels = read_labels("a.csv")
+    assert labels.targets.values[:, 0].tolist() == [1700000000.25, 1700000001.5, 1700000003]
+    assert labels.groups.tolist() == [0, 1, 0]
+    with pytest.warns(UserWarning, match="No two rows"):
+        assert len(read_labels("a.csv", label_columns=["is_test"], group_column="score").warnings) == 1

@@ -1,8 +1,12 @@
+import hashlib
+import json
+
 import numpy as np
 import pytest
 
 from probing_jax.data.dataset import make_dataset
 from probing_jax.data.groups import link
+from probing_jax.data.splits import assign_folds
 from probing_jax.errors import InputError
 
 
@@ -46,3 +50,23 @@ def test_the_fingerprint_follows_the_content_and_not_the_name():
 def test_unequal_lengths_are_named():
     with pytest.raises(InputError, match="2 texts but 3 labels"):
         make_dataset("x", ["a", "b"], [0, 1, 1])
+
+
+def test_ordinary_regression_keeps_the_fingerprint_by_which_old_runs_resume():
+    texts, labels = ["a", "b", "c"], [41.331, -9.531, 0.1 + 0.2]
+    content = json.dumps(["regression", ["label"], [], texts, None]).encode()
+    content += np.array(labels, "<f4").tobytes() + np.arange(3, dtype="<i8").tobytes()
+    assert make_dataset("x", texts, labels).fingerprint == hashlib.sha256(content).hexdigest()
+
+
+@pytest.mark.parametrize(("scale", "offset"), [(50, 1.7e9), (1e-60, 0), (1e60, 0), (1e-3, -1e6)])
+def test_units_and_offsets_blur_no_target(scale, offset):
+    plain = np.random.default_rng(0).normal(size=200)
+    labels, texts = offset + scale * plain, list(map(str, range(200)))
+    data = make_dataset("x", texts, labels)
+    np.testing.assert_array_equal(data.targets.values[:, 0], labels)
+    folds = assign_folds(data.targets.values, "regression", 5)
+    np.testing.assert_array_equal(folds, assign_folds(plain.astype(np.float32)[:, None], "regression", 5))
+
+    labels[0] += scale / 100
+    assert make_dataset("x", texts, labels).fingerprint != data.fingerprint

@@ -9,7 +9,9 @@ SENTENCES = ["it is fine", "it is awful", "quite good", "very bad"]
 
 def test_blank_duplicate_and_conflicting_rows_are_counted(write):
     path = write("a.csv", "text,label\na,civil\n,rude\nA,rude\nb,\n\nc,rude\nc,rude\nd,civil\n")
-    data = load_dataset(path)
+    with pytest.warns(UserWarning, match="2 of 5 rows have a text that also occurs with another label") as caught:
+        data = load_dataset(path)
+    assert data.warnings == tuple(str(warning.message) for warning in caught)
     notes = " ".join(data.notes)
 
     assert (data.texts, data.rows.tolist(), data.groups.tolist()) == (list("aAccd"), [0, 2, 4, 5, 6], [0, 0, 1, 1, 2])
@@ -102,3 +104,32 @@ def test_the_reference_labels_load_without_being_listed(reference_dir):
     counts = dict(zip(data.label_names, data.labels.sum(axis=0), strict=True))
     assert (data.labels.shape, counts["male"], counts["jewish"]) == ((3016, 33), 1300, 47)
     np.testing.assert_array_equal(data.groups[::2], data.groups[1::2])
+
+
+@pytest.mark.parametrize(
+    ("argument", "value"),
+    [
+        ("text_column", ["a", "b"]),
+        ("label_columns", [["label"]]),
+        ("label_columns", 1.5),
+        ("group_column", ("a",)),
+        ("task", ["binary"]),
+        ("positive", [0, 1]),
+        ("sheet", ["a"]),
+        ("trim", "false"),
+        ("deduplicate", "no"),
+        ("identity_groups", ["male"]),
+        ("lexicon", 3),
+        ("data_dir", 3),
+        ("cache_dir", True),
+    ],
+)
+def test_an_argument_of_the_wrong_type_is_named(argument, value):
+    with pytest.raises(InputError, match=rf"{argument} \(--{argument}\) takes"):
+        load_dataset({"text": SENTENCES, "label": [0, 1, 0, 1]}, **{argument: value})
+
+
+def test_columns_may_be_called_by_numbers():
+    frame = {0: [7, 7, 8, 8], 1: SENTENCES, 2: [0, 1, 0, 1]}
+    data = load_dataset(frame, group_column=0, text_column=1, label_columns=np.array([2]))
+    assert (data.texts, data.labels.tolist(), data.groups.tolist()) == (SENTENCES, [0, 1, 0, 1], [0, 0, 1, 1])

@@ -101,3 +101,74 @@ def test_percentages_masks_and_numbered_classes():
     np.testing.assert_array_equal(as_targets(np.ma.masked_equal([0, 1, 7], 7)).values[:, 0], [0, 1, np.nan])
     assert as_targets(["1.1", "1.10", "1.2"], "multiclass").classes == ("1.1", "1.10", "1.2")
     assert as_targets(["1.200", "950.000", "12.300"]).task == "regression"
+
+
+@pytest.mark.parametrize("task", [None, "multiclass"])
+@pytest.mark.parametrize("names", ["T F N", "pos neg 0", "yes no 0", "y n t", "positive negative no", "1 -1 n"])
+def test_three_classes_that_sound_like_yes_and_no_stay_three(names, task):
+    if names == "1 -1 n" and task is None:
+        with pytest.raises(InputError, match="holds numbers, but also 'n'"):
+            as_targets(names.split() * 2)
+    else:
+        targets = as_targets(names.split() * 2, task)
+        assert [targets.classes[int(i)] for i in targets.values[:, 0]] == names.split() * 2
+
+
+@pytest.mark.filterwarnings("ignore:.*class of its own")
+@pytest.mark.parametrize("seed", range(20))
+def test_class_names_change_no_partition(seed):
+    rng = np.random.default_rng(seed)
+    pool = [
+        "T",
+        "F",
+        "N",
+        "n",
+        "yes",
+        "TRUE",
+        "0",
+        "1",
+        "01",
+        "-1",
+        "1.1",
+        "1.10",
+        "US",
+        "us",
+        str(2**53),
+        str(2**53 + 1),
+    ]
+    names = rng.choice(pool, rng.integers(3, 9), replace=False)
+    labels = names[rng.permutation(40) % len(names)]
+    targets = as_targets(labels, "multiclass")
+    assert [targets.classes[int(i)] for i in targets.values[:, 0]] == labels.tolist()
+
+
+@pytest.mark.parametrize(
+    ("labels", "doubt"),
+    [
+        (["Cat", "cat", "dog"], "'Cat', 'cat' in 'label' count as one class"),
+        (["T", "F", "Y", "N"], "one yes and one no"),
+        (["EU", "NA", "AS"], "'NA' in 'label' is read as a missing label"),
+    ],
+)
+def test_merging_or_dropping_what_may_be_a_class_is_warned_of(labels, doubt):
+    with pytest.warns(UserWarning, match=doubt):
+        assert len(as_targets(labels).warnings) == 1
+
+
+@pytest.mark.parametrize(
+    ("labels", "positive"),
+    [([0, 2, 3], 1), ([0, 2], True), ([0, 1], -1), ([-1, 1], 0), ([0, 1, 2], "yes"), (["T", "F", "N"], 1)],
+)
+def test_a_positive_class_that_is_not_there_is_refused(labels, positive):
+    with pytest.raises(InputError, match=f"the classes of 'label' are .*'{labels[0]}'"):
+        as_targets(labels, positive=positive)
+
+
+def test_the_positive_class_is_the_one_that_was_named():
+    assert as_targets(["yes", "no"], positive=False).classes == ("yes", "no")
+    assert as_targets([0, 1], positive="no").classes == ("1", "0")
+    assert as_targets(as_targets([1, 2, 3]), positive=1).values[:, 0].tolist() == [1, 0, 0]
+    assert as_targets(as_targets([1, 2, 5]), "regression").values[:, 0].tolist() == [1, 2, 5]
+    assert as_targets([[1, 1], [0, 1]], positive="yes").values.tolist() == [[1, 1], [0, 1]]
+    with pytest.raises(InputError, match="no positive class"):
+        as_targets([0, 1, 2], "multiclass", positive=1)

@@ -4,6 +4,7 @@ import csv
 import io
 import itertools
 import re
+import statistics
 from collections import Counter
 from collections.abc import Collection, Iterator
 from typing import Any
@@ -13,6 +14,7 @@ from probing_jax.errors import InputError
 
 _SEPARATORS = "\t;|,"  # On a tie the earlier wins, since texts are full of commas.
 _ONE_COLUMN = "\x1f"  # A separator that texts do not contain.
+_DECIMAL = re.compile(r"^-?\d+\.\d+$")  # Measurements seldom recur, so all count as one value.
 _SAMPLE_CHARS = 2**21
 _SAMPLE_ROWS = 500
 
@@ -71,16 +73,53 @@ def _parse(name: str, text: str, separator: str) -> list[tuple[int, list[Any]]]:
     sample = [cells for cells in _sample(text[:_SAMPLE_CHARS], separator) if len(cells) > 1]
     spaced = bool(sample) and all(cell.startswith(" ") for cell in sample[0][1:])
     spaced = spaced and all(cells[-1].startswith(" ") or not cells[-1] or '"' in cells[-1] for cells in sample)
+    plain = list(_rows(text, separator, quoting=csv.QUOTE_NONE)) if '"' in text else []
     # Many programs write tab-separated texts without any quoting.
-    plain = list(_rows(text, separator, quoting=csv.QUOTE_NONE)) if separator == "\t" and '"' in text else []
-    is_plain = len({len(cells) for _, cells in plain if cells}) == 1
+    may_be_plain = separator == "\t" and _is_even([cells for _, cells in plain if cells])
     try:
         rows = list(_rows(text, separator, strict=True, skipinitialspace=spaced))
     except csv.Error as error:
-        if is_plain:
+        line = error.args[0]
+    else:
+        if may_be_plain and [len(cells) for _, cells in plain] != [len(cells) for _, cells in rows]:
             return plain
-        raise InputError(
-            f"{name}, line {error}: a cell opens with a double quote that does not close at its end. Enclose the whole "
-            'cell in quotes and double those inside it (""), or check that the file is complete.'
-        ) from None
-    return plain if is_plain and len(plain) != len(rows) else rows
+        if not (line := _swallowing_line(rows, plain)):
+            return rows
+    if may_be_plain:
+        return plain
+    raise InputError(
+        f"{name}, line {line}: a cell opens with a double quote that does not close at its end. Enclose the whole "
+        'cell in quotes and double those inside it (""), or check that the file is complete.'
+    )
+
+
+def _is_even(rows: list[list[str]]) -> bool:
+    """Whether all rows have one width, apart from a title and a footer without quotes."""
+    if not rows:
+        return False
+    width = statistics.mode(map(len, rows))
+    full = [i for i, cells in enumerate(rows) if len(cells) == width]
+    margins = rows[: full[0]] + rows[full[-1] + 1 :]
+    return len(full) + len(margins) == len(rows) and not any(len(row) > width or '"' in "".join(row) for row in margins)
+
+
+def _swallowing_line(rows: list[tuple[int, list[str]]], plain: list[tuple[int, list[str]]]) -> int | None:
+    """The line of a stray quote that pairs up with a later one, and so joins cells or rows that stand apart in `plain`.
+
+    Joined rows show by a column in which each of their lines has a value that other rows have there too.
+    """
+    if not plain:
+        return None
+    width = statistics.mode([len(cells) for _, cells in rows if cells] or [0])
+    whole = [cells for _, cells in rows if len(cells) == width][:_SAMPLE_ROWS]
+    seen = [{_DECIMAL.sub("0.0", cells[i]) for cells in whole} - {""} for i in range(width)]
+    ends = [line for line, _ in rows[1:]] + [len(plain) + 1]
+    for (start, cells), end in zip(rows, ends, strict=True):
+        lines = [line for _, line in plain[start - 1 : end - 1] if line]
+        if len(lines) == 1 and len(cells) < width == len(lines[0]) and '"' in lines[0]:
+            return start
+        if len(lines) > 1 and {len(line) for line in lines} == {width} != {1}:
+            for values, column in zip(seen, zip(*lines, strict=True), strict=True):
+                if all(_DECIMAL.sub("0.0", cell) in values for cell in column):
+                    return start
+    return None

@@ -3,9 +3,9 @@
 import json
 import os
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -16,12 +16,16 @@ from probing_jax.data.tables.json_files import from_records, read_json
 from probing_jax.data.tables.workbooks import read_workbook
 from probing_jax.data.user_files import check_size, decode, read_bytes
 from probing_jax.errors import InputError
+from probing_jax.support.files import StrPath
 
 _FORMATS = "CSV, TSV, JSON, JSON Lines, Parquet or Excel (.xlsx)"
+Source: TypeAlias = StrPath | pd.DataFrame | Mapping[str, Iterable[object]] | Iterable[object]
+
+_CONLL = (".conll", ".conllu", ".conllx", ".iob", ".bio")
 _PICKLES = (".pkl", ".pickle", ".pt", ".pth", ".joblib")
 
 
-def read_table(source: Any, wanted: Collection[str] = (), sheet: str | None = None) -> Table:
+def read_table(source: Source, wanted: Collection[str] = (), sheet: str | None = None) -> Table:
     """Reads a path, a DataFrame, a Hugging Face dataset, a dict of columns or a list of records.
 
     `wanted` are names that the header is expected to hold, which helps to find it.
@@ -57,6 +61,11 @@ def parse_table(name: str, data: bytes, wanted: Collection[str] = (), sheet: str
         r"\s*<(!doctype|html|\?xml)", text[:200], re.IGNORECASE
     ):
         raise InputError(f"{name} is not a table, but binary data or a web page. Save the data as {_FORMATS}.")
+    if suffix in _CONLL or re.match(r"(#.*\n)*# (sent_id|text) = |-DOCSTART-", text[:2000]):
+        raise InputError(
+            f"{name} is a CoNLL file, with a label for each word of a sentence, but an example is a whole text. "
+            "Save a table with a row for each word, whose text is the sentence up to it."
+        )
     if suffix in (".json", ".jsonl", ".ndjson") or re.match(r'\s*(\[\s*)?\{\s*"', text[:200]):
         table = read_json(name, text, lines=suffix != ".json")
     else:

@@ -3,9 +3,10 @@
 import re
 import unicodedata
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from probing_jax.data.label_values import label_value
@@ -17,6 +18,7 @@ TEXT_NAMES = frozenset(
     | {"tweet", "review", "prompt", "input", "utterance", "document", "test_case"}
 )
 LABEL_NAMES = frozenset({"label", "labels", "class", "target", "y", "gold", "gold_label", "label_gold"})
+NESTED = (list, tuple, np.ndarray)
 HEADER_ROWS = 50  # How far down a header is sought.
 
 
@@ -41,6 +43,11 @@ class Table:
     def place(self, row: int) -> str:
         return f"{self.name}, {self.unit} {self.lines[row]}"
 
+    def take(self, rows: np.ndarray) -> "Table":
+        index = rows.tolist()
+        columns: list[Sequence[Any]] = [[cells[i] for i in index] for cells in self.columns]
+        return replace(self, columns=columns, lines=[self.lines[i] for i in index])
+
     def find(self, name: str, argument: str | None = None) -> int:
         """A column's position. Letter case and spacing count only where they tell two columns apart."""
         matches = [i for i, other in enumerate(self.header) if other == name]
@@ -56,13 +63,13 @@ class Table:
         return matches[0]
 
 
-def name_key(name: Any) -> str:
+def name_key(name: object) -> str:
     """A name without its letter case, its spacing and the marks that editors leave in it."""
     text = unicodedata.normalize("NFKC", str(name)).casefold()
     return re.sub(r"[\s_-]+", "_", text.strip("\ufeff\u200b\"'#*: \t\r\n"))
 
 
-def is_blank(cell: Any) -> bool:
+def is_blank(cell: object) -> bool:
     if isinstance(cell, str):
         return not cell or cell.isspace()
     return cell is None or pd.isna(cell) is True

@@ -1,11 +1,14 @@
 """Excel workbooks. Formulas are never evaluated."""
 
 import io
+import posixpath
 import re
 import warnings
 import zipfile
 from collections.abc import Collection
+from functools import partial
 from typing import Any
+from xml.etree import ElementTree
 
 from probing_jax.data.tables.grid import HEADER_ROWS, Table, from_grid, known_names
 from probing_jax.data.user_files import check_size
@@ -16,23 +19,29 @@ _MERGED = re.compile(rb"""<(?:\w+:)?mergeCell\s+ref=["']([A-Z]{1,3})(\d+):[A-Z]{
 
 
 def read_workbook(name: str, data: bytes, wanted: Collection[str], sheet: str | None) -> Table:
+    import openpyxl
+
+    load = partial(openpyxl.load_workbook, read_only=True, keep_links=False)
     try:
         archive = zipfile.ZipFile(io.BytesIO(data))
         check_size(f"{name}, unpacked,", sum(part.file_size for part in archive.infolist()))
         with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # About styles and extensions, which we do not read.
-            book = _open(data, values=False)
+            # About styles and extensions, which we do not read.
+            warnings.filterwarnings("ignore", ".*(style|extension|header or footer|print area)", module="openpyxl")
+            book = load(io.BytesIO(data))
             title, notes = _choose_sheet(name, book, wanted, sheet)
             cells = _cells(book[title])
             saved = cells
             if any(cell.data_type == "f" for row in cells for cell in row):
-                saved = _cells(_open(data, values=True)[title])
+                saved = _cells(load(io.BytesIO(data), data_only=True)[title])
             # openpyxl gives merged ranges only in the mode that builds every cell, and takes many times the memory.
-            merged = _MERGED.findall(archive.read(book[title]._worksheet_path))
-    except InputError:
+            merged = _MERGED.findall(archive.read(_sheet_part(archive, title)))
+    except (InputError, MemoryError):
         raise
     except Exception as error:  # A damaged workbook can fail in the zip, XML or spreadsheet layer.
-        raise InputError(f"{name} is not a readable Excel workbook ({error}). Save it again as .xlsx or CSV.") from None
+        raise InputError(
+            f"{name} is not a readable Excel workbook ({error!r}). Save it again as .xlsx or CSV."
+        ) from None
     rows = [list(map(_value, *pair)) for pair in zip(cells, saved, strict=True)]
     _fill_down(rows, merged)
     table = from_grid(name, list(enumerate(rows, 1)), wanted, "row")
@@ -40,10 +49,19 @@ def read_workbook(name: str, data: bytes, wanted: Collection[str], sheet: str | 
     return table
 
 
-def _open(data: bytes, *, values: bool) -> Any:
-    import openpyxl
+def _sheet_part(archive: zipfile.ZipFile, title: str) -> str:
+    """Where a sheet lies in the archive, by the links that the format prescribes."""
 
-    return openpyxl.load_workbook(io.BytesIO(data), read_only=True, data_only=values, keep_links=False)
+    def follow(part: str, attribute: str, ending: str) -> str:
+        folder, name = posixpath.split(part)
+        links = ElementTree.fromstring(archive.read(posixpath.join(folder, "_rels", f"{name}.rels")))
+        target = next(link.attrib["Target"] for link in links if f"/{link.get(attribute)}".endswith(f"/{ending}"))
+        return posixpath.normpath(posixpath.join("/", folder, target)).lstrip("/")
+
+    book = follow("", "Type", "officeDocument")
+    sheets = ElementTree.fromstring(archive.read(book)).iterfind("{*}sheets/{*}sheet")
+    sheet = next(sheet for sheet in sheets if sheet.get("name") == title)
+    return follow(book, "Id", next(value for key, value in sheet.items() if key.endswith("}id")))
 
 
 def _cells(sheet: Any) -> list[tuple[Any, ...]]:

@@ -101,6 +101,7 @@ def test_the_sheet_with_the_data_is_found_or_asked_for(tmp_path):
     assert_as_clean(path, sheet="Data Copy")
 
 
+@pytest.mark.filterwarnings("ignore:.*conflicting labels")
 @pytest.mark.parametrize("seed", range(60))
 def test_any_text_survives_a_delimited_file(write, seed):
     rng = random.Random(seed)
@@ -190,3 +191,44 @@ def test_other_code_pages_are_refused_and_not_garbled(text, encoding, tmp_path):
     (tmp_path / "a.csv").write_bytes(f"text,label\n{text},0\n{text}!,1\n".encode(encoding))
     with pytest.raises(InputError, match="Save it as UTF-8"):
         load_dataset(tmp_path / "a.csv")
+
+
+@pytest.mark.filterwarnings("ignore:.*conflicting labels")
+@pytest.mark.parametrize("seed", range(24))
+def test_quote_marks_in_an_unquoted_tsv_swallow_no_cell_or_row(write, seed):
+    rng = random.Random(seed)
+    words = rng.choices(['"', '"', '"so', 'far"', "said", "it"], k=12)
+    rows = [[word] * (1 + seed % 2) + [str(i % 2)] for i, word in enumerate(words)]
+    lines = ["Tagged words"] * (seed % 3 == 0) + ["word\t" + "lemma\t" * (seed % 2) + "tag", *map("\t".join, rows)]
+    data = load_dataset(write("a.tsv", "\n".join(lines)), text_column="word", label_columns="tag")
+    assert (data.texts, data.labels.tolist()) == (words, [0, 1] * 6)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        'text,label\na,0\n"b,1\nc,0\nd",1\ne,1\n',
+        'text,score\na,0.5\n",1.25\nc,0.75\n",1.5\ne,2.5\n',
+        'text,lemma,label\na,a,0\n",",1\nb,b,1\n',
+    ],
+)
+def test_stray_quotes_that_pair_up_in_a_csv_are_refused(write, content):
+    with pytest.raises(InputError, match="line 3: a cell opens with a double quote"):
+        load_dataset(write("a.csv", content))
+
+
+def test_a_coded_class_is_asked_for_by_its_name(tmp_path):
+    metadata = {"huggingface": json.dumps({"info": {"features": {"label": {"names": list("123")}}}})}
+    pq.write_table(pa.table({"text": list("abc"), "label": [0, 1, 2]}, metadata=metadata), tmp_path / "a.parquet")
+    assert load_dataset(tmp_path / "a.parquet", positive=1).labels.tolist() == [1, 0, 0]
+
+
+def test_merged_cells_are_those_of_the_chosen_sheet(tmp_path):
+    book = openpyxl.Workbook()
+    for sheet, merged in ((book.active, "A2:A4"), (book.create_sheet("Second & last", 0), "A3:A5")):
+        for row in [["thread", "text", "label"], *zip([1, 2, 3, 4], "abcd", [0, 1, 0, 1], strict=True)]:
+            sheet.append(row)
+        sheet.merge_cells(merged)
+    book.save(tmp_path / "a.xlsx")
+    for name, groups in (("Sheet", [0, 0, 0, 1]), ("Second & last", [0, 1, 1, 1])):
+        assert load_dataset(tmp_path / "a.xlsx", sheet=name, group_column="thread").groups.tolist() == groups

@@ -1,0 +1,104 @@
+"""The labels in a table's columns: single values, coded classes or lists."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+
+from probing_jax.data.label_values import Label, is_flag, label_value, read_column
+from probing_jax.data.limits import MAX_LABELS
+from probing_jax.data.tables.columns import looks_like_flags
+from probing_jax.data.tables.grid import NESTED, Table, is_blank
+from probing_jax.data.targets import Targets, as_targets
+from probing_jax.errors import InputError
+from probing_jax.support.phrases import listed
+
+_LIST_ITEM = re.compile(r"""'([^']*)'|"([^"]*)"|([^\s,\[\]]+)""")
+
+
+def read_targets(table: Table, columns: Sequence[int], task: str | None, positive: Label | None) -> Targets:
+    """The labels of every row, with NaN where one is missing."""
+    first = table.header[columns[0]]
+    names = table.class_names.get(first) if len(columns) == 1 else None
+    frame = pd.concat([pd.Series(table.columns[i], dtype=object, name=table.header[i]) for i in columns], axis=1)
+    if len(columns) > 1:
+        if all(looks_like_flags(table.columns[i]) for i in columns):
+            task = task or "multilabel"
+    elif lists := _lists(table.columns[columns[0]], task):
+        frame, task = _spread(table, first, lists, task)
+    elif names:
+        frame = frame.where(frame != -1)  # Hugging Face's code for a missing label.
+        if positive is not None:
+            # A name goes before a code: among the classes "1" to "5", 1 has the code 0.
+            positive = next((i for i, name in enumerate(names) if label_value(name) == label_value(positive)), positive)
+        elif frame[first].nunique() > 2:
+            task = task or "multiclass"
+    elif task is None and positive is None:
+        _refuse_stray(table, columns[0])
+    try:
+        targets = as_targets(frame, task, positive=positive)
+    except InputError as error:
+        coded = f" Its codes stand for {listed(names)}." if names else ""
+        raise InputError(f"{table.name}: {error}{coded}") from None
+    if names:
+        known = {str(code): name for code, name in enumerate(names)}
+        spelt = [re.sub(r"\d+$", lambda code: known.get(code[0], code[0]), name) for name in targets.classes]
+        targets = replace(targets, classes=tuple(spelt))
+    return targets
+
+
+def _refuse_stray(table: Table, column: int) -> None:
+    """A typing error would turn two classes into three without a word."""
+    labels = read_column(table.header[column], np.array(table.columns[column], dtype=object))
+    counts = np.bincount(labels.codes[labels.codes >= 0])
+    common = [level for level, count in zip(labels.levels, counts, strict=True) if count > 1]
+    rare = [i for i in np.flatnonzero(counts == 1) if len(common) == 2 or not is_flag(labels.levels[i])]
+    if rare and (len(common) == 2 or all(map(is_flag, common))) and counts.sum() > 5 * len(rare):
+        row = int(np.isin(labels.codes, rare).argmax())
+        raise InputError(
+            f"{table.place(row)}: the label {str(table.columns[column][row])[:40]!r} occurs only here, and without "
+            f"such labels {table.header[column]!r} has two classes. Correct or remove it, or set task (--task) to "
+            "multiclass or regression."
+        )
+
+
+def _lists(cells: Sequence[object], task: str | None) -> dict[int, list[object]]:
+    """Each filled row's list, if the column holds lists, or their spelling as in a CSV file: "['a', 'b']"."""
+    filled = {row: cell for row, cell in enumerate(cells) if not is_blank(cell)}
+    if any(isinstance(cell, NESTED) for cell in filled.values()):
+        return {row: list(cell) if isinstance(cell, NESTED) else [cell] for row, cell in filled.items()}
+    if task not in ("binary", "multiclass") and all(str(cell)[0] + str(cell)[-1] == "[]" for cell in filled.values()):
+        return {row: ["".join(item) for item in _LIST_ITEM.findall(str(cell))] for row, cell in filled.items()}
+    return {}
+
+
+def _spread(table: Table, name: str, lists: dict[int, list[object]], task: str | None) -> tuple[pd.DataFrame, str]:
+    """A column of lists as one column per label, and its task. A list is a vector, or names the labels that apply."""
+    for row, items in lists.items():
+        if any(isinstance(item, (*NESTED, dict)) for item in items):
+            raise InputError(f"{table.place(row)}: the labels are nested too deeply. Give a flat list of names.")
+    names = sorted({str(item) for items in lists.values() for item in items})
+    meanings = [value for value in map(label_value, names) if value is not None]
+    if task is None and any(isinstance(value, float) and not value.is_integer() for value in meanings):
+        task = "regression" if all(isinstance(value, float) for value in meanings) else None
+    even = len({len(items) for items in lists.values()}) == 1
+    if even and (task not in (None, "multilabel") or all(map(is_flag, meanings))):
+        vectors = pd.DataFrame(list(lists.values()), index=list(lists)).add_prefix(f"{name}_")
+        return vectors.reindex(range(len(table))), task or "multilabel"
+    repeats = [row for row, items in lists.items() if len(set(map(str, items))) < len(items)]
+    if task != "multilabel" and (task or len(repeats) > len(lists) / 10):
+        raise InputError(
+            f"{table.place((repeats or list(lists))[0])}: {name!r} seems to hold a label for each word or rater, not "
+            "for the whole text. Give one label in each row, or set task (--task) to multilabel to ask which names "
+            "occur in a row's list."
+        )
+    if len(names) > MAX_LABELS:
+        raise InputError(f"{table.name} has {len(names):,} labels, and the limit is {MAX_LABELS:,}.")
+    position = {name: i for i, name in enumerate(names)}
+    values = np.full((len(table), len(names)), np.nan, np.float32)
+    for row, items in lists.items():
+        values[row] = 0
+        values[row, [position[str(item)] for item in items]] = 1
+    return pd.DataFrame(values, columns=names), "multilabel"

@@ -1,0 +1,134 @@
+import json
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from probing_jax.data.loading import load_dataset
+from probing_jax.errors import InputError
+
+pytestmark = pytest.mark.filterwarnings("error")
+
+TEXTS = [f"remark number {i}" for i in range(24)]
+SCORES = np.random.default_rng(0).normal(10, 3, 24).round(2)
+FLAGS = [0, 1, 1] * 8
+BOOKKEEPING = {
+    **dict.fromkeys(["is_test", "isTrain", "in test set", "test", "held-out", "val_mask", "meta.is_dev"], [0, 1] * 12),
+    **dict.fromkeys(["fold", "cv_fold", "kfold", "fold_2", "pairID", "thread_id", "uuid"], [0, 0, 1] * 8),
+    "part": ["train", "test"] * 12,
+    "n": range(1, 25),
+}
+
+
+@pytest.mark.parametrize("name", BOOKKEEPING)
+def test_a_split_fold_or_id_is_a_label_only_when_named(name):
+    table = {"text": TEXTS, name: BOOKKEEPING[name]}
+    with pytest.raises(InputError, match="no filled column of labels"):
+        load_dataset(table)
+    with pytest.raises(InputError, match="hold the labels: 'north', 'east'"):
+        load_dataset(table | {"north": SCORES, "east": -SCORES})
+    assert load_dataset(table, label_columns=name).label_names == (name,)
+
+
+def test_a_name_that_only_sounds_like_a_split_is_a_label_or_asked_about():
+    assert load_dataset({"text": TEXTS, "passes_test": FLAGS, "year": SCORES}).label_names == ("passes_test",)
+    with pytest.raises(InputError, match="'is_valid', 'year'"):
+        load_dataset({"text": TEXTS, "is_valid": FLAGS, "year": SCORES})
+
+
+@pytest.mark.parametrize("seed", range(18))
+def test_unrelated_columns_their_order_and_blank_rows_change_nothing(write, seed):
+    rng = np.random.default_rng(seed)
+    clean = pd.DataFrame({"remark": TEXTS, "verdict": [FLAGS, list("TFN") * 8, 1.7e9 + SCORES][seed % 3]})
+    frame = clean.assign(**{name: BOOKKEEPING[name] for name in rng.choice(list(BOOKKEEPING), 3).tolist()})
+    frame = frame.astype(object).reindex(sorted([*range(24), *rng.uniform(0, 24, 3)])).fillna({"verdict": "skipped"})
+    data = load_dataset(write("a.csv", frame[rng.permutation(frame.columns)].to_csv(index=False)))
+    assert data.fingerprint == load_dataset(clean).fingerprint
+    assert data.rows.tolist() == np.flatnonzero(frame["remark"].notna()).tolist()
+
+
+def test_a_class_that_deduplication_empties_is_gone():
+    table = {"text": list("abcdee"), "label": ["spam", "wanted", "spam", "wanted", "odd", "rare"]}
+    data = load_dataset(table, deduplicate=True)
+    assert (data.task, data.classes, data.labels.tolist()) == ("binary", ("wanted", "spam"), [1, 0, 1, 0])
+    assert load_dataset(table, deduplicate=True, task="multiclass").classes == ("spam", "wanted")
+
+
+@pytest.mark.parametrize(
+    ("labels", "position", "extra"),
+    [
+        (SCORES, 24, [("Total", SCORES.sum().round(2))]),
+        (SCORES, 24, [("TOTAL:", "=SUM(B2:B25)"), ("Mean score (n=24)", SCORES.mean()), ("Max", SCORES.max())]),
+        (SCORES, 24, [("Whole catalogue", SCORES.sum().round(1))]),
+        (SCORES, 0, [("Grand total", SCORES.sum())]),
+        (SCORES, 12, [("Subtotal", SCORES[:12].sum())]),
+        ([1, 2, 3] * 8, 24, [("Average", 2)]),
+        (FLAGS, 24, [("Sum", 16), ("Mean", 0.67)]),
+        (list("abc") * 8, 24, [("Total", 24)]),
+    ],
+)
+def test_totals_and_means_are_left_out_with_a_warning(labels, position, extra):
+    rows = [{"text": text, "score": label} for text, label in zip(TEXTS, labels, strict=True)]
+    clean = load_dataset(rows)
+    rows[position:position] = [{"text": text, "score": label} for text, label in extra]
+    with pytest.warns(UserWarning, match=f"sum up the other rows: '{extra[0][0]}"):
+        assert load_dataset(rows).fingerprint == clean.fingerprint
+
+
+def test_examples_that_only_sound_like_totals_stay():
+    words = [f"word{i}" for i in range(24)]
+    for texts, labels in [
+        ([*TEXTS[:23], "Total waste of money"], SCORES),
+        ([*TEXTS[:23], "Mean"], FLAGS),
+        (["Average", *TEXTS[1:]], SCORES),
+        ([*words[:5], "total", "mean", *words[7:]], SCORES),
+    ]:
+        assert load_dataset({"text": texts, "score": labels}).texts == texts
+
+
+def test_a_footer_among_many_classes_is_warned_of():
+    with pytest.warns(UserWarning, match="one example.*'today'.*row 24"):
+        load_dataset({"text": [*TEXTS, "Exported"], "label": [*list("abc") * 8, "today"]})
+
+
+@pytest.mark.parametrize("options", [{}, {"text_column": "prompt"}])
+def test_a_reply_that_is_not_read_is_named(options):
+    table = {"prompt": np.repeat(TEXTS[:12], 2), "reply": ["Paris", "Lima"] * 12, "label": [1, 0] * 12}
+    with pytest.warns(UserWarning) as caught:
+        unused, conflicting = load_dataset(table, **options).warnings
+    assert "not the texts in 'reply'" in unused and "24 of 24 rows" in conflicting and len(caught) == 2
+
+
+def test_naming_the_texts_settles_a_doubt_about_other_texts():
+    table = {"prompt": TEXTS, "reply": TEXTS[::-1], "label": FLAGS}
+    with pytest.warns(UserWarning, match="not the texts in 'reply'"):
+        load_dataset(table)
+    assert load_dataset(table, text_column="prompt").warnings == ()
+
+
+CHATS = [[{"role": "user", "content": text}] for text in TEXTS]
+TAGGED = "".join(f"A\tDET\ncat{i}\tNOUN\nsat\tVERB\n\n" for i in range(6))
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        ("a.conll", TAGGED, "CoNLL"),
+        ("a.tsv", "word\tlabel\n" + TAGGED, "without its sentence"),
+        ("a.txt", "# text = Hi\n1\tHi\thi\tINTJ\n", "CoNLL"),
+        ("a.csv", pd.DataFrame({"messages": CHATS, "label": FLAGS}).to_csv(), "conversations"),
+        ("a.json", json.dumps({"messages": CHATS, "label": FLAGS}), "conversation"),
+        ("a.json", json.dumps({"text": ["a b a", "b"], "labels": [list("xyx"), ["y"]]}), "each word"),
+        ("a.json", json.dumps({"good": TEXTS, "bad": TEXTS[::-1], "checked": FLAGS}), "'good', 'bad'"),
+    ],
+    ids=range(7),
+)
+def test_words_conversations_and_pairs_do_not_run_as_texts(write, name, content, cause):
+    with pytest.raises(InputError, match=cause):
+        load_dataset(write(name, content))
+
+
+@pytest.mark.parametrize("task", [None, "regression"])
+def test_lists_of_measurements_are_regression_targets(task):
+    points = np.stack([SCORES, -SCORES], axis=1)
+    np.testing.assert_array_equal(load_dataset({"text": TEXTS, "at": points.tolist()}, task=task).labels, points)
