@@ -10,7 +10,6 @@ if TYPE_CHECKING:
     from probing_jax import stats
     from probing_jax.data.loading import load_dataset
     from probing_jax.errors import InputError
-    from probing_jax.experiments.classifier import ProbeClassifier
     from probing_jax.experiments.sweep import sweep
     from probing_jax.outputs.result import load_results
     from probing_jax.outputs.saved import load_probe
@@ -21,6 +20,7 @@ if TYPE_CHECKING:
     from probing_jax.probes.mlp import MLP
     from probing_jax.probes.ridge import Ridge
     from probing_jax.solvers.salsa import salsa
+    from probing_jax.train.classifier import ProbeClassifier
 
 _HOMES = {
     "InputError": "errors",
@@ -29,7 +29,7 @@ _HOMES = {
     "Logistic": "probes.logistic",
     "MLP": "probes.mlp",
     "MassMean": "probes.mass_mean",
-    "ProbeClassifier": "experiments.classifier",
+    "ProbeClassifier": "train.classifier",
     "Ridge": "probes.ridge",
     "load_dataset": "data.loading",
     "load_probe": "outputs.saved",

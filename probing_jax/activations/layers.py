@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+from jaxtyping import Float
 
 from probing_jax.activations.dump import Dump
 from probing_jax.activations.extraction import check_layers
@@ -51,14 +52,27 @@ class Activations:
         self._constant: dict[int, bool] = {}
         self.shape = (len(self._held), self.examples, self.width)
 
-    def read(self, layer: int) -> np.ndarray:
-        """Float32 [examples, width]."""
-        out = _aligned((self.examples, self.width))
+    def origin(self, layer: int) -> Float[np.ndarray, " width"]:
+        """What to subtract from float64 features whose offset would use up float32's digits; elsewhere zero."""
+        x, origin = self._datasets[0], np.zeros(self.width)
+        dtype = str(getattr(x[0] if isinstance(x, list) else x, "dtype", ""))
+        if dtype.endswith(("float64", "int64", "int32")):
+            values = x[self._held.index(layer)]
+            sample = _as_numpy(values[:: max(1, len(values) // 32)])
+            with np.errstate(invalid="ignore", over="ignore"):  # Values that are not finite are refused elsewhere.
+                median = np.median(sample, axis=0)
+                far = np.abs(median) > 256 * np.abs(sample - median).mean(0)
+            origin[far] = median[far]
+        return origin
+
+    def read(self, layer: int, less_origin: bool = False) -> Float[np.ndarray, "examples width"]:
+        """In float32."""
+        out, origin = _aligned((self.examples, self.width)), self.origin(layer) * less_origin
         for x, part in zip(self._datasets, np.split(out, np.cumsum(self.sizes)[:-1]), strict=True):
             values = x[self._held.index(layer)]
             values = values if self._rows is None else values[self._rows]
             with np.errstate(over="ignore"):
-                part[...] = values.detach().cpu().float() if hasattr(values, "detach") else values
+                part[...] = _as_numpy(values) - origin if origin.any() else _as_numpy(values)
             _release(x)
         return out
 
@@ -67,7 +81,11 @@ class Activations:
         """A hash of the numbers. Reads every layer, and refuses values that are not finite."""
         digest = hashlib.sha256()
         for layer in self.layers:
-            digest.update(self._read_finite(layer).data)
+            digest.update((x := self._read_finite(layer)).data)
+            # Only where float32 blurs the differences between rows, so that other runs keep their hash.
+            if (origin := self.origin(layer)).any() and (far := np.abs(origin) > 2**14 * x.std(0, dtype=float)).any():
+                exact = self.read(layer, less_origin=True)
+                digest.update(exact.data if exact[:, far].any() else b"")
         return digest.hexdigest()[:16]
 
     @cached_property
@@ -93,7 +111,9 @@ class Activations:
                 f"The activations are not finite: layer {layer}, row {rows[0]} holds NaN or infinity ({len(rows)} such "
                 "rows in this layer). Remove those rows, or compute them again in float32 or bfloat16, not float16."
             )
-        self._constant[layer] = _is_constant(x[: self.sizes[0]])
+        self._constant[layer] = _is_constant(x[: self.sizes[0]]) and _is_constant(
+            self.read(layer, True)[: self.sizes[0]]
+        )
         return x
 
     def _resolve(self, layers: Sequence[int]) -> tuple[int, ...]:
@@ -112,6 +132,13 @@ def _is_constant(x: np.ndarray) -> bool:
     return all((np.abs(rows - x[0]) <= noise).all() for rows in (x[-8:], x))
 
 
+def _as_numpy(values: Any) -> np.ndarray:
+    if hasattr(values, "detach"):
+        values = values.detach().cpu()
+        values = values.float() if values.element_size() < 4 else values
+    return np.asarray(values)
+
+
 def _shape(x: Any) -> tuple[int, ...]:
     return (len(x), *x[0].shape) if isinstance(x, list) else tuple(x.shape)
 
@@ -127,7 +154,7 @@ def _with_layer_axis(x: Any) -> Any:
         x = x.toarray()
     elif not hasattr(x, "shape") or hasattr(x, "to_numpy"):
         try:
-            x = np.asarray(x, np.float32)
+            x = np.asarray(x, np.float64)
         except (ValueError, TypeError) as error:
             raise InputError(f"The activations must be an array of numbers: {error}") from None
     shape = _shape(x)

@@ -14,12 +14,17 @@ import jax
 import numpy as np
 
 from probing_jax.errors import InputError
+from probing_jax.probes.base import Probe
+from probing_jax.probes.mlp import MLP
+from probing_jax.solvers.endings import Ending
+from probing_jax.solvers.fits import Weights
 from probing_jax.support.files import writing_to
 from probing_jax.support.manifests import read_versioned, require_same, write_json
 from probing_jax.train.devices import is_primary, wait_for_hosts
-from probing_jax.train.trainer import LayerOutcome
+from probing_jax.train.outcomes import LayerOutcome
+from probing_jax.train.program import Outcome
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 PLAN_FILE = "plan.json"
 
 
@@ -33,6 +38,14 @@ class Checkpoints:
             require_same(self.read()["settings"], settings, self.folder)
         else:
             self._write({"format_version": FORMAT_VERSION, "settings": settings, **about})
+
+    @property
+    def version(self) -> int | None:
+        """The format in which the plan was begun, if it was."""
+        if not (self.folder / PLAN_FILE).exists():
+            return None
+        about = self.read()
+        return about.get("begun_in_format", about["format_version"])
 
     def read(self) -> dict[str, Any]:
         return read_versioned(self.folder / PLAN_FILE, FORMAT_VERSION)
@@ -48,6 +61,8 @@ class Checkpoints:
         """Every host calls this, as Orbax requires, and the first one writes."""
         # Positions serve as keys, since the names of probes are the user's and may hold any character.
         tree = {str(i): arrays for i, arrays in enumerate(outcome.values())}
+        if is_primary():
+            self.annotate(begun_in_format=self.version, format_version=FORMAT_VERSION)
         draft = self.folder / "unfinished"
         with writing_to(self.folder, also=(ValueError, RuntimeError)):
             if is_primary():
@@ -67,7 +82,7 @@ class Checkpoints:
         try:
             with context:
                 tree = _orbax().load(path)
-            return {name: jax.tree.map(np.asarray, tree[str(i)]) for i, name in enumerate(names)}
+            return {name: _migrated(jax.tree.map(np.asarray, tree[str(i)])) for i, name in enumerate(names)}
         except Exception as error:  # Orbax and TensorStore report damage in many ways.
             cause = json.dumps(str(error)[:120])
             raise InputError(
@@ -81,6 +96,24 @@ class Checkpoints:
     def _write(self, content: Mapping[str, Any]) -> None:
         if is_primary():
             write_json(self.folder / PLAN_FILE, content)
+
+
+def _migrated(outcome: Outcome) -> Outcome:
+    """Format 1 has the weights among the other arrays, in the targets' units, and a NaN bias for a failed output."""
+    if "ended" in outcome:
+        return outcome
+    kept = {name: outcome.pop(name) for name in ("logits", "converged", "steps", "inner_loss", "penalty")}
+    kept["ended"] = np.full(kept["steps"].shape, Ending.UNRECORDED, np.int8)
+    if not outcome:
+        return kept
+    centre = outcome.pop("centre")
+    offset = 0.0 * (forward_in_format_1(outcome).as_layers(outcome) or [])[-1][1]
+    return kept | {"weights": outcome, "centre": centre, "offset": offset, "spread": np.ones_like(offset)}
+
+
+def forward_in_format_1(weights: Weights) -> Probe:
+    """Every probe was an affine map of two arrays, or a ReLU network of four."""
+    return Probe() if len(weights) == 2 else MLP()
 
 
 def _orbax() -> Any:

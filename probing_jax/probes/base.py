@@ -1,17 +1,21 @@
-"""What the trainer asks of a kind of probe."""
+"""What the trainer, the scoring and a saved probe ask of a kind of probe."""
 
 import math
 import numbers
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields, replace
 from typing import Any, ClassVar, NamedTuple, Self
 
 from jax import Array
+from jaxtyping import Float
 
 from probing_jax.errors import InputError
-from probing_jax.solvers.fits import Fits, Fitted
+from probing_jax.solvers.features import Features
+from probing_jax.solvers.fits import Fits, Fitted, Task, Weights
 
 KINDS: dict[str, type["Probe"]] = {}
+Layers = list[tuple[Any, Any]]
+"""Kernels [inputs, outputs] and biases [outputs], with a ReLU between two."""
 
 
 class Shape(NamedTuple):
@@ -20,9 +24,22 @@ class Shape(NamedTuple):
     outputs: int
 
 
+def added(default: Any, *, was: Any) -> Any:
+    """A setting that is newer than format 1, whose probes all behave as if it `was` that."""
+    return field(default=default, metadata={"was": was})
+
+
 @dataclass(frozen=True, kw_only=True)
 class Probe:
-    """The settings of a probe. `name` replaces the name of its kind in the results."""
+    """The settings of a probe, and the type of `Logistic`, `MLP`, `Custom` and the others.
+
+    `name` replaces the name of its kind in the results.
+
+    >>> import probing_jax
+    >>> probe: probing_jax.Probe = probing_jax.Logistic(C=0.1, name="strict")
+    >>> probe.name
+    'strict'
+    """
 
     kind: ClassVar[str]
     linear: ClassVar[bool] = True
@@ -33,18 +50,36 @@ class Probe:
 
     name: str | None = field(default=None, compare=False, repr=False)
 
-    def __init_subclass__(cls) -> None:
-        if "kind" in vars(cls):
+    def __init_subclass__(cls, by_name: bool = True) -> None:
+        if by_name and "kind" in vars(cls):
             KINDS[cls.kind] = cls
 
     @classmethod
-    def fit_layer(cls, probes: Sequence[Self], x: Array, fits: Fits) -> list[Fitted]:
-        """Fits probes with the same `shares_work` on one layer [examples, width]. A pure JAX function."""
+    def fit_layer(cls, probes: Sequence[Self], x: Features, fits: Fits) -> list[Fitted]:
+        """Fits probes with the same `shares_work` on one layer. A pure JAX function."""
         raise NotImplementedError
+
+    def apply(self, weights: Weights, x: Float[Array, "rows width"]) -> Float[Array, "rows outputs"]:
+        """The forward pass of one fitted probe: an affine map, unless a subclass has another."""
+        return x @ weights["kernel"] + weights["bias"][None]
+
+    def as_layers(self, weights: Weights) -> Layers | None:
+        """`apply` as a stack that PyTorch can load, if it is one. A probe that is `linear` has one layer."""
+        return [(weights["kernel"], weights["bias"])] if type(self).apply is Probe.apply else None
 
     def floats(self, shape: Shape) -> tuple[int, int]:
         """About how many numbers `fit_layer` holds besides `x`: once for the layer, and for each fit."""
         raise NotImplementedError
+
+    def identity(self, width: int, task: Task) -> str:
+        """What a resumed run must share. A newer setting that has its old value is left out, as it was then."""
+        shown = [f for f in fields(self) if f.repr and f.metadata.get("was", self) != getattr(self, f.name)]
+        return f"{type(self).__qualname__}({', '.join(f'{f.name}={getattr(self, f.name)!r}' for f in shown)})"
+
+    def as_in_format_1(self) -> Self:
+        """The probe that these arguments gave then, for a run that was begun then."""
+        newer = [f for f in fields(self) if "was" in f.metadata and getattr(self, f.name) == f.default]
+        return replace(self, **{f.name: f.metadata["was"] for f in newer})
 
     def check_task(self, kind: str) -> None:
         if kind not in self.tasks:
@@ -75,8 +110,7 @@ class Probe:
     def fixed_steps(self) -> bool:
         return False
 
-    @property
-    def one_per_core(self) -> bool:
+    def one_per_core(self, shape: Shape) -> bool:
         """Whether a CPU fits these faster one at a time than in a batch."""
         return False
 

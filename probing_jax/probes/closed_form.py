@@ -9,7 +9,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from probing_jax.probes.base import Probe, Shape
-from probing_jax.solvers.fits import Fits, Fitted, Task, take_labels, take_rows
+from probing_jax.solvers.endings import Ending
+from probing_jax.solvers.features import Features
+from probing_jax.solvers.fits import Fits, Fitted, Task, take_labels
 from probing_jax.solvers.losses import known, mean_loss, one_hot
 from probing_jax.solvers.moments import Moments, moments
 
@@ -44,7 +46,7 @@ class ClosedForm(Probe):
         return 4 * examples * width + 6 * min(examples, width) ** 2 + candidates * (examples + width), outputs * width
 
     @classmethod
-    def fit_layer(cls, probes: Sequence[Self], x: Array, fits: Fits) -> list[Fitted]:
+    def fit_layer(cls, probes: Sequence[Self], x: Features, fits: Fits) -> list[Fitted]:
         def one(fit: Fits) -> list[Fitted]:
             if fit.task.missing:  # Each label then has rows, and so moments, of its own.
                 fitted = lax.map(lambda y: _fit_labels(probes, x, fit, y[None]), fit.y)
@@ -69,12 +71,12 @@ def as_logits(task: Task, kernel: Array, bias: Array, shares: Array) -> tuple[Ar
     return (kernel, bias) if task.kind == "multiclass" else (kernel[:, 1:] - kernel[:, :1], bias[1:] - bias[:1])
 
 
-def _fit_labels(probes: Sequence[ClosedForm], x: Array, fit: Fits, y: Array) -> list[Fitted]:
+def _fit_labels(probes: Sequence[ClosedForm], x: Features, fit: Fits, y: Array) -> list[Fitted]:
     """For labels [labels, examples] that are known on the same rows. Every result has a leading axis of labels."""
     inner_y, train_y, validation_y = (take_labels(y, rows) for rows in (fit.inner, fit.train, fit.validation))
-    inner = moments(take_rows(x, fit.inner), known(inner_y[0]))
-    train = moments(take_rows(x, fit.train), known(train_y[0]))
-    validation_x = inner.scale(take_rows(x, fit.validation))
+    inner = moments(x.take(fit.inner), known(inner_y[0]))
+    train = moments(x.take(fit.train), known(train_y[0]))
+    validation_x = inner.scale(x.take(fit.validation))
 
     def fit_probe(probe: ClosedForm) -> Fitted:
         penalties = jnp.array(probe.penalties, jnp.float32)
@@ -87,9 +89,8 @@ def _fit_labels(probes: Sequence[ClosedForm], x: Array, fit: Fits, y: Array) -> 
             losses = jax.vmap(trial)(penalties)
             best = jnp.where(jnp.isnan(losses).all(), len(penalties) // 2, jnp.nanargmin(losses))
             kernel, bias = train.scale.fold(*probe.solve(fit.task, train, train_y, penalties[best]))
-            return Fitted(
-                {"kernel": kernel, "bias": bias}, jnp.array(True), jnp.int32(0), losses[best], penalties[best]
-            )
+            ended, steps = jnp.int32(Ending.CONVERGED), jnp.int32(0)
+            return Fitted({"kernel": kernel, "bias": bias}, ended, steps, losses[best], penalties[best])
 
         return jax.vmap(fit_label)(inner_y, train_y, validation_y)
 

@@ -4,22 +4,32 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Self
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
 from probing_jax.probes.base import Probe, Shape
-from probing_jax.solvers.fits import Fits, Fitted, first_layer, take_labels, take_rows
+from probing_jax.solvers.features import Dense, Features
+from probing_jax.solvers.fits import Fits, Fitted, Task, Weights, take_labels
 from probing_jax.solvers.leace import Eraser, fit_eraser
 from probing_jax.solvers.losses import known, one_hot
-from probing_jax.solvers.ops import add_axis, batched
+from probing_jax.solvers.ops import add_axis, batched, first
 
 
 @dataclass(frozen=True)
 class Erased(Probe):
-    """Each fit has an eraser of its own, from its training rows. It is folded into the weights that are returned."""
+    """Each fit has an eraser of its own, from its training rows, which comes first in its forward pass."""
 
     probe: Probe
+
+    def apply(self, weights: Weights, x: Array) -> Array:
+        erased = Eraser(**weights["eraser"])(x) * weights["kept"][None] - weights["centre"][None]
+        return jnp.where(weights["flat"][None], weights["mean"][None], self.probe.apply(weights["probe"], erased))
+
+    def identity(self, width: int, task: Task) -> str:
+        return f"Erased(probe={self.probe.identity(width, task)})"
+
+    def as_in_format_1(self) -> Self:
+        return type(self)(self.probe.as_in_format_1())
 
     @property
     def shares_work(self) -> Hashable:
@@ -33,8 +43,7 @@ class Erased(Probe):
     def linear(self) -> bool:  # type: ignore[override]
         return self.probe.linear
 
-    @property
-    def one_per_core(self) -> bool:
+    def one_per_core(self, shape: Shape) -> bool:
         return True
 
     def floats(self, shape: Shape) -> tuple[int, int]:
@@ -42,20 +51,26 @@ class Erased(Probe):
         return 0, 4 * examples * width + 4 * min(examples, width) ** 2 + sum(self.probe.floats(shape))
 
     @classmethod
-    def fit_layer(cls, probes: Sequence[Self], x: Array, fits: Fits) -> list[Fitted]:
+    def fit_layer(cls, probes: Sequence[Self], x: Features, fits: Fits) -> list[Fitted]:
         def one(fit: Fits) -> list[Fitted]:
-            rows, mask = take_rows(x, fit.train), (fit.train < len(x)).astype(x.dtype)
+            rows, mask = x.take(fit.train), (fit.train < x.shape[0]).astype(jnp.float32)
             eraser = fit_eraser(rows, _concepts(fit), mask)
             # A feature that is erased whole keeps its rounding errors, and standardising would blow them up.
-            left = mask @ jnp.square(eraser(rows) - eraser.mean[None])
-            kept = (left > 1e-8 * (mask @ jnp.square(rows - eraser.mean[None]))).astype(x.dtype)
-            erased = eraser(x) * kept[None]
-            fitted = [each.probe.fit_layer([each.probe], erased, add_axis(fit))[0] for each in probes]
-            return [
-                _fold(jax.tree.map(lambda a: a[0], each), eraser, kept, take_rows(erased, fit.train)) for each in fitted
-            ]
+            before, after = (Dense(each - eraser.mean[None]).scaling(mask).inverse for each in (rows, eraser(rows)))
+            kept = ((after > 0) & (after < 1e4 * before)).astype(jnp.float32)
+            erased = Dense(eraser(x.take()) * kept[None])
+            return [each._fit_erased(erased, fit, {"eraser": eraser._asdict(), "kept": kept}) for each in probes]
 
         return batched(one, fits)
+
+    def _fit_erased(self, erased: Dense, fit: Fits, eraser: Weights) -> Fitted:
+        fitted = first(self.probe.fit_layer([self.probe], erased, add_axis(fit))[0])
+        centre = jnp.zeros(erased.shape[1], jnp.float32) if fitted.centre is None else fitted.centre
+        logits = self.probe.apply(fitted.weights, erased.take(fit.train) - centre[None])
+        # What a linear probe finds now is rounding error, which would still rank examples.
+        flat = (logits.std(0) <= 1e-4) & self.linear
+        weights = {**eraser, "probe": fitted.weights, "centre": centre, "flat": flat, "mean": logits.mean(0)}
+        return fitted._replace(weights=weights, centre=None)
 
 
 def _concepts(fit: Fits) -> Array:
@@ -64,13 +79,3 @@ def _concepts(fit: Fits) -> Array:
     values = one_hot(fit.task, y[0]) if fit.task.kind == "multiclass" else jnp.nan_to_num(y)
     mean = values.sum(1, keepdims=True) / jnp.maximum(known(y).sum(1, keepdims=True), 1)
     return ((values - mean) * known(y)).T
-
-
-def _fold(fitted: Fitted, eraser: Eraser, kept: Array, erased: Array) -> Fitted:
-    kernel_name, bias_name = first_layer(fitted.weights)
-    kernel = fitted.weights[kernel_name] * kept[:, None]
-    if kernel_name == "kernel":  # What a linear probe finds now is rounding error, which would still rank examples.
-        kernel = jnp.where(jnp.std(erased @ kernel, axis=0, keepdims=True) > 1e-4, kernel, 0)
-    removed, offset = eraser.read @ (eraser.write @ kernel), eraser.mean - fitted.weights.get("centre", 0)
-    changed = {kernel_name: kernel - removed, bias_name: fitted.weights[bias_name] + offset @ removed}
-    return fitted._replace(weights=fitted.weights | changed)

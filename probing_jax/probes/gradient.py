@@ -1,4 +1,4 @@
-"""The settings and the objective of probes that are trained by gradient steps."""
+"""The settings and the objective of probes that are Flax modules, trained by gradient steps."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,14 +7,19 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 import optax
+from flax import nnx
 from jax import Array
+from jaxtyping import Float
 
 from probing_jax.errors import InputError
-from probing_jax.probes.base import Probe
+from probing_jax.probes.base import Probe, Shape, added
 from probing_jax.solvers import descent
-from probing_jax.solvers.fits import Fits, Fitted, first_layer, row_mask, take_labels, take_rows
+from probing_jax.solvers.descent import Model
+from probing_jax.solvers.endings import Ending
+from probing_jax.solvers.features import Dense, Features, Scaling
+from probing_jax.solvers.fits import Fits, Fitted, Task, Weights, row_mask, take_labels
 from probing_jax.solvers.losses import balanced_weights, example_loss, known, mean_loss
-from probing_jax.solvers.ops import batched, scaling
+from probing_jax.solvers.ops import batched
 from probing_jax.solvers.salsa import salsa
 from probing_jax.solvers.streams import derive
 
@@ -40,6 +45,7 @@ class GradientProbe(Probe):
         loss: "standard" (cross-entropy, or squared error), or "double_sigmoid", which takes probabilities for logits.
         class_weight: None; "balanced" as in scikit-learn; or "folds", which weighs positives by negatives / positives,
             averaged over the training folds, where a fold with under 5 positives counts as zero.
+        schedule: "constant", or "cosine", which anneals the learning rate to zero over all `epochs`.
     """
 
     exact = False
@@ -56,12 +62,13 @@ class GradientProbe(Probe):
     keep_best: bool = True
     loss: str = "standard"
     class_weight: str | None = None
+    schedule: str = added("constant", was="constant")
 
     def __post_init__(self) -> None:
         self._require_choice("scaling", "standardise", "centre", "none")
-        self._require_choice("optimizer", "adamw", "salsa")
-        self._require_choice("loss", "standard", "double_sigmoid")
         self._require_choice("class_weight", None, "balanced", "folds")
+        self._require_choice("schedule", "constant", "cosine")
+        self._check_optimizer_and_loss()
         if self.learning_rate is not None:
             self._require_between("learning_rate", 0)
         if self.weight_decay is not None:
@@ -70,11 +77,20 @@ class GradientProbe(Probe):
         for setting, least in (("epochs", 1), ("batch_size", 0), ("patience", 0)):
             self._require_count(setting, least)
 
-    def module(self, width: int, outputs: int, key: Array) -> Any:
-        """A Flax module with `__call__(x, scale, key) -> [outputs, examples]` and `weights()`.
+    def _check_optimizer_and_loss(self) -> None:
+        self._require_choice("optimizer", "adamw", "salsa")
+        self._require_choice("loss", "standard", "double_sigmoid")
 
-        Weights and biases start as PyTorch's do, uniform within 1 / sqrt(inputs).
-        """
+    def module(self, width: int, outputs: int, key: Array) -> nnx.Module:
+        """The untrained module."""
+        raise NotImplementedError
+
+    def run(self, module: Any, x: Features, scale: Scaling | None, key: Array | None) -> Float[Array, "outputs rows"]:
+        """The module on all of `x`, standardised by `scale`. `key` is for dropout, and None outside training."""
+        raise NotImplementedError
+
+    def weights(self, module: Any, scale: Scaling | None) -> Weights:
+        """What `apply` needs to do as `run` does, on activations from which `scale.mean` has been subtracted."""
         raise NotImplementedError
 
     def check_task(self, kind: str) -> None:
@@ -99,13 +115,12 @@ class GradientProbe(Probe):
     def fixed_steps(self) -> bool:
         return self.patience == 0
 
-    @property
-    def one_per_core(self) -> bool:
+    def one_per_core(self, shape: Shape) -> bool:
         # Batches differ between fits, so a wide vmap shares no reads and only drives the weights out of the cache.
         return self.batch_size > 0
 
     @classmethod
-    def fit_layer(cls, probes: Sequence[Self], x: Array, fits: Fits) -> list[Fitted]:
+    def fit_layer(cls, probes: Sequence[Self], x: Features, fits: Fits) -> list[Fitted]:
         return [batched(lambda fit: probes[0]._fit_one(x, fit), fits)] * len(probes)
 
     def _optimizer(self, width: int, outputs: int, batches: Array | int) -> optax.GradientTransformation:
@@ -116,59 +131,65 @@ class GradientProbe(Probe):
             return optax.adamw(rate, weight_decay=decay)
         return optax.chain(salsa(), optax.add_decayed_weights(-rate * decay))
 
-    def _fit_one(self, x: Array, fit: Fits) -> Fitted:
+    def _example_loss(self, task: Task, logits: Float[Array, "labels classes rows"], y: Array) -> Array:
+        return example_loss(task, jax.nn.sigmoid(logits) if self.loss == "double_sigmoid" else logits, y)
+
+    def _rows_to_read(self, batch: Array | None, rows: Array, examples: int) -> tuple[Array | None, Array | None]:
+        """The rows of a batch as they are labelled, and as they are read. None is the whole layer, under a mask."""
+        return batch, batch
+
+    def _fit_one(self, x: Features, fit: Fits) -> Fitted:
         task, (examples, width) = fit.task, x.shape
         train = row_mask(fit.train, examples)
         scale = None
         if self.scaling == "standardise":
-            origin = x[fit.train[0]]
-            scale = scaling(x - origin[None], train)
-            scale = scale._replace(mean=scale.mean + origin)
+            origin = x.take(fit.train[:1])
+            scale = Dense(x.take() - origin).scaling(train)
+            scale = scale._replace(mean=scale.mean + origin[0])
         rows = fit.inner if self.patience else fit.train
-        y, offset, spread = _standardise_targets(fit, train)
-        weight, counted = self._example_weights(fit, train), row_mask(rows, examples)[None] * known(y)
+        weight, counted = self._example_weights(fit, train), row_mask(rows, examples)[None] * known(fit.y)
+        graph, *start = nnx.split(self.module(width, task.outputs, derive(fit.key, 0)), nnx.Param, ...)
 
-        def logits(model: Any, batch: Array | None, key: Array | None) -> Array:
-            flat = model(x if batch is None else take_rows(x, batch), scale, key)
-            return flat.reshape(task.labels, task.classes, -1)
+        def logits(model: Model, read: Array | None, key: Array | None) -> tuple[Array, Any]:
+            module = nnx.merge(graph, *model, copy=True)
+            flat = self.run(module, x if read is None else Dense(x.take(read)), scale, key)
+            return flat.reshape(task.labels, task.classes, -1), nnx.split(module, nnx.Param, ...)[2]
 
-        def loss(model: Any, batch: Array | None, key: Array | None) -> Array:
-            z = logits(model, batch, key)
-            z = jax.nn.sigmoid(z) if self.loss == "double_sigmoid" else z
-            labels = y if batch is None else take_labels(y, batch)
+        def loss(model: Model, batch: Array | None, key: Array | None) -> tuple[Array, Any]:
+            batch, read = self._rows_to_read(batch, rows, examples)
+            z, state = logits(model, read, key)
+            labels = fit.y if batch is None else take_labels(fit.y, batch)
             mask = counted if batch is None else known(labels)
             weights = mask * (weight if batch is None else jnp.take(weight, batch, axis=1, mode="clip"))
-            return (weights * example_loss(task, z, labels)).sum() / jnp.maximum(mask.sum(), 1)
+            return (weights * self._example_loss(task, z, labels)).sum() / jnp.maximum(mask.sum(), 1), state
 
         batches = -(-(rows < examples).sum(dtype=jnp.int32) // self.batch_size) if self.batch_size else 1
-        init_key, train_key = derive(fit.key, 0), derive(fit.key, 1)
-        model, optimizer = self.module(width, task.outputs, init_key), self._optimizer(width, task.outputs, batches)
-        epoch = descent.epoch_function(loss, optimizer, rows, examples, self.batch_size, train_key)
-        start = model, optimizer.init(model)
+        optimizer = self._optimizer(width, task.outputs, batches)
+        if self.schedule == "cosine":
+            steps = jnp.float32(self.epochs) * batches
+            optimizer = optax.chain(optimizer, optax.scale_by_schedule(lambda i: (1 + jnp.cos(jnp.pi * i / steps)) / 2))
+        epoch = descent.epoch_function(loss, optimizer, rows, examples, self.batch_size, derive(fit.key, 1))
+        training = descent.Training(Model(*start), optimizer.init(start[0]))
         inner_loss = undefined = jnp.full(task.labels, jnp.nan, jnp.float32)
         if self.patience:
-            trained = descent.train_until_stale(
+            model, ended, epochs = descent.train_until_stale(
                 self.epochs,
                 epoch,
-                start,
-                lambda model: loss(model, fit.validation, None),
+                training,
+                lambda model: loss(model, fit.validation, None)[0],
                 patience=self.patience,
                 min_delta=self.min_delta,
                 keep_best=self.keep_best,
             )
-            labels = take_labels(y, fit.validation)
-            inner_loss = mean_loss(task, logits(trained.model, fit.validation, None), labels, known(labels))
+            labels = take_labels(fit.y, fit.validation)
+            inner_loss = mean_loss(task, logits(model, fit.validation, None)[0], labels, known(labels))
         else:
-            trained = descent.train_for(self.epochs, epoch, start, lambda model: loss(model, None, None))
-
-        weights = trained.model.weights()
-        if scale is not None:
-            kernel = first_layer(weights)[0]
-            weights.update({kernel: weights[kernel] * scale.inverse[:, None], "centre": scale.mean})
-        if task.kind == "regression":
-            weights.update(kernel=weights["kernel"] * spread[None], bias=weights["bias"] * spread + offset)
-        converged, steps = (jnp.full(task.labels, value) for value in (trained.converged, trained.epochs * batches))
-        return Fitted(weights, converged, steps, inner_loss, undefined)
+            model, ended, epochs = descent.train_for(self.epochs, epoch, training, lambda m: loss(m, None, None)[0])
+        if self.schedule == "cosine":
+            ended = jnp.where((ended != Ending.DIVERGED) & (epochs == self.epochs), Ending.SCHEDULE_DONE, ended)
+        ended, steps = (jnp.full(task.labels, value, jnp.int32) for value in (ended, epochs * batches))
+        weights = self.weights(nnx.merge(graph, *model), scale)
+        return Fitted(weights, ended, steps, inner_loss, undefined, None if scale is None else scale.mean)
 
     def _example_weights(self, fit: Fits, train: Array) -> Array:
         if self.class_weight == "balanced":
@@ -176,13 +197,3 @@ class GradientProbe(Probe):
         if self.class_weight == "folds":
             return jnp.where(fit.y == 1, fit.positive_weight[:, None], 1)
         return jnp.ones_like(fit.y)
-
-
-def _standardise_targets(fit: Fits, train: Array) -> tuple[Array, Array, Array]:
-    """Regression targets in units of their training rows, so that one learning rate serves all; classes as they are."""
-    if fit.task.kind != "regression":
-        return fit.y, jnp.float32(0), jnp.float32(1)
-    seen = jnp.where(train[None] > 0, fit.y, jnp.nan)
-    offset, spread = jnp.nan_to_num(jnp.nanmean(seen, axis=1)), jnp.nanstd(seen, axis=1)
-    spread = jnp.where(spread > 0, spread, 1)
-    return (fit.y - offset[:, None]) / spread[:, None], offset, spread

@@ -8,6 +8,7 @@ from jax import Array
 from probing_jax.probes.closed_form import ClosedForm, as_logits, class_means
 from probing_jax.solvers.fits import Task
 from probing_jax.solvers.moments import Moments
+from probing_jax.solvers.ops import in_turn
 
 
 @dataclass(frozen=True)
@@ -15,6 +16,9 @@ class LDA(ClosedForm):
     """Scikit-learn's `LinearDiscriminantAnalysis("lsqr", shrinkage)` on features standardised by the training rows.
 
     A `shrinkage` of None is chosen on the inner split.
+
+    >>> import probing_jax
+    >>> probe = probing_jax.LDA(shrinkage=0.1)
     """
 
     kind = "lda"
@@ -38,5 +42,5 @@ class LDA(ClosedForm):
         within = (jnp.square(rows.x).sum() / count - jnp.square(means).sum(0) @ shares) / len(means)
         total = count * rows.ridge(average, count * penalty / (1 - penalty) * jnp.maximum(within, 1e-4))
         correction = jnp.eye(len(shares), dtype=y.dtype) - shares[:, None] * (means.T @ total)
-        kernel = total @ jnp.linalg.inv(correction) / (1 - penalty)
+        kernel = in_turn(jnp.linalg.solve)(correction.T, total.T).T / (1 - penalty)
         return as_logits(task, kernel, -(means * kernel).sum(0) / 2, shares)

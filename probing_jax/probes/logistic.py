@@ -13,9 +13,10 @@ from jax import Array, lax
 from probing_jax.probes.base import Probe, Shape
 from probing_jax.solvers import conjugate
 from probing_jax.solvers.conjugate import Point, Problems, Solution
+from probing_jax.solvers.features import Features, Scaling
 from probing_jax.solvers.fits import Fits, Fitted, row_mask
 from probing_jax.solvers.losses import balanced_weights, known, mean_loss, one_hot
-from probing_jax.solvers.ops import Scaling, scaling, select
+from probing_jax.solvers.ops import select
 from probing_jax.solvers.preconditioner import BLOCK, RANK, spectrum
 
 _PATH = np.logspace(-4, 3, 15, dtype=np.float32)
@@ -34,6 +35,9 @@ class Logistic(Probe):
         C: the inverse of the L2 penalty. None chooses it for each fit and label by the log loss on the inner split.
         class_weight: None or "balanced", as in scikit-learn.
         max_steps: a fit that needs more is reported as not converged.
+
+    >>> import probing_jax
+    >>> path = [probing_jax.Logistic(C=c) for c in (0.01, 1.0)]  # In one sweep, they share their work.
     """
 
     kind = "logistic"
@@ -65,7 +69,7 @@ class Logistic(Probe):
         )
 
     @classmethod
-    def fit_layer(cls, probes: Sequence[Self], x: Array, fits: Fits) -> list[Fitted]:
+    def fit_layer(cls, probes: Sequence[Self], x: Features, fits: Fits) -> list[Fitted]:
         setup = _Setup(probes[0], x, fits)
         if penalties := [probe.C for probe in probes if probe.C is not None]:
             return setup.with_penalties(penalties)
@@ -89,10 +93,10 @@ class _Path(NamedTuple):
 class _Setup:
     """The problems of a batch, with leading axes [fits, labels]."""
 
-    def __init__(self, probe: Logistic, x: Array, fits: Fits) -> None:
+    def __init__(self, probe: Logistic, x: Features, fits: Fits) -> None:
         self.probe, self.x, self.fits, self.task, self.y = probe, x, fits, fits.task, fits.y
         self.shape, self.train = fits.y.shape[:2], self._mask(fits.train)
-        scale = scaling(x, self.train if self.task.missing else self.train[:, :1])
+        scale = x.scaling(self.train if self.task.missing else self.train[:, :1])
         self.scale = Scaling(scale.mean[..., None, :], scale.inverse[..., None, :])
         self.shared = spectrum(x)
         self.solvable = self._has_two_classes(self.train, 1)
@@ -140,7 +144,7 @@ class _Setup:
         zero = jnp.zeros(self.shape, jnp.int32)
         path = _Path(
             jnp.int32(0),
-            Solution(self.start, jnp.zeros((*self.start.b.shape, len(self.x))), zero > 0, zero),
+            Solution(self.start, jnp.zeros((*self.start.b.shape, self.x.shape[0])), zero, zero),
             _Best(self.start, jnp.full(self.shape, jnp.inf, jnp.float32), zero + _FALLBACK),
             walking=self._has_two_classes(inner, 1),
             done=jnp.array(False),
@@ -150,7 +154,7 @@ class _Setup:
         return self._fitted(path.solution, loss, grid[path.best.stage])
 
     def _mask(self, rows: Array) -> Array:
-        return row_mask(rows, len(self.x))[:, None] * known(self.y)
+        return row_mask(rows, self.x.shape[0])[:, None] * known(self.y)
 
     def _has_two_classes(self, mask: Array, examples_each: int) -> Array:
         return ((one_hot(self.task, self.y) * mask[..., None, :]).sum(-1) >= examples_each).sum(-1) > 1
@@ -177,4 +181,4 @@ class _Setup:
         w, b = conjugate.unscale(solution.point, self.scale)
         shape = (len(c), self.task.outputs)
         weights = {"kernel": w.reshape(*shape, -1).swapaxes(1, 2), "bias": b.reshape(shape)}
-        return Fitted(weights, solution.converged, solution.steps, inner_loss, c)
+        return Fitted(weights, solution.ended, solution.steps, inner_loss, c)

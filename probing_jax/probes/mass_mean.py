@@ -16,6 +16,9 @@ class MassMean(ClosedForm):
     """Points along mean(positives) - mean(negatives) of the raw activations; for many classes, the nearest mean.
 
     The spread of the classes along that direction sets its length, so that the scores are logits.
+
+    >>> import probing_jax
+    >>> probe = probing_jax.MassMean(name="difference of means")
     """
 
     kind = "mass_mean"
@@ -24,9 +27,9 @@ class MassMean(ClosedForm):
 
     def solve(self, task: Task, rows: Moments, y: Array, penalty: Array) -> tuple[Array, Array]:
         average, shares = class_means(task, rows, y)
-        variances = jnp.where(rows.scale.inverse > 0, rows.scale.inverse**-2, 0)
+        spreads = jnp.where(rows.scale.inverse > 0, 1 / rows.scale.inverse, 0)
         means = rows.x.T @ average
-        kernel = means * (variances / jnp.maximum(variances.max(), 1e-30))[:, None]  # Undoes the standardising.
+        kernel = means * jnp.square(spreads / jnp.maximum(spreads.max(), 1e-37))[:, None]  # Undoes the standardising.
         products = means.T @ kernel
         spread = jnp.square(rows.x @ kernel - one_hot(task, y).T @ products).sum(0) / rows.mask.sum()
         between = shares @ jnp.diag(products)

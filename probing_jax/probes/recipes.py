@@ -1,11 +1,14 @@
 """Named sets of settings: the sound default, and what each paper did."""
 
+import pkgutil
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
+from numbers import Number
 from typing import Any
 
 from probing_jax.errors import InputError
 from probing_jax.probes.base import KINDS, Probe
+from probing_jax.probes.custom import Custom
 from probing_jax.probes.gradient import GradientProbe
 from probing_jax.probes.linear import Linear
 from probing_jax.probes.logistic import Logistic
@@ -96,7 +99,9 @@ def choose_probes(
         differing = [
             f"{field.name}={getattr(spec, field.name)}"
             for field in fields(spec)
-            if field.compare and len({getattr(other, field.name, None) for other in namesakes}) > 1
+            if field.compare
+            and isinstance(getattr(spec, field.name), Number | str | None)
+            and len({getattr(other, field.name, None) for other in namesakes}) > 1
         ]
         name = f"{base}({', '.join(differing)})" if differing else base
         if name in chosen:
@@ -110,9 +115,27 @@ def named_probe(recipe: Recipe, name: str) -> Probe:
         raise InputError(f"The probe {name.__name__} is a class. Call it, as in {name.__name__}().")
     if name in ("logistic", "mlp"):
         return replace(getattr(recipe, name), name=name)
+    if isinstance(name, str) and ":" in name:
+        return imported_probe(name)
     if not isinstance(name, str) or name not in KINDS:
-        raise InputError(f"Unknown probe {name!r}. Choose probes (--probes) among {', '.join(sorted(KINDS))}.")
+        raise InputError(
+            f"Unknown probe {name!r}. Choose probes (--probes) among {', '.join(sorted(KINDS))}; a network of your own "
+            "is Custom(builder), or MODULE:BUILDER."
+        )
     return KINDS[name]()
+
+
+def imported_probe(reference: str) -> Probe:
+    """From module:name, where the name is a builder or a spec. The probe goes by that name, unless it has its own."""
+    try:
+        found = pkgutil.resolve_name(reference)
+    except Exception as error:  # Importing runs the user's code.
+        raise InputError(
+            f"Cannot import the probe {reference!r}: {type(error).__name__}: {error}. Write MODULE:BUILDER, without "
+            '".py", for a module in the working folder or on PYTHONPATH.'
+        ) from error
+    probe = found if isinstance(found, Probe) else Custom(found)
+    return replace(probe, name=probe.name or reference.partition(":")[2])
 
 
 def with_solver(recipe: Recipe, solver: str) -> Recipe:

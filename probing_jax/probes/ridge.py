@@ -16,6 +16,9 @@ class Ridge(ClosedForm):
     """Scikit-learn's `Ridge(alpha)`, or `RidgeClassifier(alpha)`, on features standardised by the training rows.
 
     An `alpha` of None is chosen on the inner split. For classes the scores are fits to -1 and 1, not logits.
+
+    >>> import probing_jax
+    >>> probe = probing_jax.Ridge(alpha=100.0)
     """
 
     kind = "ridge"

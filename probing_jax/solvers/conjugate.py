@@ -13,9 +13,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from probing_jax.solvers.endings import Ending
+from probing_jax.solvers.features import Features, Scaling
 from probing_jax.solvers.fits import Task
 from probing_jax.solvers.losses import one_hot
-from probing_jax.solvers.ops import Scaling, project, select
+from probing_jax.solvers.ops import select
 from probing_jax.solvers.preconditioner import Spectrum, precondition, sharpen
 
 _LINE_SEARCH_STEPS = 40
@@ -38,7 +40,7 @@ class Point(NamedTuple):
 class Solution(NamedTuple):
     point: Point
     logits: Array  # [..., classes, examples], for held-out rows too
-    converged: Array
+    ended: Array
     steps: Array
 
 
@@ -63,7 +65,7 @@ def unscale(point: Point, scale: Scaling) -> Point:
 
 def solve(
     task: Task,
-    x: Array,
+    x: Features,
     shared: Spectrum,
     problems: Problems,
     start: Point,
@@ -83,7 +85,7 @@ def solve(
 
     def logits_of(point: Point) -> Array:
         w, b = unscale(point, problems.scale)
-        return project(w.reshape(-1, x.shape[1]), x).reshape(*b.shape, -1) + b[..., None]
+        return x.project(w.reshape(-1, x.shape[1])).reshape(*b.shape, -1) + b[..., None]
 
     def curvatures(state: _State) -> Array:
         return weight * jnp.abs(state.residual) * (1 - jnp.abs(state.residual))
@@ -91,7 +93,7 @@ def solve(
     def step(state: _State) -> _State:
         weighted = weight * state.residual
         sums = weighted.sum(-1)
-        raw = (weighted.reshape(-1, len(x)) @ x).reshape(state.point.w.shape)
+        raw = x.accumulate(weighted.reshape(-1, x.shape[0])).reshape(state.point.w.shape)
         centred = raw - sums[..., None] * problems.scale.mean
         gradient = Point(centred * problems.scale.inverse + strength * state.point.w, sums)
 
@@ -99,7 +101,7 @@ def solve(
         descent = _descent(shared, gradient, curvature, problems.strength, state)
         decrement = _dot(gradient, descent)
         # The decrement understates the error by up to the condition number, which goes with the square of the steps.
-        doubt = jnp.clip(jnp.square(state.steps.astype(x.dtype) / 40), 1, 200)
+        doubt = jnp.clip(jnp.square(state.steps.astype(jnp.float32) / 40), 1, 200)
         converged = jnp.where(state.active, doubt * jnp.abs(decrement) <= tolerance**2 * curvature, state.converged)
         active = state.active & ~converged & (decrement > 0) & (state.steps < max_steps)
 
@@ -126,7 +128,7 @@ def solve(
         state, until = carry
         state = lax.while_loop(lambda state: state.active.any() & (state.steps.max() < until), step, state)
         each = (jnp.broadcast_to(a[..., None], start.b.shape).ravel() for a in (problems.strength, state.active))
-        inverses = sharpen(shared, curvatures(state).reshape(-1, len(x)), *each)
+        inverses = sharpen(shared, curvatures(state).reshape(-1, x.shape[0]), *each)
         return state._replace(direction=zero, sharp=jnp.array(True), inverses=inverses), 3 * until
 
     logits, zero = logits_of(start), jax.tree.map(jnp.zeros_like, start)
@@ -136,15 +138,18 @@ def solve(
         _residual(task, logits, problems.y),
         gradient=zero,
         direction=zero,
-        decrement=jnp.ones(wanted.shape, x.dtype),
+        decrement=jnp.ones(wanted.shape, jnp.float32),
         active=wanted,
         converged=jnp.zeros_like(wanted),
         steps=jnp.zeros(wanted.shape, jnp.int32),
         sharp=jnp.array(False),
-        inverses=jnp.zeros((start.b.size, len(shared.values), len(shared.values)), x.dtype),
+        inverses=jnp.zeros((start.b.size, len(shared.values), len(shared.values)), jnp.float32),
     )
     state = lax.while_loop(lambda carry: carry[0].active.any(), phase, (state, jnp.int32(sharpen_at)))[0]
-    return Solution(state.point, state.logits, state.converged, state.steps)
+    ended = jnp.select(
+        [state.converged, state.steps >= max_steps], [Ending.CONVERGED, Ending.OUT_OF_STEPS], Ending.STALLED
+    )
+    return Solution(state.point, state.logits, ended, state.steps)
 
 
 class _State(NamedTuple):

@@ -1,20 +1,18 @@
 """What a probe is given and what it returns, for a batch of fits on one layer.
 
-Fits never own a copy of the activations: they name rows of one shared `x` [examples, width].
+Fits never own a copy of the activations: they name rows of the shared `Features`.
 """
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jaxtyping import Float, Int, UInt32
 
-from probing_jax.solvers.ops import project
-
-# {"kernel": [inputs, outputs], "bias": [outputs]}, and "hidden_kernel", "hidden_bias" for a ReLU layer before them.
-# "centre", if there is one, is subtracted from the activations first.
-Weights = dict[str, Array]
+Weights = dict[str, Any]
+"""Arrays, in dicts that may nest. Only the probe that made them knows what they are."""
 
 
 @dataclass(frozen=True)
@@ -34,55 +32,33 @@ class Task:
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Fits:
-    """Every array has a leading axis of fits. Lists of rows are padded with the number of examples."""
+    """Lists of rows are padded with the number of examples. Regression targets are standardised by `train`."""
 
-    y: Array  # [labels, examples], NaN where missing
-    train: Array  # rows
-    inner: Array  # `train` without `validation`
-    validation: Array  # All padding where a fit has no inner split.
-    positive_weight: Array  # [labels]
-    key: Array
+    y: Float[Array, "*fits labels examples"]  # NaN where missing
+    train: Int[Array, "*fits rows"]
+    inner: Int[Array, "*fits inner_rows"]  # `train` without `validation`
+    validation: Int[Array, "*fits validation_rows"]  # All padding where a fit has no inner split.
+    positive_weight: Float[Array, "*fits labels"]
+    key: UInt32[Array, "*fits 2"]
     task: Task = field(metadata={"static": True})
 
 
 class Fitted(NamedTuple):
-    """A batch of probes and how each fit ended. All but the weights are [fits, labels]."""
+    """A batch of probes, and how each fit ended."""
 
     weights: Weights
-    converged: Array
-    steps: Array
-    inner_loss: Array
-    penalty: Array
+    ended: Int[Array, "*fits labels"]  # An `Ending`.
+    steps: Int[Array, "*fits labels"]
+    inner_loss: Float[Array, "*fits labels"]
+    penalty: Float[Array, "*fits labels"]
+    centre: Float[Array, "*fits width"] | None = None  # Subtracted from the activations before the probe reads them.
 
 
-def forward(weights: Weights, x: Array, rows: Array) -> Array:
-    """Logits [rows, outputs] of one fitted probe."""
-    if weights.keys() == {"kernel", "bias"}:  # Scoring every row is quicker than copying some.
-        return project(weights["kernel"].T, x).T[rows] + weights["bias"][None]
-    x = x[rows]
-    if "centre" in weights:
-        x = x - weights["centre"][None]
-    if "hidden_kernel" in weights:
-        x = jax.nn.relu(x @ weights["hidden_kernel"] + weights["hidden_bias"][None])
-    return x @ weights["kernel"] + weights["bias"][None]
-
-
-def first_layer(weights: Weights) -> tuple[str, str]:
-    """The names of the kernel and the bias that read the activations."""
-    return ("hidden_kernel", "hidden_bias") if "hidden_kernel" in weights else ("kernel", "bias")
-
-
-def row_mask(rows: Array, examples: int) -> Array:
-    """[..., rows] -> [..., examples], one at each row and zero elsewhere."""
+def row_mask(rows: Int[Array, "*fits rows"], examples: int) -> Float[Array, "*fits examples"]:
     mark = jnp.vectorize(lambda r: jnp.zeros(examples, jnp.float32).at[r].set(1, mode="drop"), signature="(r)->(n)")
     return mark(rows)
 
 
-def take_labels(y: Array, rows: Array) -> Array:
-    """The labels [labels, rows] at some rows; padding counts as missing."""
+def take_labels(y: Float[Array, "labels examples"], rows: Int[Array, " rows"]) -> Float[Array, "labels rows"]:
+    """Padding counts as missing."""
     return jnp.take(y, rows, axis=-1, mode="fill", fill_value=jnp.nan)
-
-
-def take_rows(x: Array, rows: Array) -> Array:
-    """The activations at some rows. Padding repeats the first, so that no row from outside the list is read."""
-    return x[jnp.where(rows < len(x), rows, rows[:1])]

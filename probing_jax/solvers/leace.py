@@ -1,11 +1,13 @@
 """The eraser of Belrose et al., "LEACE: Perfect linear concept erasure in closed form"."""
 
+from functools import partial
 from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
 
 from probing_jax.solvers.moments import moments
+from probing_jax.solvers.ops import in_turn
 
 
 class Eraser(NamedTuple):
@@ -31,4 +33,4 @@ def fit_eraser(x: Array, concepts: Array, mask: Array) -> Eraser:
     read = rows.ridge(concepts, 1e-6 * jnp.maximum(rows.values[-1], 1)) * rows.scale.inverse[:, None]
     covariance = concepts.T @ (x - rows.scale.mean[None])
     # One-hot classes are linearly dependent, hence the pseudo-inverse.
-    return Eraser(rows.scale.mean, read, jnp.linalg.pinv(covariance @ read, rtol=1e-4) @ covariance)
+    return Eraser(rows.scale.mean, read, in_turn(partial(jnp.linalg.pinv, rtol=1e-4))(covariance @ read) @ covariance)

@@ -5,7 +5,8 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from probing_jax.solvers.ops import Scaling, scaling
+from probing_jax.solvers.features import Dense, Scaling
+from probing_jax.solvers.ops import in_turn
 
 
 class Moments(NamedTuple):
@@ -34,7 +35,7 @@ class Moments(NamedTuple):
 
 def moments(x: Array, mask: Array) -> Moments:
     """Of the rows under the mask. The compiler drops the eigendecomposition where no probe reads it."""
-    scale = scaling(x, mask)
+    scale = Dense(x).scaling(mask)
     x = scale(x) * mask[:, None]
-    values, vectors = jnp.linalg.eigh(x.T @ x if x.shape[1] <= len(x) else x @ x.T)
+    values, vectors = in_turn(jnp.linalg.eigh)(x.T @ x if x.shape[1] <= len(x) else x @ x.T)
     return Moments(x, mask, scale, jnp.maximum(values, 0), vectors)

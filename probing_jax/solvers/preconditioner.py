@@ -16,7 +16,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.scipy.linalg import solve_triangular
 
-from probing_jax.solvers.ops import project, scaling
+from probing_jax.solvers.features import Dense, Features
+from probing_jax.solvers.ops import in_turn
 
 RANK = 192  # A full eigendecomposition saves a tenth of the steps and costs more than they do.
 BLOCK = 448  # `sharpen` builds a Hessian from the heaviest rows, this many at a time,
@@ -31,28 +32,28 @@ class Spectrum(NamedTuple):
     whitened: Array  # [examples, rank + 1]: the rows in these coordinates, with unit variance
 
 
-def spectrum(x: Array) -> Spectrum:
+def spectrum(x: Features) -> Spectrum:
     """The leading eigenpairs of the correlation matrix, by a randomised range finder."""
-    sample = x[:: -(-len(x) // _SAMPLE)]
+    sample = x.take(slice(None, None, -(-x.shape[0] // _SAMPLE)))
     examples, width = sample.shape
-    scale = scaling(sample, jnp.ones(examples, x.dtype))
+    scale = Dense(sample).scaling(jnp.ones(examples, jnp.float32))
     sample = scale(sample) / examples**0.5
     if width <= RANK:
-        basis = jnp.eye(width, dtype=x.dtype)
+        basis = jnp.eye(width, dtype=jnp.float32)
     else:
         # Rows serve as the random test matrix, since they lie in the range that is sought.
         sketch = sample[:: max(1, examples // RANK)][:RANK]
-        basis = jnp.linalg.qr((project(sketch, sample) @ sample).T)[0].T
-    projected = project(basis, sample)
-    values, rotation = jnp.linalg.eigh(projected @ projected.T)
-    rest = ((scale.inverse > 0).sum(dtype=x.dtype) - values.sum()) / max(width - len(basis), 1)
+        basis = in_turn(jnp.linalg.qr)((Dense(sample).project(sketch) @ sample).T)[0].T
+    projected = Dense(sample).project(basis)
+    values, rotation = in_turn(jnp.linalg.eigh)(projected @ projected.T)
+    rest = ((scale.inverse > 0).sum(dtype=jnp.float32) - values.sum()) / max(width - len(basis), 1)
     floor = jnp.maximum(rest, 1e-5 * jnp.maximum(values[-1], 1))  # Keeps it positive definite in float32.
     vectors, values = rotation.T @ basis, jnp.maximum(values, floor)
-    if examples == len(x):
+    if examples == x.shape[0]:
         whitened = projected.T @ (rotation * lax.rsqrt(values / examples)[None])
     else:
         kernel, bias = scale.fold(vectors.T * lax.rsqrt(values)[None], jnp.zeros_like(values))
-        whitened = x @ kernel + bias[None]
+        whitened = x.project(kernel.T).T + bias[None]
     whitened = jnp.pad(whitened, ((0, 0), (0, 1)), constant_values=1)
     return Spectrum(vectors, jnp.append(values, 1), floor, whitened)
 
@@ -78,14 +79,19 @@ def sharpen(shared: Spectrum, curvature: Array, strength: Array, wanted: Array) 
         # The other rows count as spread evenly. A trace of that stays in any case, for the Cholesky factor's sake.
         even = jnp.maximum(left[blocks - 1], 1e-3 * mass.sum()) / size
         penalty = (strength / shared.values).at[-1].set(0)
-        factor = jnp.linalg.cholesky(hessian + identity * (even + penalty + 1e-20)[None])
-        root = solve_triangular(factor, identity * unwhiten[None], lower=True)
+        return hessian + identity * (even + penalty + 1e-20)[None]
+
+    def invert(hessian: Array) -> Array:
+        root = solve_triangular(jnp.linalg.cholesky(hessian), identity * unwhiten[None], lower=True)
         return root.T @ root
 
-    def in_turn() -> Array:
-        return lax.map(lambda a: lax.cond(a[0], one, lambda *_: identity, *a[1:]), (wanted, curvature, strength))
+    def one_by_one() -> Array:
+        return lax.map(
+            lambda a: lax.cond(a[0], lambda *b: in_turn(invert)(one(*b)), lambda *_: identity, *a[1:]),
+            (wanted, curvature, strength),
+        )
 
-    return lax.platform_dependent(cpu=in_turn, default=lambda: jax.vmap(one)(curvature, strength))
+    return lax.platform_dependent(cpu=one_by_one, default=lambda: jax.vmap(invert)(jax.vmap(one)(curvature, strength)))
 
 
 def precondition(
@@ -97,7 +103,7 @@ def precondition(
     directions, and what `sharpen` leaves out of the others stiffens them.
     """
     curvature, strength = curvature[:, None] * jnp.where(sharp, 3, 0.5), strength[:, None]
-    leading = jnp.concatenate([project(w, shared.vectors), b[:, None]], axis=1)
+    leading = jnp.concatenate([Dense(shared.vectors).project(w), b[:, None]], axis=1)
     penalty = strength * jnp.ones_like(shared.values).at[-1].set(0)[None]
     within = lax.cond(
         sharp,

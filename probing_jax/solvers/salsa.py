@@ -34,6 +34,12 @@ def salsa() -> optax.GradientTransformationExtraArgs:
 
     Call it as Optax's line searches are called: `update(grads, state, params, value=loss, value_fn=loss_of_params)`,
     where `value_fn` computes the loss on the same batch.
+
+    >>> import jax, optax, probing_jax
+    >>> loss, w, optimizer = lambda w: ((w - 3) ** 2).sum(), jax.numpy.zeros(2), probing_jax.salsa()
+    >>> updates, state = optimizer.update(jax.grad(loss)(w), optimizer.init(w), w, value=loss(w), value_fn=loss)
+    >>> bool(loss(optax.apply_updates(w, updates)) < loss(w))
+    True
     """
 
     def init(params: Any) -> SalsaState:

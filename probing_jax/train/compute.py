@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from probing_jax.errors import InputError
+from probing_jax.support.files import StrPath
 
 PRECISIONS = ("float32", "tensorfloat32", "bfloat16")
 
@@ -13,11 +14,13 @@ class Compute:
     memory_gb: what the arrays may take on each device; by default half of its memory.
     precision: of the matrix products in gradient training, on an accelerator.
     progress: whether to show a progress bar; by default only on a terminal.
+    cache_dir: compiled programs are kept under it.
     """
 
     memory_gb: float | None = None
     precision: str = "float32"
     progress: bool | None = None
+    cache_dir: StrPath | None = None
 
     def __post_init__(self) -> None:
         if self.precision not in PRECISIONS:

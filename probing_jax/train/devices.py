@@ -45,6 +45,11 @@ def wait_for_hosts(name: str) -> None:
         multihost_utils.sync_global_devices(name)
 
 
+def may_start_early() -> bool:
+    """Whether JAX can start beside a running model: it takes no GPU's memory then, and waits for no other host."""
+    return not _gpu_present() and not jax.distributed.is_initialized()
+
+
 def describe_backend() -> list[str]:
     """The backend in use, and a warning if it leaves a GPU idle."""
     devices, hosts = jax.devices(), jax.process_count()

@@ -4,25 +4,29 @@ from collections import deque
 from collections.abc import Hashable, Iterator, Sequence
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from contextlib import ExitStack
+from functools import cached_property
 from typing import Any
 
 import jax
 import numpy as np
 import scipy.linalg  # noqa: F401  JAX's LAPACK on a CPU. It must be loaded before its threads can be limited.
+from jax.sharding import NamedSharding, PartitionSpec
 from threadpoolctl import threadpool_limits
 from tqdm.auto import tqdm
 
 from probing_jax.activations.layers import Activations
 from probing_jax.probes.base import Shape
-from probing_jax.solvers.endings import Ending
+from probing_jax.support.files import cache_root
 from probing_jax.support.progress import progress_bar
 from probing_jax.train import devices
 from probing_jax.train.chunks import Chunks, Machine, plan_chunks
+from probing_jax.train.compiling import compiled
 from probing_jax.train.compute import Compute
-from probing_jax.train.plan import SAVED_ROLES, Plan
-from probing_jax.train.program import Outcome, Program, jitted
+from probing_jax.train.outcomes import LayerOutcome, Units, finish
+from probing_jax.train.plan import Plan
+from probing_jax.train.program import Arrays, Outcome, Program
 
-LayerOutcome = dict[str, Outcome]  # By the name of the probe.
+Running = tuple[Sequence[int], list[list[Future[Any]]]]
 
 
 def train(
@@ -31,7 +35,7 @@ def train(
     """Yields each of `layers` as it is finished, in order. Weights are those of the fits with a saved role."""
     if not layers:
         return
-    chunks = chunks_for(plan, x.width, len(x.layers), devices.agreed(devices.this_machine()), compute)
+    calls = Calls(plan, x.sizes, x.width, len(x.layers), compute)
     per_layer = len(plan.fits) * len(plan.probes)
     with ExitStack() as stack:
         stack.enter_context(threadpool_limits(1, "blas"))  # LAPACK's idle threads spin, and halve XLA's speed.
@@ -44,37 +48,31 @@ def train(
             smoothing=0.05,
         )
         stack.enter_context(bar)
-        pool = ThreadPoolExecutor(chunks.workers) if jax.process_count() == 1 else _InOrder()
+        pool = ThreadPoolExecutor(calls.chunks.workers) if jax.process_count() == 1 else _InOrder()
         stack.callback(pool.shutdown, cancel_futures=True)
-        calls = _Calls(x, plan, chunks, compute, pool, bar)
+        programs = [pool.submit(calls.compile, group) for group in range(len(calls.groups))]
         # The pool trains while this thread reads the next chunk, and while the caller saves the last one.
-        running: deque[tuple[Sequence[int], list[list[Future[Any]]]]] = deque()
-        for start in range(0, len(layers), chunks.layers):
-            chunk = layers[start : start + chunks.layers]
-            running.append((chunk, calls.submit(chunk)))
-            if len(running) == chunks.resident:
-                yield from calls.collect(*running.popleft())
+        running: deque[Running] = deque()
+        for start in range(0, len(layers), calls.chunks.layers):
+            running.append(calls.submit(x, layers[start : start + calls.chunks.layers], programs, pool, bar))
+            if len(running) == calls.chunks.resident:
+                yield from calls.collect(x, *running.popleft())
         while running:
-            yield from calls.collect(*running.popleft())
+            yield from calls.collect(x, *running.popleft())
 
 
 def chunks_for(plan: Plan, width: int, layers: int, machine: Machine, compute: Compute) -> Chunks:
-    groups = [[plan.probes[name] for name in names] for names in work_groups(plan)]
+    groups = [[plan.probes[name] for name in names] for names in _work_groups(plan)]
     shape = Shape(plan.targets.shape[1], width, plan.task.outputs)
     return plan_chunks(groups, shape, layers, len(plan.fits), machine, compute.memory_gb)
 
 
-def work_groups(plan: Plan) -> list[list[str]]:
+def _work_groups(plan: Plan) -> list[list[str]]:
     """The names of the probes that are fitted in one call."""
     groups: dict[Hashable, list[str]] = {}
     for name, probe in plan.probes.items():
         groups.setdefault(probe.shares_work, []).append(name)
     return list(groups.values())
-
-
-def shared_arrays(plan: Plan) -> dict[str, np.ndarray]:
-    rows = plan.training_rows
-    return {"rows": rows.astype(np.int32), "targets": np.ascontiguousarray(plan.targets[:, rows].swapaxes(1, 2))}
 
 
 class _InOrder(Executor):
@@ -86,79 +84,84 @@ class _InOrder(Executor):
         return future
 
 
-class _Calls:
+class Calls:
     """The calls that one chunk of layers takes. Short chunks are padded with repeats, so that shapes never change."""
 
-    def __init__(self, x: Activations, plan: Plan, chunks: Chunks, compute: Compute, pool: Executor, bar: tqdm) -> None:
-        self.x, self.plan, self.chunks, self.pool, self.bar = x, plan, chunks, pool, bar
-        self.groups, self.mesh = work_groups(plan), devices.make_mesh(chunks.mesh)
+    def __init__(self, plan: Plan, sizes: Sequence[int], width: int, layers: int, compute: Compute) -> None:
+        self.plan, self.compute, self.groups, self.units = plan, compute, _work_groups(plan), Units.of(plan)
+        self.chunks = chunks_for(plan, width, layers, devices.agreed(devices.this_machine()), compute)
+        self.mesh, self.shape = devices.make_mesh(self.chunks.mesh), (self.chunks.layers, sum(sizes), width)
         self.programs = [
-            Program(tuple(plan.probes[name] for name in names), plan.task, x.sizes, compute.precision)
+            Program(tuple(plan.probes[name] for name in names), plan.task, tuple(sizes), compute.precision)
             for names in self.groups
         ]
-        self.shared = devices.place_all(self.mesh, None, shared_arrays(plan))
-        self.fit_chunks = [self._cut_fits(size) for size in chunks.fits]
-        self.compiled: list[Future[Any]] = []
+        rows = plan.training_rows
+        targets = np.ascontiguousarray(self.units.targets[:, rows].swapaxes(1, 2))
+        self.shared = {"rows": rows.astype(np.int32), "targets": targets}
+        self.each = plan.arrays | {"target": self.units.index}
 
-    def submit(self, layers: Sequence[int]) -> list[list[Future[Any]]]:
+    def shapes(self, group: int) -> tuple[Arrays, Arrays, Arrays]:
+        """The arguments of a group's program, without their values."""
+
+        def like(axis: str | None, shape: Sequence[int], dtype: Any) -> jax.ShapeDtypeStruct:
+            return jax.ShapeDtypeStruct(shape, dtype, sharding=NamedSharding(self.mesh, PartitionSpec(axis)))
+
+        (count, _, width), fits = self.shape, self.chunks.fits[group]
+        layers = {"x": (self.shape, np.float32), "origin": ((count, width), np.float32), "number": ([count], np.uint32)}
+        return (
+            {name: like("layers", *kind) for name, kind in layers.items()},
+            {name: like(None, a.shape, a.dtype) for name, a in self.shared.items()},
+            {name: like("fits", (fits, *a.shape[1:]), a.dtype) for name, a in self.each.items()},
+        )
+
+    def compile(self, group: int) -> Any:
+        folder = cache_root(self.compute.cache_dir) / "compiled"
+        return compiled(self.programs[group], self.mesh, self.shapes(group), folder)
+
+    def submit(
+        self, x: Activations, layers: Sequence[int], programs: list[Future[Any]], pool: Executor, bar: tqdm
+    ) -> Running:
         padded = np.resize(layers, self.chunks.layers).astype(np.uint32)
 
         def read(part: slice) -> np.ndarray:
-            values = [self.x.read(int(layer)) for layer in padded[part]]
+            values = [x.read(int(layer), less_origin=True) for layer in padded[part]]
             return values[0][None] if len(values) == 1 else np.stack(values)
 
-        x = devices.place(self.mesh, "layers", (len(padded), self.x.examples, self.x.width), read)
-        arguments = x, devices.place_all(self.mesh, "layers", padded), self.shared
-        if not self.compiled:
-            for program, ((_, each), *_) in zip(self.programs, self.fit_chunks, strict=True):
-                with jax.enable_x64(False):
-                    lowered = jitted(program, self.mesh).lower(*arguments, each)
-                self.compiled.append(self.pool.submit(lowered.compile))
+        small = {"number": padded, "origin": np.stack([x.origin(int(layer)) for layer in padded], dtype=np.float32)}
+        chunk = devices.place_all(self.mesh, "layers", small) | {
+            "x": devices.place(self.mesh, "layers", self.shape, read)
+        }
+        shared, cuts = self._placed
 
-        def call(group: int, fits: int, each: dict[str, jax.Array]) -> list[Outcome]:
-            outcomes = devices.fetch(self.compiled[group].result()(*arguments, each))
-            self.bar.update(len(layers) * fits * len(outcomes))
+        def call(group: int, fits: int, each: Arrays) -> list[Outcome]:
+            outcomes = devices.fetch(programs[group].result()(chunk, shared, each))
+            bar.update(len(layers) * fits * len(outcomes))
             return outcomes
 
-        return [[self.pool.submit(call, i, *chunk) for chunk in cut] for i, cut in enumerate(self.fit_chunks)]
+        return layers, [[pool.submit(call, group, *part) for part in cut] for group, cut in enumerate(cuts)]
 
-    def collect(self, layers: Sequence[int], futures: list[list[Future[Any]]]) -> Iterator[tuple[int, LayerOutcome]]:
+    def collect(
+        self, x: Activations, layers: Sequence[int], futures: list[list[Future[Any]]]
+    ) -> Iterator[tuple[int, LayerOutcome]]:
         results = [[future.result() for future in group] for group in futures]
-        count = len(self.plan.fits)
+        plan, count = self.plan, len(self.plan.fits)
         for i, layer in enumerate(layers):
             outcomes: LayerOutcome = {}
             for names, parts in zip(self.groups, results, strict=True):
                 joined = jax.tree.map(lambda *arrays, i=i: np.concatenate([a[i] for a in arrays])[:count], *parts)
                 outcomes.update(zip(names, joined, strict=True))
-            yield layer, {name: _finish(self.plan, outcomes[name]) for name in self.plan.probes}
+            origin = x.origin(layer)
+            yield layer, {name: finish(plan, p, outcomes[name], self.units, origin) for name, p in plan.probes.items()}
 
-    def _cut_fits(self, size: int) -> list[tuple[int, dict[str, jax.Array]]]:
-        count, cut = len(self.plan.fits), []
-        for start in range(0, count, size):
+    @cached_property
+    def _placed(self) -> tuple[Arrays, list[list[tuple[int, Arrays]]]]:
+        """What all layers share, and for each group its chunks of fits, each with the number that are not padding."""
+        count = len(self.plan.fits)
+
+        def cut(start: int, size: int) -> tuple[int, Arrays]:
             chosen = np.minimum(np.arange(start, start + size), count - 1)
-            each = {name: values[chosen] for name, values in self.plan.arrays.items()}
-            cut.append((min(size, count - start), devices.place_all(self.mesh, "fits", each)))
-        return cut
+            each = {name: values[chosen] for name, values in self.each.items()}
+            return min(size, count - start), devices.place_all(self.mesh, "fits", each)
 
-
-def _finish(plan: Plan, outcome: Outcome) -> Outcome:
-    """Blanks what was not learnt, so that a fit that failed can never pass for one at chance."""
-    weights, logits = outcome["weights"], outcome["logits"]
-    finite = np.isfinite(logits).all(1) & np.isfinite(weights["kernel"]).all(1) & np.isfinite(weights["bias"])
-    sound = plan.learnable & finite.reshape(*plan.learnable.shape, -1).all(-1)
-    outputs = np.repeat(sound, plan.task.classes, axis=1)
-    weights["bias"] = np.where(outputs, weights["bias"], np.nan)
-    saved = plan.with_role(*SAVED_ROLES)
-    return {
-        "logits": np.where(outputs[:, None], logits, np.nan),
-        "converged": outcome["converged"] & sound,
-        "steps": outcome["steps"],
-        "ended": np.select(
-            [~plan.learnable, ~sound, outcome["converged"]],
-            [Ending.ONE_CLASS, Ending.DIVERGED, Ending.CONVERGED],
-            Ending.OUT_OF_STEPS,
-        ).astype(np.int8),
-        "inner_loss": np.where(sound, outcome["inner_loss"], np.nan),
-        "penalty": np.where(sound, outcome["penalty"], np.nan),
-        **{name: w[saved] for name, w in weights.items() if saved},
-    }
+        cuts = [[cut(start, size) for start in range(0, count, size)] for size in self.chunks.fits]
+        return devices.place_all(self.mesh, None, self.shared), cuts

@@ -12,8 +12,9 @@ from benchmarks import peers
 from probing_jax import MLP, Linear, load_probe, sweep
 from probing_jax.activations.layers import Activations
 from probing_jax.probes.recipes import RECIPES
+from probing_jax.solvers.fits import Task
 from probing_jax.train.compute import Compute
-from probing_jax.train.plan import Fit, Plan, Task
+from probing_jax.train.plan import Fit, Plan
 from probing_jax.train.trainer import train
 from tests.helpers import signal
 
@@ -22,7 +23,7 @@ def weights_of(probe, x, y, rows, folds):
     fit = Fit(train=rows, validation=rows[:0], test=rows[:1])
     plan = Plan(probes={"p": probe}, fits=[fit], targets=y[None], task=Task("binary", y.shape[1]), folds=folds)
     [(_, outcome)] = train(Activations(x), plan, [0], Compute())
-    return {name: values[0] for name, values in outcome["p"].items() if name.endswith(("kernel", "bias"))}
+    return {name: values[0] for name, values in outcome["p"]["weights"].items()}
 
 
 def start_of(probe, *data):
@@ -80,7 +81,7 @@ def test_a_diverging_fit_is_reported_and_harms_no_other(tmp_path):
     x, y = signal()
     spoilt = x.copy()
     spoilt[1] *= 1e36
-    probes = [Linear(scaling="none", batch_size=0, patience=0), "logistic", "mlp", "mass_mean"]
+    probes = [Linear(scaling="none", batch_size=0, patience=0), MLP(4, scaling="none")]
     sound, result = sweep(x, y, probes), sweep(spoilt, y, probes, output_dir=tmp_path)
     failed = result.table[result.table.layer == 1]
     assert not failed.converged.any() and failed.auroc.isna().all() and failed.note.str.contains("diverged").all()

@@ -1,3 +1,7 @@
+import gc
+import re
+from pathlib import Path
+
 import jax
 import jax.numpy as jnp
 import ml_dtypes
@@ -6,47 +10,87 @@ import pytest
 import torch
 
 from probing_jax import MLP, InputError, Logistic, sweep
-from probing_jax.activations.layers import Activations
-from probing_jax.data.targets import as_targets
-from probing_jax.experiments.cross_validation import cross_validation
-from probing_jax.experiments.design import Design
-from probing_jax.experiments.sweep import array_examples
+from probing_jax.outputs.fitting import compile_ahead
 from probing_jax.probes.base import KINDS, Shape
+from probing_jax.probes.erased import Erased
 from probing_jax.probes.recipes import RECIPES
-from probing_jax.train import devices, program
+from probing_jax.solvers.fits import Task
+from probing_jax.train import compiling, devices
 from probing_jax.train.chunks import Machine, plan_chunks
-from probing_jax.train.trainer import shared_arrays, work_groups
+from probing_jax.train.compute import Compute
+from probing_jax.train.plan import Fit, Plan
+from probing_jax.train.trainer import Calls
 from tests.helpers import signal
 
+BINARY, GAPPY, CLASSES = Task("binary", 1), Task("binary", 2, missing=True), Task("multiclass", 1, 3)
 
-def programs(x, labels, recipe, probes=None, controls=()):
-    """Each program of a sweep, with the arguments for two layers and all fits."""
-    examples = array_examples("data", Activations(x), as_targets(labels), None, None)
-    trial = cross_validation(examples, Design(recipe=RECIPES[recipe], probes=probes, controls=controls))
-    for plan in trial.plans.values():
-        for names in work_groups(plan):
-            each = program.Program(tuple(plan.probes[name] for name in names), plan.task, (x.shape[1],), "float32")
-            arguments = x[:2], np.arange(2, dtype=np.uint32), shared_arrays(plan), plan.arrays
-            yield program.sharded(each, devices.make_mesh((1, 1))), arguments
+
+@pytest.fixture
+def wide(monkeypatch):
+    """Calls are cut as for an accelerator."""
+    monkeypatch.setattr(devices, "this_machine", lambda: Machine(devices=1, cores=0, memory=1e12))
+
+
+def calls(probes, task, examples=180, width=200):
+    """For two layers and five folds."""
+    rows = np.arange(examples)
+    splits = [(rows[rows % 5 != fold], rows[rows % 5 == fold]) for fold in range(5)]
+    fits = [Fit(train=train, validation=train[::7], test=test, fold=i) for i, (train, test) in enumerate(splits)]
+    targets = np.tile(rows[None, :, None] % 2, task.labels).astype(np.float32)
+    plan = Plan(probes=dict(enumerate(probes)), fits=fits, targets=targets, task=task, folds=rows % 5)
+    return Calls(plan, [examples], width, 2, Compute())
+
+
+def exported(cases, platform):
+    for each in (calls(*case) for case in cases):
+        for group, program in enumerate(each.programs):
+            yield jax.export.export(jax.jit(program.sharded(each.mesh)), platforms=[platform])(*each.shapes(group))
 
 
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])
-def test_every_training_program_lowers_for_accelerators(platform):
-    x, y = signal(width=200)
-    gappy = np.where(np.arange(180)[:, None] % 7 == [0, 1], np.nan, y[:, None])
+def test_every_training_program_lowers_for_accelerators(platform, wide):
     cases = [
-        (y, "default", list(KINDS)),
-        (y, "toxicity", None),
-        (gappy, "concepts", None),
-        (gappy, "default", ["logistic", "lda"]),
-        (np.arange(180) % 3, "default", None, ["erasure"]),
-        (x[0, :, 0], "default", None),
+        ([kind() for kind in KINDS.values()], BINARY),
+        ([RECIPES["toxicity"].logistic, RECIPES["toxicity"].mlp], BINARY),
+        ([RECIPES["concepts"].mlp, Logistic(), KINDS["lda"]()], GAPPY),
+        ([Erased(Logistic(C=1.0))], CLASSES),
     ]
-    for function, arguments in (each for case in cases for each in programs(x, *case)):
-        exported = jax.export.export(jax.jit(function), platforms=[platform])(*arguments)
-        text = exported.mlir_module()
-        assert exported.platforms == (platform,) and "lapack" not in text
+    for text in (each.mlir_module() for each in exported(cases, platform)):
+        assert "lapack" not in text
         assert all("HIGHEST" in line for line in text.splitlines() if "stablehlo.dot_general" in line)
+
+
+def test_no_lapack_call_is_batched_since_that_can_hang(wide):
+    probes = [Logistic(C=1.0), KINDS["lda"](), KINDS["ridge"](), Erased(KINDS["mass_mean"]()), MLP()]
+    texts = [each.mlir_module() for each in exported([(probes, CLASSES), (probes[1:3], GAPPY)], "cpu")]
+    shapes = re.findall(r"custom_call @lapack.* : \(tensor<([\dx]+)xf32>", "".join(texts))
+    assert len(shapes) > 8 and all(shape.count("x") == 1 for shape in shapes)
+
+
+def test_lda_with_a_hundred_classes_ends():
+    rng, y = np.random.default_rng(0), np.arange(1000) % 100
+    x = rng.normal(size=(2, 1000, 16)) + 3 * rng.normal(size=(100, 16))[y]
+    assert sweep(x, y, ["lda"], folds=2).table.accuracy.min() > 0.95
+
+
+@pytest.mark.skipif(not Path("/proc/self/maps").exists(), reason="counts memory maps as Linux lists them")
+def test_programs_of_earlier_shapes_are_let_go(monkeypatch):
+    monkeypatch.setattr(compiling, "_KEPT", 2)
+    maps = []
+    for width in range(3, 9):
+        calls([KINDS["mass_mean"]()], BINARY, width=width).compile(0)
+        gc.collect()
+        maps.append(len(Path("/proc/self/maps").read_text().splitlines()))
+    assert maps[-1] - maps[2] < 60  # One program has more.
+
+
+def test_a_program_is_compiled_ahead_and_kept_on_disk_without_a_lasting_setting(tmp_path, monkeypatch):
+    monkeypatch.setattr(devices, "_gpu_present", lambda: False)
+    plan, compute = calls([MLP(3, epochs=1)], BINARY).plan, Compute(cache_dir=tmp_path)
+    compile_ahead(plan, [180], 5, 2, compute)
+    assert list((tmp_path / "compiled").glob("jit_chunk*")) and not jax.config.values["jax_compilation_cache_dir"]
+    monkeypatch.setattr(compiling, "lower", None)
+    assert Calls(plan, [180], 5, 2, compute).compile(0)
 
 
 def test_an_accelerators_wide_batches_give_the_same_results(monkeypatch):
@@ -70,12 +114,13 @@ def test_a_fit_depends_on_its_identity_and_not_on_its_company():
     np.testing.assert_allclose(together.scores("mlp")[2], alone.scores("mlp")[0], atol=1e-4)
 
 
-def test_a_sweep_compiles_once_per_group_of_probes(caplog):
+def test_a_sweep_compiles_once_per_group_of_probes(monkeypatch):
     x, y = signal(layers=7, width=11)
-    with jax.log_compiles():
-        for _ in range(2):
-            sweep(x, y, [Logistic(C=0.1), Logistic(C=1.0), MLP(8, epochs=2)])
-    assert sum("Compiling jit(chunk)" in record.message for record in caplog.records) == 2
+    lowered, lower = [], compiling.lower
+    monkeypatch.setattr(compiling, "lower", lambda *arguments: lowered.append(arguments) or lower(*arguments))
+    for _ in range(2):
+        sweep(x, y, [Logistic(C=0.1), Logistic(C=1.0), MLP(8, epochs=2)])
+    assert len(lowered) == 2
 
 
 def test_every_kind_of_array_gives_the_same_answer(tmp_path):
@@ -111,11 +156,9 @@ def test_the_planner_keeps_within_its_budget():
         assert chunks.layers % chunks.mesh[0] == 0 and all(size % chunks.mesh[1] == 0 for size in chunks.fits)
 
 
-def test_the_planners_estimate_covers_what_the_compiler_allocates():
-    x, y = signal(layers=2, n=3000, width=400)
+def test_the_planners_estimate_covers_what_the_compiler_allocates(wide):
     for name in ("logistic", "mlp", "ridge"):
-        [(function, arguments)] = programs(x, y, "default", [name])
-        used = jax.jit(function).lower(*arguments).compile().memory_analysis()
+        used = calls([KINDS[name]()], BINARY, 3000, 400).compile(0).memory_analysis()
         estimate = plan_chunks([[KINDS[name]()]], Shape(3000, 400, 1), 2, 5, Machine(1, 0, 1e12), None).bytes
         assert 1 <= estimate / (used.temp_size_in_bytes + used.argument_size_in_bytes + used.output_size_in_bytes) < 5
 

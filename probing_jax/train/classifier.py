@@ -11,13 +11,12 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from probing_jax.activations.layers import Activations
-from probing_jax.data.targets import Targets
+from probing_jax.data.splits import hold_out
 from probing_jax.errors import InputError
-from probing_jax.experiments.sweep import array_examples
-from probing_jax.experiments.trial import task_of
-from probing_jax.outputs.saved import FittedProbe, merge_fits
 from probing_jax.probes.base import Probe
+from probing_jax.probes.fitted import FittedProbe, members
 from probing_jax.probes.recipes import choose_probes, get_recipe, named_probe
+from probing_jax.solvers.fits import Task
 from probing_jax.train.compute import Compute
 from probing_jax.train.plan import Fit, Plan
 from probing_jax.train.trainer import train
@@ -30,6 +29,11 @@ class ProbeClassifier(ClassifierMixin, BaseEstimator):
         probe: a name, or a spec such as `Logistic(C=1.0)`.
         recipe: what a name stands for.
         random_state: a whole number, which seeds the inner split and the training.
+
+    >>> import numpy as np, probing_jax
+    >>> x = np.random.default_rng(0).normal(size=(100, 4))
+    >>> probing_jax.ProbeClassifier("lda").fit(x, x[:, 0] > 0).score(x, x[:, 0] > 0) > 0.9
+    True
     """
 
     def __init__(self, probe: str | Probe = "logistic", recipe: str = "default", random_state: int = 0) -> None:
@@ -47,33 +51,29 @@ class ProbeClassifier(ClassifierMixin, BaseEstimator):
         return self
 
     def fit(self, X: Any, y: Any) -> Self:
-        X, y = validate_data(self, _from_torch(X), _from_torch(y), dtype=np.float32)
+        X, y = validate_data(self, _from_torch(X), _from_torch(y), dtype=[np.float32, np.float64])
         check_classification_targets(y)
         classes, indices = np.unique(y, return_inverse=True)
         if len(classes) < 2:
             raise InputError("y holds one class only, and a probe needs at least two.")
-        task = "binary" if len(classes) == 2 else "multiclass"
-        targets = Targets(indices[:, None].astype(np.float32), task, ("label",), tuple(map(str, classes)))
+        task = Task("binary", 1) if len(classes) == 2 else Task("multiclass", 1, len(classes))
         x, recipe, seed = Activations(X), get_recipe(self.recipe), self.random_state or 0
-        [(name, probe)] = choose_probes(recipe, self.probe, task).items()
-        probe.check_task(task)
-        examples = array_examples("data", x, targets, None, None)
-        rows, none = examples.rows, examples.rows[:0]
-        validation = examples.hold_out(rows, recipe.validation, recipe, seed) if probe.needs_validation else none
-        fit = Fit(train=rows, validation=validation, test=none, seed=seed)
-        plan = Plan(
-            probes={name: probe}, fits=[fit], targets=targets.values[None], task=task_of(targets), folds=0 * rows
-        )
+        [(name, probe)] = choose_probes(recipe, self.probe, task.kind).items()
+        probe.check_task(task.kind)
+        values, rows = indices[:, None].astype(np.float32), np.arange(len(y))
+        validation = rows[:0]
+        if probe.needs_validation:
+            draw = int(np.random.SeedSequence([seed]).generate_state(1)[0])
+            validation = rows[hold_out(values, task.kind, recipe.validation, seed=draw, stratify=recipe.stratify)]
+        fit = Fit(train=rows, validation=validation, test=rows[:0], seed=seed)
+        plan = Plan(probes={name: probe}, fits=[fit], targets=values[None], task=task, folds=0 * rows)
         [(_, outcomes)] = train(x, plan, x.layers, Compute(progress=False))
-        layers = merge_fits(outcomes[name], [0])
-        if np.isnan(layers[-1][1]).any():
+        if not (fitted := members(outcomes[name], [0])):
             raise InputError(f"The {name} probe diverged. Lower its learning rate, or check the scale of X.")
         if not (outcomes[name]["converged"].all() or probe.fixed_steps):
             warnings.warn(f"The {name} probe did not converge. Allow it more steps.", ConvergenceWarning, stacklevel=2)
-        self.classes_, self.probe_ = (
-            classes,
-            FittedProbe(name, 0, task, targets.label_names, tuple(range(len(classes))), probe.calibrated, layers),
-        )
+        self.classes_, numbers = classes, tuple(range(len(classes)))
+        self.probe_ = FittedProbe(name, 0, task.kind, ("label",), numbers, probe.calibrated, probe, fitted)
         return self
 
     def decision_function(self, X: Any) -> np.ndarray:

@@ -1,0 +1,109 @@
+"""The few operations through which solvers reach a layer's activations.
+
+A tuned kernel, a narrow dtype or a sum over shards of rows belongs behind them, and nowhere else.
+"""
+
+from typing import NamedTuple, Protocol
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jaxtyping import Float, Int
+
+
+class Scaling(NamedTuple):
+    """Standardises features as `(x - mean) * inverse`. `inverse` is zero where a feature is constant."""
+
+    mean: Float[Array, "... width"]
+    inverse: Float[Array, "... width"]
+
+    def __call__(self, x: Float[Array, "rows width"]) -> Float[Array, "rows width"]:
+        return (x - self.mean[None]) * self.inverse[None]
+
+    def fold(self, kernel: Float[Array, "width outputs"], bias: Float[Array, " outputs"]) -> tuple[Array, Array]:
+        """The kernel and bias that give on raw features what these give on standardised ones."""
+        kernel = kernel * self.inverse[:, None]
+        return kernel, bias - self.mean @ kernel
+
+
+class Features(Protocol):
+    """One layer, [examples, width], which all fits share."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    def take(self, rows: Int[Array, " rows"] | slice = ...) -> Float[Array, "rows width"]:
+        """A copy of some rows. Padding repeats the first, so that no row from outside the list is read."""
+
+    def project(self, weights: Float[Array, "few width"]) -> Float[Array, "few examples"]:
+        """`weights @ x.T`. Under `vmap`, fits on one layer make one product."""
+
+    def accumulate(self, values: Float[Array, "few examples"]) -> Float[Array, "few width"]:
+        """`values @ x`, the transpose of `project`."""
+
+    def scaling(self, mask: Float[Array, "*masks examples"]) -> Scaling:
+        """The mean and spread of the rows under each mask."""
+
+
+class Dense(NamedTuple):
+    """`Features` that lie whole on one device, in float32."""
+
+    values: Float[Array, "examples width"]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.values.shape
+
+    def take(self, rows: Array | slice = slice(None)) -> Array:
+        return self.values[rows if isinstance(rows, slice) else jnp.where(rows < len(self.values), rows, rows[:1])]
+
+    def project(self, weights: Array) -> Array:
+        return _project(weights, self.values)
+
+    def accumulate(self, values: Array) -> Array:
+        return values @ self.values
+
+    def scaling(self, mask: Array) -> Scaling:
+        """Two passes, because E[x^2] - E[x]^2 has no digits left in float32 when the rows lie far from the origin."""
+        x, masks = self.values, mask.reshape(-1, len(self.values))
+        shares = masks / jnp.maximum(masks.sum(1, keepdims=True), 1)
+        # Squares are taken in units of a power of two near each feature's size, so that none overflows or vanishes.
+        size = jnp.abs(x[:: max(1, len(x) // 16)]).max(0)
+        unit = lax.bitcast_convert_type(lax.bitcast_convert_type(size, jnp.int32) & 0x7F800000, jnp.float32)
+        unit = jnp.where(unit > 0, unit, 1)
+
+        def one(share: Array, mean: Array) -> Scaling:
+            deviation = unit * jnp.sqrt(share @ jnp.square((x - mean[None]) * (1 / unit)[None]))
+            constant = deviation <= 1e-5 * jnp.abs(mean)  # That much is the rounding of the mean.
+            # A variance that overflows must fail the fit, and not pass for a feature without information.
+            return Scaling(mean, jnp.where(constant, 0, jnp.where(jnp.isinf(deviation), jnp.nan, 1 / deviation)))
+
+        if mask.ndim == 1:
+            return one(shares[0], shares[0] @ x)
+        flat = lax.map(lambda each: one(*each), (shares, shares @ x))  # In turn: a pass takes as much memory as `x`.
+        return jax.tree.map(lambda a: a.reshape(*mask.shape[:-1], -1), flat)
+
+
+@jax.custom_batching.custom_vmap
+def _thin_product(weights: Array, x: Array) -> Array:
+    padded = jnp.pad(weights, ((0, -len(weights) % 8), (0, 0)))  # Whole vector registers are faster than parts of one.
+    return lax.optimization_barrier(x @ padded.T).T[: len(weights)]
+
+
+@_thin_product.def_vmap
+def _batch_thin_product(size: int, is_batched: list[bool], weights: Array, x: Array) -> tuple[Array, bool]:
+    if is_batched[1]:
+        return (weights if is_batched[0] else weights[None]) @ x.swapaxes(1, 2), True
+    return _thin_product(weights.reshape(-1, x.shape[1]), x).reshape(size, -1, len(x)), True
+
+
+@jax.custom_vjp
+def _project(weights: Array, x: Array) -> Array:
+    """On a CPU, XLA's own layout for a thin product and its gradient is up to five times slower.
+
+    Taking them as `x @ weights.T` and `residuals @ x` reads `x` in the order in which it is stored.
+    """
+    return _thin_product(weights, x)
+
+
+_project.defvjp(lambda weights, x: (_project(weights, x), x), lambda x, cotangent: (cotangent @ x, None))

@@ -1,0 +1,132 @@
+"""A user's Flax module against the same network trained alone."""
+
+import jax
+import numpy as np
+import optax
+import pytest
+from flax import nnx
+
+from probing_jax import InputError, load_probe, sweep
+from probing_jax.probes.custom import Custom
+from probing_jax.train import devices
+from probing_jax.train.chunks import Machine
+from tests.helpers import signal
+
+X, Y = signal(layers=2)
+FOLDS = np.arange(180) // 60
+
+
+def network(activation=nnx.gelu, dropout=0.0, fixed=False):
+    def build(width, outputs, rngs):
+        first = nnx.Rngs(7) if fixed else rngs
+        layers = nnx.Linear(width, 8, rngs=first), nnx.BatchNorm(8, momentum=0.8, rngs=first), activation
+        return nnx.Sequential(*layers, nnx.Dropout(dropout, rngs=rngs), nnx.Linear(8, outputs, rngs=first))
+
+    return build
+
+
+def alone(x, targets, held, outputs, optimizer, loss):
+    x = (x - x[~held].mean(0)) / x[~held].std(0)
+    model = network(fixed=True)(x.shape[1], outputs, nnx.Rngs(0))
+    state = nnx.Optimizer(model, optimizer, wrt=nnx.Param)
+
+    @nnx.jit
+    def step(model, state):
+        state.update(model, nnx.grad(lambda model: loss(model(x[~held]), targets[~held]).mean())(model))
+
+    with jax.default_matmul_precision("float32"):
+        for _ in range(30):
+            step(model, state)
+        model.eval()
+        return np.asarray(model(x[held])).squeeze()
+
+
+@pytest.mark.parametrize(
+    ("y", "targets", "loss", "given"),
+    [
+        (Y, Y[:, None].astype(float), optax.sigmoid_binary_cross_entropy, "standard"),
+        (np.arange(180) % 3, np.arange(180) % 3, *[optax.softmax_cross_entropy_with_integer_labels] * 2),
+        (Y, Y[:, None].astype(float), *[lambda z, y: optax.hinge_loss(z, 2 * y - 1).mean()] * 2),
+    ],
+    ids=["standard", "class-indices", "own-mean"],
+)
+def test_it_takes_the_steps_of_the_same_network_alone(y, targets, loss, given):
+    optimizer = optax.sgd(optax.linear_schedule(0.2, 0.05, 30), momentum=0.8)
+    probe = Custom(network(fixed=True), optimizer=optimizer, loss=given, epochs=30, batch_size=0, patience=0)
+    expected = alone(X[1], targets, FOLDS == 2, 3 if y.max() > 1 else 1, optimizer, loss)
+    np.testing.assert_allclose(sweep(X, y, [probe], folds=FOLDS).scores("custom")[1, FOLDS == 2], expected, atol=2e-3)
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("custom")
+    probes = [Custom(network(dropout=0.3), name="deep", learning_rate=0.02, batch_size=32, epochs=12), "lda"]
+    return folder, probes, sweep(X, Y, probes, folds=FOLDS, repeats=2, controls=["erasure"], output_dir=folder)
+
+
+def test_it_is_compared_erased_and_seeded_like_ours(saved, monkeypatch):
+    _, probes, result = saved
+    assert result.best_layer("deep").score > 0.85 and result.compare("deep", "lda").verdict != "better"
+    assert result.controls.query("control == 'erased' and probe == 'deep'").auroc.mean() < 0.65
+    assert np.abs(result.scores("deep", 0) - result.scores("deep", 1)).max() > 0.1
+    monkeypatch.setattr(devices, "this_machine", lambda: Machine(devices=1, cores=0, memory=8e9))
+    wide = sweep(X, Y, probes[:1], folds=FOLDS, repeats=2)
+    assert np.median(np.abs(wide.scores("deep", 1) - result.scores("deep", 1))) < 0.02
+
+
+def test_it_is_loaded_with_its_builder_and_with_no_other(saved, tmp_path):
+    folder, probes, result = saved
+    for arguments in ({"probe": probes[0]}, {"builder": probes[0].builder}, {"probe": "deep", "builder": network()}):
+        probe = load_probe(folder, 1, fold=0, **arguments)
+        np.testing.assert_allclose(probe.decision_function(X[1, :60]), result.scores("deep")[1, :60], atol=1e-4)
+    rows, nudge = X[1, :4].astype(float), 1e-2 * np.eye(10)[0]
+    slope = (probe.decision_function(rows + nudge) - probe.decision_function(rows - nudge)) / 2e-2
+    np.testing.assert_allclose(probe.gradient(rows)[:, 0, 0], slope, atol=2e-3)
+    for builder, message in [
+        (None, "code is not saved"),
+        (network(nnx.relu), "logits differ"),
+        (nnx.Linear, "not the"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            load_probe(folder, 1, "deep", builder=builder)
+    with pytest.raises(InputError, match="no PyTorch form"):
+        probe.export(tmp_path / "file")
+
+
+def test_it_resumes_with_the_same_network_and_with_no_other(saved):
+    folder, _, result = saved
+
+    def again(**network_options):
+        probe = Custom(network(**network_options), name="deep", learning_rate=0.02, batch_size=32, epochs=12)
+        return sweep(X, Y, [probe, "lda"], folds=FOLDS, repeats=2, controls=["erasure"], output_dir=folder)
+
+    assert again(dropout=0.3).table.equals(result.table)
+    with pytest.raises(InputError, match="probe deep was"):
+        again(dropout=0.3, activation=nnx.tanh)
+
+
+@pytest.mark.parametrize(
+    ("probe", "message"),
+    [
+        (lambda: Custom(nnx.Linear(2, 1, rngs=nnx.Rngs(0))), "a function that makes the module"),
+        (lambda: Custom(lambda width, outputs, rngs: nnx.Linear(width, 4, rngs=rngs)), r"gives \[13, 4\]"),
+        (lambda: Custom(lambda width, outputs: None), "TypeError"),
+        (lambda: Custom(network(), optimizer=optax.adam), "optax.sgd"),
+        (lambda: Custom(network(), optimizer=optax.adam(0.1), learning_rate=0.1), "its own learning_rate"),
+        (lambda: "no_such_module:build", "Cannot import"),
+    ],
+)
+def test_mistakes_are_named(probe, message):
+    with pytest.raises(InputError, match=message):
+        sweep(X, Y, [probe()])
+
+
+def test_a_builder_is_reached_by_its_module_and_name(tmp_path, monkeypatch):
+    code = "from flax import nnx\nhead = lambda width, outputs, rngs: nnx.Linear(width, outputs, rngs=rngs)"
+    (tmp_path / "own_probes.py").write_text(code)
+    monkeypatch.syspath_prepend(tmp_path)
+    result = sweep(X[1], 1.7e9 + X[1, :, 0].astype(float), ["own_probes:head"], output_dir=tmp_path / "run")
+    assert result.table.r2.min() > 0.5 and set(result.table.probe) == {"head"}
+    assert load_probe(tmp_path / "run", probe="own_probes:head").predict(X[1]).mean() == pytest.approx(
+        1.7e9 + 6.5, abs=1
+    )
