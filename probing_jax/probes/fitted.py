@@ -86,7 +86,7 @@ class FittedProbe:
     def __repr__(self) -> str:
         return f"FittedProbe({self.name!r}, layer={self.layer}, task={self.task!r})"
 
-    def decision_function(self, x: ArrayLike | Dump) -> Float[np.ndarray, "examples *outputs"]:
+    def decision_function(self, x: ArrayLike | Dump) -> Float[np.ndarray, "examples ..."]:
         """Logits, or predictions for regression. There is an axis of labels or classes only if there are several."""
         values = self._check(x)
         rows = np.atleast_2d(values)
