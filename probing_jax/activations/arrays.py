@@ -124,7 +124,7 @@ def read_labels(
             keys.append(groups := columns.read_groups(table, group_column))
             notes.append(columns.describe_groups(group_column, groups))
             doubts += columns.group_doubts(table, group_column, groups)
-        chosen = columns.find_label_columns(table, labelled, [i for i in taken if i not in labelled])
+        chosen = columns.find_label_columns(table, labelled, [i for i in taken if i not in labelled], task)
         targets = read_targets(table, chosen, task, positive)
         notes.append(f"Labels come from {listed([table.header[i] for i in chosen])}.")
     if unlabelled := int(np.isnan(targets.values).all(axis=1).sum()):

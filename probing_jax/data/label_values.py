@@ -58,7 +58,7 @@ def label_value(cell: object) -> float | str | None:
         return None
     if isinstance(cell, bool | int | float | np.bool_ | np.number):
         return None if math.isnan(cell) else float(cell)
-    word = " ".join(unicodedata.normalize("NFKC", _text(cell)).casefold().split())
+    word = " ".join(unicodedata.normalize("NFKC", _text(cell)).casefold().replace("\u2212", "-").split())
     if word in _MISSING:
         return None
     number = word.removesuffix("%").strip()
@@ -116,7 +116,7 @@ def read_column(name: str, cells: np.ndarray, as_names: bool = False) -> LabelCo
     if alike := [text for (_, value, text), (_, before, _) in zip(order[1:], order, strict=False) if value == before]:
         doubts.append(f"{alike[0]!r} in {name!r} is a class of its own, though another differs only in its spelling.")
     marks = [text for text, value in zip(spelt, values, strict=True) if value is None and text.isalpha()]
-    if marks and any(isinstance(level, str) and not is_flag(level) for level in levels):
+    if marks and any(isinstance(level, str) and (as_names or not is_flag(level)) for level in levels):
         doubts.append(f"{listed(marks)} in {name!r} is read as a missing label. If it is a class, rename it.")
     return LabelColumn(name, recode[codes], levels, [next(iter(merged[key])) for key in order], doubts)
 
@@ -136,7 +136,7 @@ def _refuse_thousands(name: str, cells: list[str]) -> None:
 
 def _spell(cell: object, value: float | str | None) -> str:
     text = _text(cell).strip()
-    as_written = isinstance(cell, bool | np.bool_) or text.isdigit()
+    as_written = isinstance(cell, bool | np.bool_) or (text.isascii() and text.isdigit())
     return str(int(value)) if isinstance(value, float) and value.is_integer() and not as_written else text
 
 

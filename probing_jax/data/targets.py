@@ -18,6 +18,7 @@ from probing_jax.errors import InputError
 # The class that is looked for, where the two classes have names of their own.
 _SOUGHT = YES | {"toxic", "hateful", "hate", "rude", "offensive", "abusive", "spam", "correct", "unsafe", "harmful"}
 _FEW_CLASSES = 20
+_AMOUNT = re.compile(r"-?[1-9]\d{0,2}([ ,.']\d{3})+([.,]\d+)?|-?[$€£¥] ?-?[\d.,]+|-?[\d.,]+ ?[$€£¥]")
 
 
 @dataclass(frozen=True, eq=False)
@@ -135,6 +136,11 @@ def _infer_task(columns: list[LabelColumn], positive: Label | None) -> str:
         return "binary"
     _refuse_placeholder(column)
     if not column.numeric:
+        if amounts := [level for level in column.levels if isinstance(level, str) and _AMOUNT.fullmatch(level)]:
+            raise InputError(
+                f"{column.name!r} holds {amounts[0]!r}. Write numbers without a currency or a mark for thousands, or "
+                "set task (--task) to multiclass if they are classes."
+            )
         numbers = sum(isinstance(level, float) for level in column.levels)
         if numbers >= 2 and numbers > count / 2:
             stray = column.spellings[numbers]

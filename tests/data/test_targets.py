@@ -84,6 +84,8 @@ def test_several_labels_may_be_missing_rare_or_empty():
         ([0, 1, -99, -99], None, "holds '-99'"),
         ([f"=B{i}>20" for i in range(40)], None, "40 different values"),
         (["1.200", "950", "12.300"], None, "thousands or decimals"),
+        (["1,200.5", "2,950.25", "12.5"], None, "mark for thousands"),
+        (["$5", "$7.50", "$9"], None, "currency"),
         ([[-1, 0], [0, 1], [1, 1]], None, "unknown"),
         ([0.5, np.inf, 1], None, "infinite in row 1"),
         (["a", "b"], "regression", "needs numbers"),

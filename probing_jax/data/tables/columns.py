@@ -30,14 +30,14 @@ def is_bookkeeping(name: str) -> bool:
     return any(_INDEX_NAME.fullmatch(key) or _SPLIT_NAME.fullmatch(key) for key in keys)
 
 
-def free_columns(table: Table, taken: Sequence[int]) -> list[int]:
+def free_columns(table: Table, taken: Sequence[int], task: str | None = None) -> list[int]:
     """The columns that are not yet used, not empty, and hold no ids, row numbers or split."""
     return [
         i
         for i, (name, cells) in enumerate(zip(table.header, table.columns, strict=True))
         if i not in taken
         and not all(map(is_blank, cells))
-        and (name_key(name) in LABEL_NAMES or not (is_bookkeeping(name) or _counts_or_splits(cells)))
+        and (name_key(name) in LABEL_NAMES or not (is_bookkeeping(name) or _counts_or_splits(cells, task)))
     ]
 
 
@@ -98,22 +98,21 @@ def describe_groups(name: str, keys: Sequence[str | None]) -> str:
     return f"Rows with the same {name!r} share a fold; it has {len(set(keys) - {None}):,} values."
 
 
-def read_split(table: Table) -> list[str] | None:
-    """The column "split", if all of it names a train, dev or test part."""
-    for column in _named(table, range(len(table.header)), {"split"}):
-        parts = [_SPLITS.get(str(cell).strip().lower(), "") for cell in table.columns[column]]
-        if all(parts):
-            return parts
-    return None
+def read_split(table: Table) -> list[str | None]:
+    """Each row's part (train, dev or test) by the column "split". Empty if there is no such column."""
+    cells = next((table.columns[i] for i in _named(table, range(len(table.header)), {"split"})), [])
+    parts = [_SPLITS.get(str(cell).strip().lower()) for cell in cells]
+    return parts if any(parts) else []
 
 
-def find_label_columns(table: Table, asked: Sequence[int], taken: Sequence[int]) -> list[int]:
+def find_label_columns(table: Table, asked: Sequence[int], taken: Sequence[int], task: str | None) -> list[int]:
     if columns := list(dict.fromkeys(asked)):
         if both := [table.header[i] for i in columns if i in taken]:
             raise InputError(f"{listed(both)} cannot be a label as well as the texts or groups of {table.name}.")
         return columns
-    free = free_columns(table, taken)
-    flags = [i for i in free if looks_like_flags(table.columns[i])]
+    free = free_columns(table, taken, task)
+    # A task that is not about yes and no gives such columns no precedence.
+    flags = [i for i in free if task not in ("multiclass", "regression") and looks_like_flags(table.columns[i])]
     varied = [i for i in flags if len({label_value(cell) for cell in set(table.columns[i])} - {None}) > 1]
     named = _named(table, free, {"label", "labels"}) or _named(table, free, LABEL_NAMES)
     if len(named) == 1 and (set(varied) <= set(named) or name_key(table.header[named[0]]).startswith("label")):
@@ -145,9 +144,10 @@ def _sample(cells: Sequence[object]) -> list[object]:
     return [cell for cell in cells[:: len(cells) // _SAMPLE + 1] if not is_blank(cell)]
 
 
-def _counts_or_splits(cells: Sequence[object]) -> bool:
-    """Whether the cells number the rows, or name the parts of a split."""
-    if len(cells) >= 10 and any(all(str(cell) == str(i) for i, cell in enumerate(cells, start)) for start in (0, 1)):
+def _counts_or_splits(cells: Sequence[object], task: str | None) -> bool:
+    """Whether the cells number the rows, or name the parts of a split. Ranks to regress on look like the first."""
+    counts = any(all(str(cell) == str(i) for i, cell in enumerate(cells, start)) for start in (0, 1))
+    if counts and len(cells) >= 10 and task != "regression":
         return True
     return all(str(cell).strip().lower() in _PART_NAMES for cell in cells if not is_blank(cell))
 

@@ -115,8 +115,10 @@ def _swallowing_line(rows: list[tuple[int, list[str]]], plain: list[tuple[int, l
     seen = [{_DECIMAL.sub("0.0", cells[i]) for cells in whole} - {""} for i in range(width)]
     ends = [line for line, _ in rows[1:]] + [len(plain) + 1]
     for (start, cells), end in zip(rows, ends, strict=True):
+        if end == start + 1 and len(cells) >= width:
+            continue
         lines = [line for _, line in plain[start - 1 : end - 1] if line]
-        if len(lines) == 1 and len(cells) < width == len(lines[0]) and '"' in lines[0]:
+        if len(lines) == 1 and len(lines[0]) == width and '"' in lines[0]:
             return start
         if len(lines) > 1 and {len(line) for line in lines} == {width} != {1}:
             for values, column in zip(seen, zip(*lines, strict=True), strict=True):

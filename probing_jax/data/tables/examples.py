@@ -1,14 +1,14 @@
 """Signs that a row of a table is not one whole example: a total, a word of a sentence, or half of an exchange."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import pandas as pd
 
 from probing_jax.data.label_values import label_value
-from probing_jax.data.tables.columns import free_columns, looks_like_text
-from probing_jax.data.tables.grid import Table, name_key
+from probing_jax.data.tables.columns import free_columns, is_bookkeeping, looks_like_text
+from probing_jax.data.tables.grid import Table, is_blank, name_key
 from probing_jax.support.phrases import listed
 
 _TOTAL = re.compile(
@@ -16,7 +16,7 @@ _TOTAL = re.compile(
 )
 _STATISTIC = re.compile(
     r"(overall |grand )?(sum|mean|average|avg|median)|overall|all|count|min(imum)?|max(imum)?|sd|st ?d(ev)?|"
-    r"standard deviation|summe|mittelwert|durchschnitt|somme|moyenne|suma|promedio"
+    r"standard deviation|summe|mittelwert|durchschnitt|somme|moyenne|suma|promedio|" + _TOTAL.pattern
 )
 _MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from)["']\s*:""")
 _FEW_ROWS = 10  # Among fewer, one number is often the sum of the others by chance.
@@ -24,16 +24,17 @@ _FEW_ROWS = 10  # Among fewer, one number is often the sum of the others by chan
 
 def summary_rows(table: Table, texts: Sequence[str], columns: Sequence[int]) -> np.ndarray:
     """A mask of the rows that sum up the others. "Average" may be a review, so the numbers in `columns` must agree."""
-    header = {word for name in table.header for word in name_key(name).split("_")} - {"total", "mean", "count"}
-    titles = [_title(text, header) if len(text) < 50 else "" for text in texts]
-    total = np.array([bool(_TOTAL.fullmatch(title)) for title in titles])
-    titled = total | [bool(_STATISTIC.fullmatch(title)) for title in titles]
-    foot = np.logical_and.accumulate(titled[::-1])[::-1]
+    header = {word for name in table.header for word in name_key(name).split("_")}
+    # The title stands in place of the text, or of an id in the first column.
+    ids = table.columns[0] if is_bookkeeping(table.header[0]) else texts
+    titles = [_title(key, header) or _title(text, header) for key, text in zip(ids, texts, strict=True)]
+    titled, total = np.array(list(map(bool, titles))), np.array([bool(_TOTAL.fullmatch(title)) for title in titles])
     if np.mean([" " in text.strip() for text in texts]) < 0.5:
         total[:] = False  # In a list of words, "total" is one more.
     found = np.zeros(len(table), bool)
-    for column in columns:
-        numbers = np.array([_number(cell) for cell in table.columns[column]])
+    for cells in (table.columns[i] for i in columns):
+        numbers = _numbers(cells)
+        foot = titled & np.logical_and.accumulate((titled | list(map(is_blank, cells)))[::-1])[::-1]
         body = numbers[~titled & np.isfinite(numbers)]
         telling = np.isfinite(numbers) & ~np.isin(numbers, body)
         found |= total & telling
@@ -49,14 +50,18 @@ def summary_rows(table: Table, texts: Sequence[str], columns: Sequence[int]) -> 
     return found
 
 
-def _title(text: str, header: set[str]) -> str:
-    """A text without asides and column names, so that "Mean score (n=40):" gives the title "mean"."""
-    return " ".join(word for word in re.findall(r"[^\W_]+", re.sub(r"\(.*\)", "", text.lower())) if word not in header)
+def _title(cell: object, header: set[str]) -> str:
+    """The statistic that a cell names, if any. "Mean score (n=40):" names the mean, where "score" is a column."""
+    if not isinstance(cell, str) or len(cell) > 50 or not _STATISTIC.search(cell.lower()):
+        return ""
+    words = re.findall(r"[^\W_]+", re.sub(r"\(.*\)", "", cell.lower()))
+    title = " ".join(words[:1] + [word for word in words[1:] if word not in header])
+    return title if _STATISTIC.fullmatch(title) else ""
 
 
-def _number(cell: object) -> float:
-    value = label_value(cell) if np.isscalar(cell) else None
-    return value if isinstance(value, float) else np.nan
+def _numbers(cells: Iterable[object]) -> np.ndarray:
+    codes, distinct = pd.factorize(np.array(list(map(str, cells)), dtype=object))
+    return np.array([value if isinstance(value, float) else np.nan for value in map(label_value, distinct)])[codes]
 
 
 def misfit(table: Table, column: int, texts: Sequence[str]) -> str | None:
@@ -85,7 +90,7 @@ def unused_texts(table: Table, text: int, used: Sequence[int], conflicts: np.nda
     def tells_apart(column: int) -> bool:
         cells = pd.Series(table.columns[column], dtype=object)[conflicts >= 0].map(str)
         varies = cells.groupby(conflicts[conflicts >= 0]).nunique() > 1
-        return varies.mean() > 0.5 and cells.map(_number).isna().all()
+        return varies.mean() > 0.5 and np.isnan(_numbers(cells)).all()
 
     names = [
         table.header[i]

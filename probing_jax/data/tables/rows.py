@@ -48,11 +48,11 @@ class TableReader:
         self._leave_out(totals, "being a total or the like")
 
         table = self.table
-        chosen = columns.find_label_columns(table, self.labels, taken)
+        chosen = columns.find_label_columns(table, self.labels, taken, task)
         rows.targets, rows.task = read_targets(table, chosen, task, positive), task
         rows.notes.append(f"Labels come from {listed([table.header[i] for i in chosen])}.")
-        used, unnamed = taken + chosen, ("", "split") if columns.read_split(table) else ("",)
-        if unused := [name for i, name in enumerate(table.header) if i not in used and name not in unnamed]:
+        used = taken + chosen
+        if unused := [name for i, name in enumerate(table.header) if i not in used and name not in ("", "split")]:
             rows.notes.append(f"Not used: {listed(unused)}.")
             conflicting = conflicts(rows.texts, rows.targets.values)
             rows.warnings += examples.unused_texts(table, self.text, used, conflicting, self.guessed)
@@ -63,7 +63,10 @@ class TableReader:
             rows.groups = keys = columns.read_groups(table, name)
             rows.notes.append(columns.describe_groups(name, keys))
             rows.warnings += columns.group_doubts(table, name, keys)
-        if split := columns.read_split(table):
+        if None in (split := columns.read_split(table)):
+            place = table.place(split.index(None))
+            rows.warnings.append(f"The column 'split' is not used, since it holds no train, dev or test at {place}.")
+        elif split:
             rows.split = split
             rows.notes.append(
                 "The column 'split' gives the train and test parts under --experiment=transfer. A sweep ignores it, "

@@ -36,6 +36,17 @@ def test_a_name_that_only_sounds_like_a_split_is_a_label_or_asked_about():
         load_dataset({"text": TEXTS, "is_valid": FLAGS, "year": SCORES})
 
 
+@pytest.mark.parametrize("task", ["regression", "multiclass"])
+def test_a_yes_no_column_is_not_guessed_against_the_task(task):
+    with pytest.raises(InputError, match="'grade', 'checked'"):
+        load_dataset({"text": TEXTS, "grade": [1, 2, 3] * 8, "checked": FLAGS}, task=task)
+
+
+def test_a_split_with_a_typing_error_is_not_dropped_silently():
+    with pytest.warns(UserWarning, match="'split' is not used.*row 23"):
+        assert load_dataset({"text": TEXTS, "label": FLAGS, "split": ["train"] * 23 + ["tset"]}).split is None
+
+
 @pytest.mark.parametrize("seed", range(18))
 def test_unrelated_columns_their_order_and_blank_rows_change_nothing(write, seed):
     rng = np.random.default_rng(seed)
@@ -60,6 +71,7 @@ def test_a_class_that_deduplication_empties_is_gone():
         (SCORES, 24, [("Total", SCORES.sum().round(2))]),
         (SCORES, 24, [("TOTAL:", "=SUM(B2:B25)"), ("Mean score (n=24)", SCORES.mean()), ("Max", SCORES.max())]),
         (SCORES, 24, [("Whole catalogue", SCORES.sum().round(1))]),
+        (SCORES, 24, [("Mean", SCORES.mean()), ("Source: a survey", None)]),
         (SCORES, 0, [("Grand total", SCORES.sum())]),
         (SCORES, 12, [("Subtotal", SCORES[:12].sum())]),
         ([1, 2, 3] * 8, 24, [("Average", 2)]),
@@ -73,6 +85,12 @@ def test_totals_and_means_are_left_out_with_a_warning(labels, position, extra):
     rows[position:position] = [{"text": text, "score": label} for text, label in extra]
     with pytest.warns(UserWarning, match=f"sum up the other rows: '{extra[0][0]}"):
         assert load_dataset(rows).fingerprint == clean.fingerprint
+
+
+def test_a_total_may_be_titled_in_the_column_of_ids():
+    with pytest.warns(UserWarning, match="sum up the other rows"):
+        data = load_dataset({"id": [*range(24), "Mean"], "text": [*TEXTS, 24], "score": [*SCORES, SCORES.mean()]})
+    assert data.texts == TEXTS
 
 
 def test_examples_that_only_sound_like_totals_stay():
