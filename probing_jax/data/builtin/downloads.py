@@ -5,14 +5,11 @@ import os
 import sys
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Any
 
 from probing_jax.data.user_files import check_size
 from probing_jax.errors import InputError
 from probing_jax.support.files import StrPath, cache_root
-
-if TYPE_CHECKING:
-    from requests import Response
 
 _TIMEOUT_SECONDS = 30
 
@@ -89,9 +86,8 @@ def _matches(file: PublishedFile, path: Path) -> bool:
 
 def _download(file: PublishedFile, path: Path) -> None:
     import pooch
-    from requests.exceptions import ChunkedEncodingError
 
-    def check_reply(reply: "Response", **_: object) -> None:
+    def check_reply(reply: Any, **_: object) -> None:
         if reply.status_code == 200 and reply.headers.get("Content-Type", "").startswith("text/html"):
             raise ValueError("it gave a web page in place of the file")
         check_size("the file", int(reply.headers.get("Content-Length", 0)))
@@ -101,8 +97,8 @@ def _download(file: PublishedFile, path: Path) -> None:
         with open(partial, "wb") as out:
             http(url, out, None)
             os.fsync(out.fileno())
-        if os.path.getsize(partial) < (file.size or 0):
-            raise ChunkedEncodingError
+        if file.size and (received := os.path.getsize(partial)) < file.size:
+            raise ValueError(f"it broke off after {received:,} of {file.size:,} bytes")
         # Pooch does not know Git's hash, so both kinds are checked here, before it moves the file into place.
         if not _matches(file, Path(partial)):
             raise ValueError(f"it has the wrong hash (expected {file.sha256 or file.git_blob})")
@@ -112,8 +108,7 @@ def _download(file: PublishedFile, path: Path) -> None:
     try:
         folder.fetch(path.name, downloader=download)
     except (OSError, ValueError) as error:
-        cause = "the connection broke off" if isinstance(error, ChunkedEncodingError) else error
         raise DatasetUnavailable(
-            f"Could not download {file.url}: {cause}. Nothing was kept. Try again, or fetch the file yourself and "
+            f"Could not download {file.url}: {error}. Nothing was kept. Try again, or fetch the file yourself and "
             f"save it as {path}."
         ) from None

@@ -64,7 +64,13 @@ def test_a_read_only_folder_sends_the_download_to_the_cache(server, tmp_path):
 
 @pytest.mark.parametrize(
     ("path", "cause"),
-    [("/cut", "broke off"), ("/changed", "wrong hash"), ("/gone", "404"), ("/login", "web page")],
+    [
+        ("/cut", "Connection broken|broke off"),
+        ("/hello", "broke off after 6 of 70"),
+        ("/changed", "wrong hash"),
+        ("/gone", "404"),
+        ("/login", "web page"),
+    ],
 )
 def test_a_bad_download_leaves_nothing(server, tmp_path, path, cause):
     with pytest.raises(DatasetUnavailable, match=cause):
