@@ -1,7 +1,7 @@
 """Activation patching beside one forward pass per cell: python -m benchmarks.patching [--offline]
 
-The plain loop is given its best: it skips the tokens before the substituted word, which no patch can change, and
-computes logits at the last token alone. All its cells cost the same, so a seeded sample of them is timed.
+The plain loop is given its best: it has our matrix kernels, skips the tokens before the substituted word, which no
+patch can change, and computes logits at the last token alone. All its cells cost the same, so a seeded sample is timed.
 """
 
 import argparse
@@ -12,6 +12,7 @@ import torch
 
 import extract
 from benchmarks.extraction_common import add_model_flags, load, random_words, timed
+from extract.kernels import fast_products
 from probing_jax.models.interventions import DEFAULT_ANSWERS, DEFAULT_PAIR
 
 
@@ -59,7 +60,8 @@ def main() -> None:
     cells = [(layer, position) for layer in range(depth) for position in range(result.substituted[0], length)]
     sample = [cells[i] for i in rng.permutation(len(cells))[: flags.cells or None]]
     answer_ids = [tokenizer(answer, add_special_tokens=False).input_ids[0] for answer in answers]
-    seconds, expected = one_pass_per_cell(model, clean, corrupted, answer_ids, sample)
+    with fast_products(model):
+        seconds, expected = one_pass_per_cell(model, clean, corrupted, answer_ids, sample)
     plain = seconds * len(cells) / len(sample)
     error = np.abs([result.logit_diff[cell] for cell in sample] - np.array(expected)).max()
     print(f"{len(cells)} cells of a {length}-token prompt; {len(sample)} timed in the plain loop")

@@ -27,7 +27,7 @@ from torch import Tensor, nn
 from torch.nn.functional import binary_cross_entropy_with_logits
 from transformers import AutoModel, AutoTokenizer
 
-MAX_LENGTH, BATCH_TOKENS = 512, {"cpu": 512, "cuda": 16384}
+MAX_LENGTH, BATCH_TOKENS = 512, {"cpu": 1024, "cuda": 16384}
 INNER_SHARE = 0.15
 PENALTIES, PAST_THE_BEST = np.logspace(-4, 3, 15), 1.02
 HIDDEN, BATCH = 256, 128
@@ -63,6 +63,7 @@ def extract(flags: argparse.Namespace, texts: list[str], file: Path) -> None:
     for layer in model.modules() if flags.onednn else ():
         if isinstance(layer, nn.Linear):
             layer.forward = partial(onednn_linear, layer)
+    torch.empty(31 << 20, dtype=torch.uint8)  # as in our kernels: glibc then keeps freed activations' pages
     tokenizer = AutoTokenizer.from_pretrained(flags.model)
     print("Extracting", flush=True)
     ids = tokenizer(texts, truncation=True, max_length=MAX_LENGTH).input_ids
@@ -146,6 +147,7 @@ def fit(file: Path, data: dict[str, np.ndarray], mlp: str, layer: int, fold: int
 
 def use_one_thread() -> None:
     torch.set_num_threads(1)
+    torch.set_flush_denormal(True)
     threadpool_limits(1)
     sklearn.set_config(assume_finite=True, skip_parameter_validation=True)
 

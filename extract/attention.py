@@ -1,25 +1,30 @@
 """Attention over a prefix tree in small blocks, so that a pass can be as long as its linear layers like.
 
-A block of neighbouring nodes sees only itself and the ancestors of its first node. Each block goes to the model's own
-attention function, which keeps its scaling, soft cap and sinks.
+A block of neighbouring nodes sees only itself and the ancestors of its first node. Blocks are gathered into batches
+for the model's own attention function, which keeps its scaling, soft cap and sinks.
 """
 
-import sys
-from collections.abc import Iterator
+import inspect
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from torch import Tensor, nn
+from torch.nn.functional import scaled_dot_product_attention
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from extract.anatomy import Anatomy
 from extract.masks import additive
 from extract.tree import Tree
 
-Heads = Float[Tensor, "1 heads tokens head_width"]
+# A node attends over its whole block, and each block copies its ancestors. So blocks are small, and grow with depth.
+_BLOCK, _DEPTH_PER_BLOCK = 32, 96
+
+Heads = Float[Tensor, "batch _heads _tokens _width"]
 Prefix = list[tuple[Heads, Heads]]
 """Keys and values, for each call of attention in a pass."""
 
@@ -27,13 +32,14 @@ Prefix = list[tuple[Heads, Heads]]
 class TreeAttention:
     """Serves one pass. It is given the prefix that the tree knows, and collects that of the nodes `to_keep`."""
 
-    def __init__(self, anatomy: Anatomy, tree: Tree, block: int, known: Prefix, to_keep: Tensor) -> None:
-        self._anatomy, self._tree, self._known = anatomy, tree, known
+    def __init__(self, anatomy: Anatomy, tree: Tree, known: Prefix, to_keep: Int[Tensor, " nodes"]) -> None:
+        self._anatomy, self._tree, self._known, self._to_keep = anatomy, tree, known, to_keep
         self._own = anatomy.config._attn_implementation
-        self._blocks = list(tree.blocks(block))
-        self._seen = [torch.from_numpy(seen).to(anatomy.device) for _, seen in self._blocks]
+        depth = int(np.mean(tree.positions[tree.known :]))
+        self._batches = list(tree.blocks(_BLOCK * (1 + depth // _DEPTH_PER_BLOCK)))
+        on_device = partial(torch.tensor, device=anatomy.device)
+        self._indices = [(on_device(nodes - tree.known), on_device(seen)) for nodes, seen in self._batches]
         self._masks: dict[int | None, list[Tensor]] = {}
-        self._to_keep = to_keep
         self.kept: Prefix = []
 
     @contextmanager
@@ -50,32 +56,52 @@ class TreeAttention:
 
     def _attend(
         self, module: nn.Module, query: Heads, key: Heads, value: Heads, attention_mask: None, **options: Any
-    ) -> tuple[Float[Tensor, "1 tokens heads head_width"], None]:
-        def take(nodes: Tensor) -> tuple[Heads, Heads]:
-            nodes = nodes.to(key.device)
-            return key.index_select(2, nodes), value.index_select(2, nodes)
-
+    ) -> tuple[Float[Tensor, "1 tokens heads width"], None]:
         if self._tree.known:
             known_key, known_value = self._known[len(self.kept)]
-            key, value = torch.cat([known_key, key], dim=2), torch.cat([known_value, value], dim=2)
-        self.kept.append(take(self._to_keep))
-        eager = getattr(sys.modules[type(module).forward.__module__], "eager_attention_forward", None)
-        attend = ALL_ATTENTION_FUNCTIONS.get(self._own, eager)
-        masks = self._masks_for(options.get("sliding_window"))
-        parts = [
-            attend(module, part, *take(seen), mask.to(key.device), **options)[0]
-            for part, seen, mask in zip(query.split(len(self._blocks[0][0]), dim=2), self._seen, masks, strict=True)
-        ]
-        return torch.cat(parts, dim=1), None
+            key, value = _join(known_key, key), _join(known_value, value)
+        self.kept.append((_gather(key, self._to_keep[None]), _gather(value, self._to_keep[None])))
+        attend, masks = self._function(module, query.device), self._masks_for(self._window(module, options))
+        output = query.new_empty(sum(nodes.size for nodes, _ in self._batches), query.shape[1], value.shape[-1])
+        for (nodes, seen), mask in zip(self._indices, masks, strict=True):
+            inputs = _gather(query, nodes), _gather(key, seen), _gather(value, seen), mask.to(query.device)
+            output.index_copy_(0, nodes.flatten().to(query.device), attend(module, *inputs, **options)[0].flatten(0, 1))
+        return output[None, : query.shape[2]], None
+
+    def _function(self, module: nn.Module, device: torch.device) -> Callable[..., tuple[Tensor, Tensor | None]]:
+        if self._own == "sdpa":
+            return _grouped_sdpa if device.type == "cpu" else ALL_ATTENTION_FUNCTIONS["sdpa"]
+        if eager := getattr(inspect.getmodule(type(module).forward), "eager_attention_forward", None):
+            return eager
+        raise NotImplementedError(f"{type(module).__name__} has no eager_attention_forward beside it")
+
+    def _window(self, module: nn.Module, options: dict[str, Any]) -> int | None:
+        if "sliding_window" in options:
+            return options["sliding_window"]
+        config = self._anatomy.config  # a few families tell only their mask
+        window, kinds = getattr(config, "sliding_window", None), getattr(config, "layer_types", None)
+        return None if window and kinds and kinds[module.layer_idx] != "sliding_attention" else window
 
     def _masks_for(self, window: int | None) -> list[Tensor]:
         if window not in self._masks:
-            place = np.asarray(self._tree.positions)
-            self._masks[window] = [
-                additive(
-                    self._anatomy,
-                    self._tree.sees(nodes, seen) & (place[nodes, None] - place[seen] < (window or np.inf)),
-                )
-                for nodes, seen in self._blocks
-            ]
+            allowed = (self._tree.sees(nodes, seen, window) for nodes, seen in self._batches)
+            self._masks[window] = [additive(self._anatomy, each)[:, None] for each in allowed]
         return self._masks[window]
+
+
+def _grouped_sdpa(
+    module: nn.Module, query: Heads, key: Heads, value: Heads, mask: Tensor, scaling: float | None = None, **_: Any
+) -> tuple[Tensor, None]:
+    """Transformers' own copies the keys for each head that shares them, which only a GPU needs."""
+    return scaled_dot_product_attention(query, key, value, mask, scale=scaling, enable_gqa=True).transpose(1, 2), None
+
+
+def _gather(row: Heads, nodes: Int[Tensor, "blocks nodes"]) -> Heads:
+    """In memory the tokens come before the heads, so that a token is copied in one piece."""
+    tokens = row[0].transpose(0, 1)
+    index = nodes.flatten().clamp(max=len(tokens) - 1).to(row.device)  # padding lies past the end
+    return tokens.index_select(0, index).unflatten(0, nodes.shape).transpose(1, 2)
+
+
+def _join(first: Heads, second: Heads) -> Heads:
+    return torch.cat([first.transpose(1, 2), second.transpose(1, 2)], dim=1).transpose(1, 2)

@@ -30,6 +30,9 @@ def replaced_forward(replacements: Mapping[nn.Module, Callable[..., Any]]) -> It
 
 def fast_products(model: nn.Module) -> AbstractContextManager[None]:
     """Sends float32 linear layers to oneDNN on the CPUs where it beats PyTorch's default, MKL."""
+    # glibc would return each product's pages to the system and fault them in again, at a fifth of the time. But it
+    # keeps blocks as large as the largest that it has seen freed, up to 32 MB (M_MMAP_THRESHOLD in mallopt(3)).
+    torch.empty(31 << 20, dtype=torch.uint8, device="cpu")
     layers = [
         module
         for module in (model.modules() if _onednn_is_faster() else ())
@@ -55,14 +58,6 @@ def only_at(module: nn.Module, tokens: Tensor) -> AbstractContextManager[None]:
         return whole if part is output else (whole, *output[1:])
 
     return replaced_forward({module: sparse_forward})
-
-
-def keep_freed_memory() -> None:
-    """Stops glibc from handing each activation's pages back to the system, only to fault them in for the next.
-
-    It keeps blocks as large as the largest that it has seen freed, up to 32 MB (mallopt(3), M_MMAP_THRESHOLD).
-    """
-    torch.empty(31 << 20, dtype=torch.uint8, device="cpu")
 
 
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

@@ -62,10 +62,10 @@ def follows_tree_mask(anatomy: Anatomy) -> bool:
     )
 
 
-def additive(anatomy: Anatomy, allowed: Bool[np.ndarray, "queries keys"]) -> Float[Tensor, "1 1 queries keys"]:
+def additive(anatomy: Anatomy, allowed: Bool[np.ndarray, "*shape"]) -> Float[Tensor, "*shape"]:
     """A mask in the form that is added to attention scores."""
     mask = torch.zeros(allowed.shape, dtype=anatomy.dtype, device=anatomy.device)
-    return mask.masked_fill_(torch.from_numpy(~allowed).to(anatomy.device), torch.finfo(anatomy.dtype).min)[None, None]
+    return mask.masked_fill_(torch.from_numpy(~allowed).to(anatomy.device), torch.finfo(anatomy.dtype).min)
 
 
 def tree_inputs(
@@ -75,10 +75,10 @@ def tree_inputs(
     config, device = anatomy.config, anatomy.device
     place = np.asarray(positions)
     new = place[len(place) - len(ids) :]
-    mask: Any = additive(anatomy, visible)
+    mask: Any = additive(anatomy, visible)[None, None]
     window, kinds = getattr(config, "sliding_window", None), getattr(config, "layer_types", None)
     if window and place.max() >= window and (not kinds or "sliding_attention" in kinds):
-        sliding = additive(anatomy, visible & (new[:, None] - place < window))
+        sliding = additive(anatomy, visible & (new[:, None] - place < window))[None, None]
         mask = {"full_attention": mask, "sliding_attention": sliding} if kinds else sliding
     # transformers renamed this argument, a model at a time.
     memory_name = "cache" if "cache" in inspect.signature(anatomy.stack.forward).parameters else "past_key_values"

@@ -20,7 +20,7 @@ from torch import Tensor
 from extract.anatomy import Anatomy
 from extract.attention import Prefix, TreeAttention
 from extract.budget import Budget, tolerance
-from extract.kernels import fast_products, keep_freed_memory, only_at
+from extract.kernels import fast_products, only_at
 from extract.masks import follows_tree_mask
 from extract.pooling import Pooler
 from extract.prompts import Prompt, Prompter
@@ -30,9 +30,7 @@ from probing_jax.activations.extraction import BLOCK_SITES, Extraction, Output
 from probing_jax.errors import InputError
 
 _TOKENS = {"cpu": {"packed": 1024, "sorted": 512}, "accelerator": {"packed": 8192, "sorted": 16384}}
-# A packed token attends over its whole block. An accelerator needs wide ones, to be kept busy.
-_BLOCK = {"cpu": 64, "accelerator": 1024}
-# Among many texts, sorting leaves little padding. Packing then pays for wide blocks only by sharing this much.
+# Among many texts, sorting leaves little padding. On an accelerator, packing pays for its copies by sharing this much.
 _MANY_TEXTS, _LEAST_SHARED = 256, 0.15
 
 Step = Callable[[Sequence[Prompt], int], tuple[int, Vectors]]
@@ -57,7 +55,6 @@ class Reader:
         self._budgets = {name: Budget(settings.batch_tokens or size) for name, size in _TOKENS[self._hardware].items()}
         self._budgets["single"] = Budget(1)
         self._checked_length: dict[str, int] = {}
-        keep_freed_memory()
 
     def start(self, texts: Sequence[str]) -> None:
         self._checked_length.clear()
@@ -82,7 +79,7 @@ class Reader:
                 with fast_products(self._anatomy.stack):
                     vectors = self._run(self.method, prompts, outputs, progress)
             except Exception as error:
-                if _raised_by_us(error):
+                if _is_ours(error):
                     raise
                 problem: str | None = f"failed ({error!r})"  # a fault of the model will show again on the plain path
             else:
@@ -151,7 +148,7 @@ class Reader:
         step: Step
         if method == "packed":
             order = sorted(range(len(prompts)), key=lambda i: prompts[i].ids)
-            step = _PackedPasses(self._anatomy, wanted, outputs, _BLOCK[self._hardware])
+            step = _PackedPasses(self._anatomy, wanted, outputs)
         else:
             order = sorted(range(len(prompts)), key=lambda i: -len(prompts[i].ids))  # running out of memory comes early
             step = partial(self._padded_pass, wanted, outputs)
@@ -192,10 +189,11 @@ class Reader:
 class _PackedPasses:
     """A `Step` over sorted prompts, which keeps what the next pass shares with this one."""
 
-    def __init__(self, anatomy: Anatomy, wanted: dict[str, set[int]], outputs: Sequence[Output], block: int) -> None:
-        self._anatomy, self._wanted, self._outputs, self._block = anatomy, wanted, outputs, block
+    def __init__(self, anatomy: Anatomy, wanted: dict[str, set[int]], outputs: Sequence[Output]) -> None:
+        self._anatomy, self._wanted, self._outputs = anatomy, wanted, outputs
         # Nothing attends to what the deepest wanted block writes, so only the tokens that are read need its MLP.
-        self._last_mlp = getattr(anatomy.blocks[max(map(max, wanted.values()))], "mlp", None)
+        deepest = anatomy.blocks[max(map(max, wanted.values()))]
+        self._last_mlp = getattr(deepest, "mlp", None) if anatomy.blocks.count(deepest) == 1 else None
         self._prefix: Sequence[int] = ()
         self._keys: Prefix = []
         self._hidden: dict[tuple[str, int], Tensor] = {}
@@ -217,7 +215,7 @@ class _PackedPasses:
             pooler.add(site, nodes)
             kept[site, layer] = nodes[to_keep.to(nodes.device)]
 
-        attention = TreeAttention(self._anatomy, tree, self._block, self._keys, to_keep)
+        attention = TreeAttention(self._anatomy, tree, self._keys, to_keep)
         inputs = {"input_ids": indices([tree.ids]), "position_ids": indices([tree.positions[tree.known :]])}
         with attention.installed(), only_at(self._last_mlp, read) if self._last_mlp and len(read) else nullcontext():
             self._anatomy.read(inputs, self._wanted, visit)
@@ -226,9 +224,10 @@ class _PackedPasses:
         return count, vectors
 
 
-def _raised_by_us(error: Exception) -> bool:
-    """Bad input or a bug in this package, and not a model's objection to how it was called."""
-    return Path(traceback.extract_tb(error.__traceback__)[-1].filename).parent == Path(__file__).parent
+def _is_ours(error: Exception) -> bool:
+    """Bad input or a bug in this package; not a model's own error, nor a RuntimeError about its tensors' shapes."""
+    source = Path(traceback.extract_tb(error.__traceback__)[-1].filename)
+    return source.parent == Path(__file__).parent and not isinstance(error, RuntimeError)
 
 
 def _no_progress(count: int) -> None:

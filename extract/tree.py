@@ -1,5 +1,7 @@
 """Token sequences as a prefix tree, in which a causal model computes each shared prefix once."""
 
+import itertools
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -7,7 +9,7 @@ from functools import cached_property
 import numpy as np
 from jaxtyping import Bool, Int
 
-Nodes = Int[np.ndarray, " _"]
+Nodes = Int[np.ndarray, "*blocks _nodes"]
 
 
 def shared_length(one: Sequence[object], other: Sequence[object]) -> int:
@@ -24,19 +26,34 @@ class Tree:
     positions: list[int]  # of all nodes
     paths: list[list[int]]  # each sequence's nodes
 
-    def sees(self, nodes: Nodes, others: Nodes) -> Bool[np.ndarray, "nodes others"]:
-        """Whether the one attends to the other, being itself or an ancestor."""
-        return (others <= nodes[:, None]) & (nodes[:, None] <= self._last_descendants[others])
+    def sees(self, nodes: Nodes, others: Nodes, window: int | None = None) -> Bool[np.ndarray, "*blocks nodes others"]:
+        """Whether the one attends to the other, being itself or an ancestor, fewer than `window` positions back."""
+        nodes, others = nodes[..., None].clip(max=len(self.positions) - 1), others[..., None, :]
+        seen = (others <= nodes) & (nodes <= self._last_descendants.take(others, mode="clip"))
+        if window:
+            place = np.asarray(self.positions)
+            seen &= place.take(others, mode="clip") > place[nodes] - window
+        return seen
 
     def visible(self) -> Bool[np.ndarray, "new all"]:
         nodes = np.arange(len(self.positions))
         return self.sees(nodes[self.known :], nodes)
 
-    def blocks(self, size: int) -> Iterator[tuple[Nodes, Nodes]]:
-        """The new nodes in runs of `size`, each with all the nodes that it sees."""
-        for start in range(self.known, len(self.positions), size):
-            stop = min(start + size, len(self.positions))
-            yield np.arange(start, stop), np.flatnonzero(self._last_descendants[:stop] >= start)
+    def blocks(self, most: int) -> Iterator[tuple[Nodes, Nodes]]:
+        """The new nodes in equal runs of at most so many, and the nodes that each run sees.
+
+        Runs that see about as many come as one batch, padded with numbers past the last node.
+        """
+        count, total = math.ceil(len(self.ids) / most), len(self.positions)
+        runs = self.known + np.arange(count * math.ceil(len(self.ids) / count)).reshape(count, -1)
+        seen = [np.flatnonzero(self._last_descendants[: run[-1] + 1] >= run[0]) for run in runs]
+        order = sorted(range(count), key=lambda i: len(seen[i]))
+        for _, alike in itertools.groupby(order, lambda i: int(math.log(len(seen[i]), 1.5))):
+            batch = list(alike)
+            padded = np.full((len(batch), 8 * math.ceil(len(seen[batch[-1]]) / 8)), total)  # whole vector registers
+            for row, i in zip(padded, batch, strict=True):
+                row[: len(seen[i])] = seen[i]
+            yield runs[batch], padded
 
     @cached_property
     def _last_descendants(self) -> Nodes:

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import extract
-from extract import reader, stream
+from extract import attention, stream
 from extract.tree import grow
 from tests import tiny_models
 from tests.extract.oracle import TEXTS, assert_close, one_at_a_time
@@ -18,12 +18,14 @@ UNUSUAL = {
     "gemma2": {**_SIZE, "sliding_window": 6, "attn_logit_softcapping": 0.5, "query_pre_attn_scalar": 2},
     "gpt_oss": {**_SIZE, "sliding_window": 6, "num_local_experts": 3, "num_experts_per_tok": 2},
     "diffllama": _SIZE,
-    "phi3": {**_SIZE, "sliding_window": 6},
+    "phimoe": {**_SIZE, "sliding_window": 6, "num_local_experts": 3},
+    "qwen2_moe": {
+        **CAUSAL["gemma3"][1],
+        **CAUSAL["qwen3_moe"][1],
+        "use_sliding_window": True,
+        "shared_expert_intermediate_size": 8,
+    },
 }
-
-
-def use_blocks_of(size, monkeypatch):
-    monkeypatch.setattr(reader, "_BLOCK", dict.fromkeys(reader._BLOCK, size))
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -39,15 +41,17 @@ def test_a_tree_holds_each_prefix_once_and_shows_each_token_just_its_own(seed):
         for position, node in enumerate(path):
             assert tree.positions[node] == position
             assert node < tree.known or ids[visible[node - tree.known]].tolist() == sequence[: position + 1]
+    in_blocks = np.zeros((2 * len(ids), len(ids) + 1), int)
     for nodes, seen in tree.blocks(4):
-        assert seen.tolist() == np.flatnonzero(visible[nodes - tree.known].any(0)).tolist()
+        np.add.at(in_blocks, (nodes[:, :, None], seen[:, None]), tree.sees(nodes, seen))
+    np.testing.assert_array_equal(in_blocks[tree.known : len(ids)], np.pad(visible, [(0, 0), (0, 1)]))
 
 
 @pytest.mark.parametrize("seed", range(8))
 def test_packing_is_exact_wherever_blocks_passes_and_shards_are_cut(seed, monkeypatch):
     rng = np.random.default_rng(seed)
     monkeypatch.setattr(stream, "SHARD_TEXTS", int(rng.integers(3, 30)))
-    use_blocks_of(int(rng.integers(1, 9)), monkeypatch)
+    monkeypatch.setattr(attention, "_BLOCK", int(rng.integers(1, 9)))
     family, pooling = ("gemma3", "qwen3")[seed % 2], ("mean", "last", "first")[seed % 3]
     model, tokenizer = tiny_model(family), tiny_tokenizer(family)
     texts = ["".join(rng.choice([" cat", " mat"], rng.integers(1, 14))) for _ in range(25)]
@@ -61,7 +65,7 @@ def test_packing_is_exact_wherever_blocks_passes_and_shards_are_cut(seed, monkey
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("family", [*sorted(CAUSAL.keys() - {"bloom", "mamba"}), *UNUSUAL])
 def test_blocks_keep_each_family_s_own_attention(family, device, monkeypatch):
-    use_blocks_of(5, monkeypatch)
+    monkeypatch.setattr(attention, "_BLOCK", 5)
     if family in UNUSUAL:
         monkeypatch.setitem(tiny_models.CAUSAL, family, (family, UNUSUAL[family]))
     model, tokenizer = tiny_model(family), tiny_tokenizer(family)

@@ -157,7 +157,7 @@ def test_a_non_finite_value_is_refused_with_its_layer_and_row():
 def test_a_wrong_fast_path_falls_back_to_the_next(monkeypatch):
     model, tokenizer = tiny_model(), tiny_tokenizer()
     expected = one_at_a_time(model, tokenizer, TEXTS)
-    monkeypatch.setattr(Tree, "sees", lambda tree, nodes, others: others <= nodes[:, None])
+    monkeypatch.setattr(Tree, "sees", lambda tree, nodes, others, window: others[:, None] <= nodes[..., None])
     with pytest.warns(UserWarning, match="packed method differs.*falling back to the slower sorted"):
         x = extract.activations(model, TEXTS, tokenizer)
     assert x.metadata.method == "sorted"
@@ -187,6 +187,19 @@ def test_a_model_that_refuses_packing_falls_back_with_its_reason_and_is_left_as_
     assert (x.metadata.method, model.config._attn_implementation) == ("sorted", "sdpa")
     assert not any("forward" in vars(module) for module in model.modules())
     assert_close(x, one_at_a_time(model, tokenizer, TEXTS))
+
+
+def test_a_model_whose_blocks_drop_the_padding_runs_one_text_at_a_time():
+    model, tokenizer, masks = tiny_model("bert"), tiny_tokenizer("bert"), []
+    model.register_forward_pre_hook(
+        lambda _, args, kwargs: masks.append(kwargs.get("attention_mask")), with_kwargs=True
+    )
+    model.embeddings.register_forward_hook(
+        lambda _, args, hidden: hidden if masks[-1] is None else hidden[masks[-1].bool()][None]
+    )
+    with pytest.warns(UserWarning, match="sorted method failed.*has shape"):
+        x = extract.activations(model, TEXTS, tokenizer, site="embeddings")
+    assert_close(x, one_at_a_time(model, tokenizer, TEXTS, "embeddings"))
 
 
 @pytest.mark.parametrize(("owner", "name"), [(Tree, "blocks"), (reader, "tolerance")])
