@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
@@ -49,7 +50,9 @@ class TreeAttention:
         ALL_ATTENTION_FUNCTIONS[name] = self._attend
         self._anatomy.config._attn_implementation = name
         try:
-            yield
+            # Not cuDNN's kernel, which builds a plan for each new shape, as nearly every batch is.
+            with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
+                yield
         finally:
             self._anatomy.config._attn_implementation = self._own
             del ALL_ATTENTION_FUNCTIONS[name]
