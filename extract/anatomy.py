@@ -1,6 +1,7 @@
 """Finding a model's text stack, its blocks and their sublayers, by watching one small forward pass."""
 
 import inspect
+import itertools
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
@@ -11,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from probing_jax.errors import InputError
+from probing_jax.support.phrases import listing
 
 # A sublayer's output is taken before it joins the residual stream. These families add and normalise inside the module
 # called attention or feed-forward, or have no such module; in all others it is found by name.
@@ -35,6 +37,7 @@ _SUBLAYER_NAMES = {
     "attention": re.compile(r"(self_|linear_)?(attn|attention)"),
     "mlp": re.compile(r"mlp|ffn|feed_forward|(block_sparse_)?moe"),
 }
+UNUSED_WEIGHTS = ("pooler.", "vision_tower.", "multi_modal_projector.")
 _BATCH, _TOKENS = 2, 5  # unequal, so that the axes can be told apart
 
 Visit = Callable[[str, int, Tensor], None]
@@ -50,7 +53,7 @@ class Anatomy:
 
     def __init__(self, model: Any, blocks_path: str | None = None) -> None:
         self.name = type(model).__name__
-        self.stack = _text_stack(model)
+        self.stack = text_stack(model)
         self.config = self.stack.config.get_text_config()
         self.device = self.stack.get_input_embeddings().weight.device
         if self.device.type == "meta":  # offloaded: accelerate moves the inputs itself
@@ -58,17 +61,9 @@ class Anatomy:
         self.dtype: torch.dtype = self.stack.dtype
         self._sample = {"input_ids": torch.arange(3, 3 + _BATCH * _TOKENS, device=self.device).view(_BATCH, _TOKENS)}
         self.blocks = self._find_blocks(model, blocks_path)
-        self.depth = len(self.blocks)
+        self.depth, self.max_positions = len(self.blocks), max_positions(self.stack)
         self.widths: dict[str, int] = {}
         self._tokens_first: dict[str, bool] = {}
-
-    @property
-    def max_positions(self) -> int | None:
-        """The most tokens that the model takes, if it has a limit."""
-        limit = getattr(self.config, "max_position_embeddings", None)
-        table = getattr(getattr(self.stack, "embeddings", None), "position_embeddings", None)
-        reserved = getattr(table, "padding_idx", None)  # RoBERTa counts positions from after its pad id
-        return limit - (0 if reserved is None else reserved + 1) if limit and limit > 0 else None
 
     def measure(self, sites: Iterable[str], layers: Iterable[int]) -> None:
         """Learns the width and layout of these sites. Needed before `read`."""
@@ -181,17 +176,16 @@ class Anatomy:
             depth = getattr(self.config, "num_hidden_layers", None)
             found = [name for name in outermost if depth in (None, len(calls[name]))]
         else:
-            # The path may start at the model or at its text stack, and may go through a head that was not loaded.
-            named = dict(model.named_modules()).get(path)
-            found = [name for name in calls if lists[name] is named or f".{path}".endswith(f".{name}")]
+            named = named_blocks(model, path)
+            found = [name for name in calls if lists[name] is named]
         if len(found) != 1:
-            problem = f"has no list of blocks at {path!r}" if path else "has no obvious list of blocks"
+            problem = f"never calls the blocks at {path!r}" if path else "has no obvious list of blocks"
             options = ", ".join(f"{name} ({len(calls[name])} calls)" for name in outermost) or "none"
             raise InputError(f"{self.name} {problem}. Give its module path as blocks (--blocks). Lists: {options}.")
         return calls[found[0]]
 
 
-def _text_stack(model: Any) -> Any:
+def text_stack(model: Any) -> Any:
     """The model without its adapter wrapper, head, vision tower or, in an encoder-decoder, its decoder."""
     if hasattr(model, "get_base_model"):
         model = model.get_base_model()
@@ -199,6 +193,31 @@ def _text_stack(model: Any) -> Any:
     stack = getattr(stack, "language_model", stack)
     stack = getattr(stack, "base_model", stack)
     return stack.get_encoder() if getattr(stack.config, "is_encoder_decoder", False) else stack
+
+
+def max_positions(stack: nn.Module) -> int | None:
+    """The most tokens that a text stack takes, if it has a limit."""
+    limit = getattr(stack.config.get_text_config(), "max_position_embeddings", None)  # type: ignore[union-attr,operator]
+    table = getattr(getattr(stack, "embeddings", None), "position_embeddings", None)
+    reserved = getattr(table, "padding_idx", None)  # RoBERTa counts positions from after its pad id
+    return limit - (0 if reserved is None else reserved + 1) if limit and limit > 0 else None
+
+
+def named_blocks(model: nn.Module, path: str) -> nn.Module:
+    """The text stack's list at a path, which starts at the stack, at the model or at a head that was not loaded."""
+    stack = text_stack(model)
+    lists = {name: m for name, m in stack.named_modules() if isinstance(m, nn.ModuleList | nn.Sequential)}
+    heads = ("base_model.model.", f"{getattr(model, 'base_model_prefix', '')}.", "model.")
+    paths = itertools.accumulate(heads, str.removeprefix, initial=path)
+    roots = [dict(root.named_modules()) for root in (model, getattr(model, "base_model", model), stack)]
+    named = next((root[each] for each in paths for root in roots if each in root), None)
+    if named is None or named not in lists.values():
+        part = "encoder" if getattr(model.config, "is_encoder_decoder", False) else "text stack"
+        raise InputError(
+            f"{type(model).__name__} has no list of blocks at {path!r} in its {part}, the only part that is read. Give "
+            f"another module path as blocks (--blocks). Lists: {listing(sorted(lists, key=len)) or 'none'}."
+        )
+    return named
 
 
 def _hidden(output: Any) -> Tensor:

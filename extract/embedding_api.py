@@ -9,11 +9,9 @@ from extract.source import Progress, Vectors, refuse_empty
 from probing_jax.activations.cache import API_PREFIX
 from probing_jax.activations.extraction import PLACEHOLDER, Extraction, Output
 from probing_jax.errors import InputError
-from probing_jax.models.locate import api_base_url
+from probing_jax.models.remote import MAX_INPUT_TOKENS, api_base_url, room_for_text
 
-# The API's limits are in tokens. No token is shorter than a byte, so counting UTF-8 bytes keeps within them, whatever
-# tokenizer the server has.
-MAX_INPUTS, MAX_INPUT_TOKENS, MAX_REQUEST_TOKENS = 2048, 8192, 300_000
+MAX_INPUTS, MAX_REQUEST_TOKENS = 2048, 300_000  # tokens are counted as bytes
 RETRIES = 8  # the client backs off on 429, 5xx and lost connections, and heeds Retry-After
 
 
@@ -23,21 +21,13 @@ class EmbeddingApi:
     depth, dtype, max_length, method = 1, "float32", MAX_INPUT_TOKENS, "api"
 
     def __init__(self, model: str, settings: Extraction) -> None:
-        try:
-            import openai
-        except ImportError:
-            raise InputError(f"{model} needs the OpenAI client: pip install '.[openai]'.") from None
+        import openai
+
         if not (key := os.environ.get("OPENAI_API_KEY", "").strip()):
             raise InputError(f"{model} needs an API key. Set the environment variable OPENAI_API_KEY.")
-        if settings.chat:
-            raise InputError(f"{model} has no chat template. Turn chat (--chat) off.")
         self._model = model
         self._before, self._after = settings.template.split(PLACEHOLDER)
-        self._room = MAX_INPUT_TOKENS - len((self._before + self._after).encode())
-        if self._room < 4:
-            raise InputError(
-                f"The template leaves no room for a text in the {MAX_INPUT_TOKENS} bytes sent. Shorten it."
-            )
+        self._room = room_for_text(settings)
         self.client = openai.OpenAI(api_key=key, base_url=api_base_url(settings), max_retries=RETRIES)
         self._first: dict[str, np.ndarray] = {}
         self._width = 0

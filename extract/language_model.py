@@ -1,7 +1,7 @@
 """A causal model as patching and steering use it: next-token logits, with block outputs edited on the way."""
 
 import inspect
-import logging
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -20,8 +20,6 @@ from probing_jax.errors import InputError
 
 Edit = Callable[[int, Tensor], Tensor | None]
 """Given a layer and its output, [batch, tokens, width], returns what to put in its place, if anything."""
-
-_log = logging.getLogger(__name__)
 
 
 class LanguageModel:
@@ -51,8 +49,6 @@ class LanguageModel:
 
     def answer_ids(self, prompt: str, answers: Sequence[str]) -> tuple[list[int], list[int]]:
         """The leading tokens that two answers share, and the first token of each after those."""
-        if isinstance(answers, str) or len(answers) != 2:
-            raise InputError(f"Give two answers, such as (' healthy', ' toxic'), not {answers!r}.")
         # Some tokenizers split a word differently at the start of a text, so answers are read after their prompt.
         before = self.encode(prompt)["input_ids"]
         joined = [self.encode(prompt + answer)["input_ids"] for answer in answers]
@@ -97,7 +93,7 @@ class LanguageModel:
             raise
         except Exception as failure:  # a real fault will show again on the plain path
             problem = f"failed ({failure!r})"
-        _log.warning("The packed pass %s; falling back to one pass at a time.", problem)
+        warnings.warn(f"The packed pass {problem}; falling back to one pass at a time, which is slower.", stacklevel=2)
         self._may_pack = False
         return None
 

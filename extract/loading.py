@@ -1,145 +1,156 @@
 """Loading a model and its tokenizer, or borrowing the caller's and handing it back unchanged."""
 
-import hashlib
-import json
+import logging.handlers
 import os
-from collections.abc import Iterator, Mapping
+import sys
+import warnings
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 import transformers
+from transformers import PretrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
-from probing_jax.activations.cache import API_PREFIX
+from extract.adapters import apply_adapter, base_alone, base_class, unwrapped
+from extract.anatomy import UNUSED_WEIGHTS
+from extract.placement import choose_placement
 from probing_jax.activations.extraction import Extraction
 from probing_jax.errors import InputError
-from probing_jax.models.locate import explain_load_failure, locate
-from probing_jax.models.ranks import rank_and_count
-from probing_jax.support.manifests import digest
+from probing_jax.models.locate import Location, explain_load_failure, locate
+from probing_jax.models.protocol import ModelSource, TokenizerSource
 
-_UNUSED_WEIGHTS = ("pooler.", "vision_tower.", "multi_modal_projector.")
+_PHRASE = "the cat sat on the mat"
 
 
 @contextmanager
-def opened(model: Any, tokenizer: Any, settings: Extraction, head: bool = False) -> Iterator[tuple[Any, Any]]:
+def opened(
+    model: ModelSource, tokenizer: TokenizerSource, settings: Extraction, head: bool = False
+) -> Iterator[tuple[PreTrainedModel, PreTrainedTokenizerBase]]:
     """A model ready for inference, with its language-model head if `head`, and its tokenizer."""
-    model = os.fspath(model) if isinstance(model, os.PathLike) else model
-    if isinstance(model, str) and model.startswith(API_PREFIX):
-        raise InputError(f"{model} is an embedding API, with no layers to patch or steer. Use a local causal model.")
-    if not isinstance(model, str | torch.nn.Module):
-        raise InputError(f"model must be a hub name, a folder or a transformers model, not {type(model).__name__}.")
     tokenizer = load_tokenizer(model, tokenizer, settings)
-    if isinstance(model, str):
-        model = _load_model(model, settings, head)
-    with _borrowed(model, settings), torch.inference_mode():
-        yield model, tokenizer
+    loaded = unwrapped(model) if isinstance(model, torch.nn.Module) else _load_model(os.fspath(model), settings, head)
+    # The caller's autocast would change the numbers behind the back of the recorded dtype.
+    no_autocast = torch.autocast("cuda" if loaded.device.type == "cuda" else "cpu", enabled=False)
+    with _borrowed(loaded, settings), torch.inference_mode(), no_autocast:
+        yield loaded, tokenizer
 
 
-def load_config(name: str, settings: Extraction) -> Any:
-    return _from_pretrained(transformers.AutoConfig, name, settings)
+def load_config(name: str, settings: Extraction) -> PretrainedConfig:
+    return _from_pretrained(transformers.AutoConfig, locate(name, settings.revision).base, settings)
 
 
-def load_tokenizer(model: Any, tokenizer: Any, settings: Extraction) -> Any:
+def skeleton(name: str, settings: Extraction) -> PreTrainedModel:
+    """The model as it was saved, but without weights, which takes no memory and no download."""
+    config = load_config(name, settings)
+    is_causal = any(kind.endswith(("CausalLM", "LMHeadModel")) for kind in config.architectures or ())
+    head = is_causal and type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    with _loading(name), torch.device("meta"):
+        return _auto_class(config, head).from_config(config, trust_remote_code=settings.trust_remote_code)
+
+
+def placed(name: str, settings: Extraction) -> Extraction:
+    """The settings with the dtype and the device that the model will get."""
+    in_bfloat16 = locate(name, settings.revision).stored_dtype() == "bfloat16"
+    return choose_placement(settings, in_bfloat16, lambda: skeleton(name, settings).num_parameters())
+
+
+def load_tokenizer(model: ModelSource, tokenizer: TokenizerSource, settings: Extraction) -> PreTrainedTokenizerBase:
     """The tokenizer given, the one that it names, or the model's own."""
-    if tokenizer is not None and not isinstance(tokenizer, str | os.PathLike):
-        return tokenizer
-    if tokenizer is not None:
-        with _loading(os.fspath(tokenizer)):
-            return transformers.AutoTokenizer.from_pretrained(tokenizer, trust_remote_code=settings.trust_remote_code)
-    name = model if isinstance(model, str) else getattr(model, "name_or_path", "")
-    if not name:
+    found: PreTrainedTokenizerBase
+    if isinstance(tokenizer, str | os.PathLike):
+        with _loading(name := os.fspath(tokenizer)):
+            found = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=settings.trust_remote_code)
+    else:
+        found = _own_tokenizer(model, settings) if tokenizer is None else tokenizer
+    ids = found(_PHRASE, add_special_tokens=False)["input_ids"]
+    if found.unk_token_id not in ids and len((decoded := str(found.decode(ids))).split()) == 1:
+        raise InputError(
+            f"The tokenizer of {found.name_or_path or 'this model'} drops spaces: {_PHRASE!r} comes back as "
+            f"{decoded!r}, so the model would read other texts than yours. Some versions of transformers (this is "
+            f"{transformers.__version__}) build such tokenizers wrongly. Upgrade it, set tokenizer_class to "
+            "PreTrainedTokenizerFast in the model's tokenizer_config.json, or pass a tokenizer of that class."
+        )
+    return found
+
+
+def _own_tokenizer(model: ModelSource, settings: Extraction) -> PreTrainedTokenizerBase:
+    if not (name := model if isinstance(model, str) else getattr(model, "name_or_path", "")):
         raise InputError("This model was not loaded from a name or a folder, so pass its tokenizer too.")
-    tokenizer = _from_pretrained(transformers.AutoTokenizer, name, settings)
+    tokenizer = _from_pretrained(transformers.AutoTokenizer, locate(name, settings.revision).of_tokenizer, settings)
     if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:  # what transformers makes up when the files are missing
         raise InputError(f"The model {name!r} has no tokenizer files. Save its tokenizer beside it, or pass one.")
     return tokenizer
 
 
-def weights_hash(model: Any) -> str:
-    """Identifies a loaded model by content."""
-    content = hashlib.sha256(model.config.to_json_string(use_diff=False).encode())
-    for name, tensor in model.state_dict().items():
-        content.update(f"{name}{tensor.dtype}{tuple(tensor.shape)}".encode())
-        content.update(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy())
-    return content.hexdigest()
-
-
-def tokenizer_hash(tokenizer: Any) -> str:
-    """Identifies a tokenizer by content, apart from the padding and truncation that its last call left behind."""
-    if hasattr(tokenizer, "backend_tokenizer"):
-        rules = {**json.loads(tokenizer.backend_tokenizer.to_str()), "padding": None, "truncation": None}
-    else:
-        rules = {"vocabulary": tokenizer.get_vocab(), "options": repr(tokenizer.init_kwargs)}
-    return digest([rules, tokenizer.chat_template, tokenizer.all_special_ids, tokenizer.model_input_names])
-
-
-def choose_placement(settings: Extraction) -> tuple[torch.dtype, Any]:
-    """The dtype and the device map to load a model with."""
-    device_map: Any = dict(settings.device_map) if isinstance(settings.device_map, Mapping) else settings.device_map
-    if device_map == "auto" and not torch.cuda.is_available():
-        device_map = "cpu"
-    elif device_map == "auto" and rank_and_count()[1] > 1:
-        device_map = f"cuda:{int(os.environ.get('LOCAL_RANK', '0')) % torch.cuda.device_count()}"
-    if settings.dtype != "auto":
-        return getattr(torch, settings.dtype), device_map
-    on_gpu = device_map not in ("cpu", {"": "cpu"}) and torch.cuda.is_available()
-    return torch.bfloat16 if on_gpu and torch.cuda.is_bf16_supported() else torch.float32, device_map
-
-
-def _load_model(name: str, settings: Extraction, head: bool) -> Any:
-    config = load_config(name, settings)
+def _auto_class(config: PretrainedConfig, head: bool) -> Any:
     own_classes = getattr(config, "auto_map", None) or {}
     causal = head or ("AutoModelForCausalLM" in own_classes and "AutoModel" not in own_classes)
-    dtype, device_map = choose_placement(settings)
-    model, report = _from_pretrained(
-        transformers.AutoModelForCausalLM if causal else transformers.AutoModel,
-        name,
-        settings,
-        dtype=dtype,
-        device_map=device_map,
-        output_loading_info=True,
-    )
-    if absent := sorted(key for key in report["missing_keys"] if not any(part in key for part in _UNUSED_WEIGHTS)):
+    return transformers.AutoModelForCausalLM if causal else transformers.AutoModel
+
+
+def _load_model(name: str, settings: Extraction, head: bool) -> PreTrainedModel:
+    location, settings = locate(name, settings.revision), placed(name, settings)
+    where = "several devices" if settings.device_map == "auto" else settings.device_map
+    print(f"PyTorch runs {name} on {where}, in {settings.dtype}.", file=sys.stderr)
+    loader = base_class(location) if location.adapts else _auto_class(load_config(name, settings), head)
+    with base_alone(location) as base:
+        options = {"dtype": getattr(torch, settings.dtype), "device_map": settings.device_map}
+        model, report = _from_pretrained(loader, base, settings, **options, output_loading_info=True)
+    # An adapter for a classifier gives its base model a head that is never run.
+    needed = f"{model.base_model_prefix}." if model.base_model is not model and not head else ""
+    missing = (key for key in report["missing_keys"] if key.startswith(needed))
+    if absent := sorted(key for key in missing if not any(part in key for part in UNUSED_WEIGHTS)):
         raise InputError(
             f"The model {name!r} lacks {len(absent)} weights that {type(model).__name__} needs, such as {absent[0]}, "
             f"and they would be random. Use a whole checkpoint{' of a causal language model' if head else ''}."
         )
+    if location.adapts:
+        with _loading(name):
+            apply_adapter(model, location)
     return model
 
 
-def _from_pretrained(loader: Any, name: str, settings: Extraction, **options: Any) -> Any:
-    location = locate(name, settings.revision)
+def _from_pretrained(loader: Any, location: Location, settings: Extraction, **options: object) -> Any:
     if location.commit:  # the very commit that is in the cache key
         is_here = bool(location.weights()) and (location.folder / "tokenizer.json").exists()
         options.update(revision=location.commit, local_files_only=is_here and not settings.trust_remote_code)
-    with _loading(name, downloads=not location.weights()):
-        source = name if location.commit else location.folder
-        return loader.from_pretrained(source, trust_remote_code=settings.trust_remote_code, **options)
+    with _loading(location.name, downloads=not location.weights()):
+        return loader.from_pretrained(location.source, trust_remote_code=settings.trust_remote_code, **options)
 
 
 @contextmanager
 def _loading(name: str, downloads: bool = True) -> Iterator[None]:
-    """Explains failures, and hides transformers' report on the head that we leave out on purpose."""
-    logging = transformers.utils.logging
-    verbosity, hide_bars = logging.get_verbosity(), logging.is_progress_bar_enabled() and not downloads
-    logging.set_verbosity_error()
+    """Explains failures with what transformers logged on the way, which often holds the cause.
+
+    After a success that log becomes warnings, but for its report on weights: the head is left out on purpose.
+    """
+    library, log = transformers.utils.logging, logging.handlers.BufferingHandler(capacity=1000)
+    log.setLevel(logging.WARNING)
+    log.addFilter(lambda record: "LOAD REPORT" not in record.getMessage())
+    logger, hide_bars = library.get_logger(), library.is_progress_bar_enabled() and not downloads
+    handlers, logger.handlers = logger.handlers, [log]
     if hide_bars:
-        logging.disable_progress_bar()
+        library.disable_progress_bar()
     try:
         yield
+    except InputError:
+        raise
     except Exception as error:
-        raise explain_load_failure(name, error) from error
+        raise explain_load_failure(name, error, [record.getMessage() for record in log.buffer]) from error
     finally:
-        logging.set_verbosity(verbosity)
+        logger.handlers = handlers
         if hide_bars:
-            logging.enable_progress_bar()
+            library.enable_progress_bar()
+    for record in log.buffer:
+        warnings.warn(f"transformers, on loading {name}: {record.getMessage()}", stacklevel=3)
 
 
 @contextmanager
-def _borrowed(model: Any, settings: Extraction) -> Iterator[None]:
+def _borrowed(model: PreTrainedModel, settings: Extraction) -> Iterator[None]:
     """Turns dropout off and float16 into float32 for a while. Otherwise a loaded model keeps its own dtype."""
     modes = [(module, module.training) for module in model.modules()]
-    originals = []
+    originals: list[tuple[torch.Tensor, torch.Tensor | torch.dtype]] = []
     dtype = torch.float32 if settings.dtype == "auto" else getattr(torch, settings.dtype)
     try:
         model.eval()
@@ -148,11 +159,12 @@ def _borrowed(model: Any, settings: Extraction) -> Iterator[None]:
             narrow = [buffer for buffer in model.buffers() if buffer.element_size() < 4]
             for tensor in (*model.parameters(), *narrow):
                 if tensor.is_floating_point():
-                    originals.append((tensor, tensor.data))
+                    # Widening loses nothing, so it can be undone without keeping a second copy.
+                    originals.append((tensor, tensor.dtype if tensor.element_size() < dtype.itemsize else tensor.data))
                     tensor.data = tensor.data.to(dtype)
         yield
     finally:
-        for tensor, data in originals:
-            tensor.data = data
+        for tensor, original in originals:
+            tensor.data = tensor.data.to(original) if isinstance(original, torch.dtype) else original
         for module, training in modes:
             module.training = training

@@ -14,7 +14,7 @@ from extract.language_model import LanguageModel
 from extract.loading import opened
 from extract.replay import Branches, Recording, in_rows
 from extract.tree import shared_length
-from probing_jax.activations.extraction import Extraction, check_texts
+from probing_jax.activations.extraction import Extraction
 from probing_jax.errors import InputError
 from probing_jax.models.interventions import PatchResult
 from probing_jax.support.progress import progress_bar
@@ -26,7 +26,6 @@ def patch_pairs(
     model: Any, tokenizer: Any, pairs: Sequence[Sequence[str]], answers: Sequence[str], settings: Extraction
 ) -> PatchResult:
     """The grid of one (clean, corrupted) pair, or the mean of several."""
-    check_texts(prompt for pair in pairs for prompt in pair)
     with opened(model, tokenizer, settings, head=True) as (loaded, tokenizer):
         language_model = LanguageModel(loaded, tokenizer, settings)
         prepared = [_Pair(language_model, clean, corrupted, answers) for clean, corrupted in pairs]

@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+
+from transformers import PreTrainedTokenizerBase
 
 from extract.tree import shared_length
 from probing_jax.activations.extraction import PLACEHOLDER, Extraction
@@ -22,7 +23,7 @@ class Prompt:
 class Prompter:
     """Tokenizes texts one at a time in effect, whatever the tokenizer's padding and truncation sides."""
 
-    def __init__(self, tokenizer: Any, settings: Extraction, max_positions: int | None) -> None:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, settings: Extraction, max_positions: int | None) -> None:
         if settings.chat and not getattr(tokenizer, "chat_template", None):
             raise InputError("This model has no chat template. Turn chat (--chat) off, or use an instruct model.")
         self._tokenizer, self._settings = tokenizer, settings
@@ -30,6 +31,9 @@ class Prompter:
         added = getattr(tokenizer, "added_tokens_decoder", {})
         special = {*tokenizer.all_special_ids, *(i for i, token in added.items() if token.special)}
         self._special = special - {tokenizer.unk_token_id} | {tokenizer.bos_token_id, tokenizer.eos_token_id}
+        sample = tokenizer("a", return_special_tokens_mask=True)
+        own = [i for i, added in enumerate(sample["special_tokens_mask"]) if not added] or [0]
+        self._opening, self._closing = sample["input_ids"][: own[0]], sample["input_ids"][own[-1] + 1 :]
         # What surrounds every text is what two unlike texts have in common.
         one, other = (ids for ids, _ in self._tokenize(["a", "the 1 of 0"]))
         head = min(shared_length(one, other), len(one) - 1)
@@ -59,15 +63,26 @@ class Prompter:
             prompts = [self._as_chat(prompt) for prompt in prompts]
         own_specials = self._settings.chat or starts_with_bos(self._tokenizer, self._settings.template)
         encoded = self._tokenizer(prompts, add_special_tokens=not own_specials, verbose=False)
-        return list(zip(encoded["input_ids"], encoded.get("token_type_ids") or [None] * len(texts), strict=True))
+        pairs = list(zip(encoded["input_ids"], encoded.get("token_type_ids") or [None] * len(texts), strict=True))
+        for ids, types in () if own_specials else pairs:
+            self._drop_repeats(ids, types or [])
+        return pairs
+
+    def _drop_repeats(self, ids: list[int], types: list[int]) -> None:
+        """Keeps one of each where a text already has the tokens that the tokenizer puts around it, such as a BOS."""
+        start, closing = len(self._opening), len(self._closing)
+        if start and ids[start : len(ids) - closing][:start] == self._opening:
+            del ids[start : 2 * start], types[start : 2 * start]
+        if closing and ids[start:-closing][-closing:] == self._closing:
+            del ids[-2 * closing : -closing], types[-2 * closing : -closing]
 
     def _as_chat(self, prompt: str) -> str:
         options = {"add_generation_prompt": True, **self._settings.chat_options}
         system = [{"role": "system", "content": options.pop("system")}] if "system" in options else []
         messages = [*system, {"role": "user", "content": prompt}]
-        return self._tokenizer.apply_chat_template(messages, tokenize=False, **options)
+        return str(self._tokenizer.apply_chat_template(messages, tokenize=False, **options))
 
 
-def starts_with_bos(tokenizer: Any, prompt: str) -> bool:
+def starts_with_bos(tokenizer: PreTrainedTokenizerBase, prompt: str) -> bool:
     """Whether a prompt writes its own special tokens, so that the tokenizer's would make a second BOS."""
     return bool(tokenizer.bos_token) and prompt.startswith(tokenizer.bos_token)

@@ -1,58 +1,49 @@
 """Filling dumps a shard at a time, so that memory stays flat and a killed run loses one shard.
 
-A process claims a shard by locking it. Each torchrun rank begins with its own shards and then helps with the rest,
+A process claims a shard by locking it. Each rank begins with its own shards and then helps with the rest,
 and two unrelated runs that want the same dump share the work in the same way.
 """
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 from filelock import Timeout
 from tqdm.auto import tqdm
 
 from extract.source import Source
-from probing_jax.activations.cache import API_PREFIX, Request
+from probing_jax.activations.cache import Request
 from probing_jax.activations.dump import DTYPE, Metadata
-from probing_jax.activations.extraction import PLACEHOLDER, Extraction, Output
+from probing_jax.activations.extraction import PLACEHOLDER, Output
 from probing_jax.activations.writer import DumpWriter
 from probing_jax.errors import InputError
-from probing_jax.models.ranks import rank_and_count
+from probing_jax.models.ranks import place
 from probing_jax.support.progress import progress_bar
 
 SHARD_TEXTS = 1024
 SHARD_BYTES = 128 << 20
 
 
-@contextmanager
-def open_source(model: Any, tokenizer: Any, settings: Extraction) -> Iterator[Source]:
-    """Loads the model, or connects to its API."""
-    if isinstance(model, str) and model.startswith(API_PREFIX):
-        from extract.embedding_api import EmbeddingApi
+@dataclass(frozen=True)
+class Findings:
+    """What loading a model showed, to be recorded with its dumps. `notes` are by pooling."""
 
-        source = EmbeddingApi(model, settings)
-        with source.client:
-            yield source
-    else:
-        from extract.loading import opened
-        from extract.reader import Reader
-
-        with opened(model, tokenizer, settings) as (loaded, tokenizer):
-            yield Reader(loaded, tokenizer, settings)
+    weights: str | None = None
+    loaded: bool = False
+    notes: Mapping[str, Sequence[str]] = field(default_factory=dict)
 
 
-def fill(request: Request, outputs: Sequence[Output], source: Source, title: str) -> None:
+def fill(request: Request, outputs: Sequence[Output], source: Source, findings: Findings, title: str) -> None:
     """Completes the request's dumps for these sites and poolings."""
     texts = request.texts
     # Sorting puts identical texts, and texts that start alike, in the same shard.
     order = sorted(range(len(texts)), key=texts.__getitem__)
     source.start(texts)
-    about = {output: _metadata(request, output, source) for output in outputs}
+    about = {output: _metadata(request, output, source, findings) for output in outputs}
     writers = {output: DumpWriter(request.entry(output, about[output].layers), about[output]) for output in outputs}
-    rank, ranks = rank_and_count()
+    rank, ranks, _ = place()
     text_bytes = sum(len(metadata.layers) * metadata.width for metadata in about.values()) * DTYPE.itemsize
     shards = _shards(texts, order, max(1, min(SHARD_TEXTS, SHARD_BYTES // text_bytes)), ranks)
 
@@ -94,7 +85,7 @@ def _shards(texts: Sequence[str], order: Sequence[int], most: int, ranks: int) -
     return [order[start:end] for start, end in itertools.pairwise(cuts)]
 
 
-def _metadata(request: Request, output: Output, source: Source) -> Metadata:
+def _metadata(request: Request, output: Output, source: Source, findings: Findings) -> Metadata:
     site, pooling = output
     settings = request.settings
     pools_text_end = pooling == "last" and settings.template.endswith(PLACEHOLDER) and not settings.chat
@@ -113,6 +104,9 @@ def _metadata(request: Request, output: Output, source: Source) -> Metadata:
         max_length=source.max_length,
         pooled_token=source.pooled_token(request.texts[0], pooling),
         untrimmed=sum(text[-1:].isspace() for text in request.texts) if pools_text_end else 0,
+        weights=findings.weights,
+        loaded=findings.loaded,
+        notes=findings.notes.get(pooling, ()),
     )
 
 

@@ -1,23 +1,40 @@
 """The child process's side of `probing_jax.models.child`."""
 
+import gc
+import json
 import os
 import sys
 import threading
 import traceback
+import warnings
+from importlib import import_module
 from pathlib import Path
 
 from extract.tasks import TASKS
+from probing_jax.activations.cache import API_PREFIX
 from probing_jax.activations.extraction import Extraction
 from probing_jax.errors import InputError
 from probing_jax.models.child import receive, send
 
 
-def main(folder: str) -> None:
-    """Does the task in a folder, and leaves the reply beside it."""
+def main(folder: str, warnings_pipe: int) -> None:
+    """Does the task in a folder, and leaves the reply beside it. Warnings go to the parent as they come."""
+
+    def pass_on(message: Warning | str, category: type[Warning], *_: object) -> None:
+        builtin = next(kind.__name__ for kind in category.__mro__ if kind.__module__ == "builtins")
+        print(json.dumps([str(message), builtin]), file=pipe, flush=True)
+
+    pipe, warnings.showwarning = os.fdopen(warnings_pipe, "w"), pass_on  # type: ignore[assignment]
+    os.set_inheritable(warnings_pipe, False)  # the parent reads until its last writer is gone
     threading.Thread(target=_end_with_parent, daemon=True).start()
     task = receive(Path(folder, "task.json"))
     name, model, settings = task.pop("task"), task.pop("model"), Extraction(**task.pop("settings"))
     try:
+        if not model.startswith(API_PREFIX):
+            import_module("extract.loading")
+        # The collector has been off, since these imports make millions of objects that all stay.
+        gc.freeze()
+        gc.enable()
         reply = TASKS[name](model, None, settings, **task)
     except InputError as error:
         reply = {"error": str(error)}

@@ -105,6 +105,13 @@ def tiny_model(family="qwen3", seed=0, **overrides):
         )
 
 
+def tiny_t5():
+    config = transformers.T5Config(vocab_size=VOCABULARY, d_model=16, d_kv=4, d_ff=16, num_layers=2, num_heads=2)
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        return transformers.T5Model(config).eval()
+
+
 def save_tiny_model(folder, family="qwen3", seed=0, **overrides):
     """Saves a tiny model with its tokenizer, and returns the folder as a string that serves as the model's name."""
     tiny_model(family, seed, **overrides).save_pretrained(Path(folder))

@@ -1,16 +1,17 @@
 """The cache of dumps: their keys, finding them, and listing and removing them."""
 
 import hashlib
-import logging
 import re
 import shutil
-from collections.abc import Iterable, Sequence
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from probing_jax.activations.dump import ARRAY_FILE, DTYPE, FORMAT_VERSION, DamagedDumpError, Dump, Metadata
+from probing_jax.activations.dump import ARRAY_FILE, DTYPE, DamagedDumpError, Dump, Metadata
 from probing_jax.activations.extraction import Extraction, Output, check_texts
 from probing_jax.activations.writer import PARTIAL_FILE
 from probing_jax.errors import InputError
@@ -23,50 +24,83 @@ API_PREFIX = "openai:"
 _NOT_IN_KEY = {"layers", "sites", "poolings", "device_map", "batch_tokens", "pack"}
 # These two reach the key through the model's revision.
 _IN_REVISION = {"revision", "api_base_url"}
+# Any later setting is in a key only where it is not at its default, so that adding one orphans no dump.
+_ALWAYS_IN_KEY = {
+    *("template", "chat", "chat_options", "max_length", "trim", "skip_first", "skip_special"),
+    *("dtype", "trust_remote_code", "blocks"),
+}
+_KEY_VERSION = 2  # 1 was the first release's, whose keys could say "auto" for any dtype
 _ENTRY_NAME = re.compile(r"[0-9a-f]{24}-[0-9a-f]{8}")
-_log = logging.getLogger(__name__)
 
 
 class Request:
     """One model's activations on one list of texts: where they belong in the cache, and which are there."""
 
     def __init__(
-        self, model: str, revision: str, texts: Iterable[str], settings: Extraction, cache_dir: StrPath | None
+        self,
+        model: str,
+        revision: str,
+        texts: Iterable[str],
+        settings: Extraction,
+        cache_dir: StrPath | None,
+        misread: bool = False,
     ) -> None:
+        """`misread` says that the first release got such a request wrong, so that its dump is not served."""
         self.model, self.revision, self.settings = model, revision, settings
         self.texts = check_texts(texts)
         if settings.trim:
             self.texts = [text.strip() for text in self.texts]
         self.folder = cache_root(cache_dir) / "dumps"
+        defaults = vars(type(settings)())
         self.recorded: dict[str, Any] = {
-            name: value for name, value in vars(settings).items() if name not in _NOT_IN_KEY | _IN_REVISION
+            name: value
+            for name, value in vars(settings).items()
+            if name in _ALWAYS_IN_KEY or (name not in _NOT_IN_KEY | _IN_REVISION and value != defaults[name])
         }
         content = hashlib.sha256()
         for text in self.texts:
             content.update(f"{len(text)}:{text}".encode())
-        self._identity = [FORMAT_VERSION, revision, content.hexdigest(), self.recorded]
+        self._content, self._misread = content.hexdigest(), misread
 
     def stored_as(self, output: Output) -> Output:
         """An embedding API has one vector a text, whatever site and pooling are asked for."""
         return ("final", "api") if self.model.startswith(API_PREFIX) else output
 
-    def key(self, output: Output) -> str:
-        return digest([self._identity, self.stored_as(output)])[:24]
+    def key(self, output: Output, version: int = _KEY_VERSION, **changes: str) -> str:
+        return digest([[version, self.revision, self._content, self.recorded | changes], self.stored_as(output)])[:24]
 
     def entry(self, output: Output, layers: Sequence[int]) -> Path:
-        return self.folder / f"{self.key(output)}-{digest(sorted(layers))[:8]}"
+        """The folder to write in: one where this dump was begun, or else a new one."""
+        suffix = digest(sorted(layers))[:8]
+        begun = (folder for folder in self._holding(output, PARTIAL_FILE) if folder.name.endswith(suffix))
+        return next(begun, self.folder / f"{self.key(output)}-{suffix}")
+
+    def _holding(self, output: Output, file: str) -> Iterator[Path]:
+        """This request's entries that have a file, the first release's included."""
+
+        def entries(key: str) -> list[Path]:
+            return sorted(path.parent for path in self.folder.glob(f"{key}-*/{file}"))
+
+        yield from entries(self.key(output))
+        if self._misread:
+            return
+        yield from entries(self.key(output, 1))
+        for folder in entries(self.key(output, 1, dtype="auto")):
+            with suppress(DamagedDumpError):  # with no record of its dtype, it is of no use
+                if Metadata.read(folder).dtype == self.settings.dtype:
+                    yield folder
 
     def find(self, output: Output) -> Dump | None:
         """A finished dump that holds at least the layers asked for."""
-        for file in sorted(self.folder.glob(f"{self.key(output)}-*/{ARRAY_FILE}")):
+        for folder in self._holding(output, ARRAY_FILE):
             try:
-                dump = Dump(file.parent)
+                dump = Dump(folder)
             except DamagedDumpError as error:
-                _log.warning("%s It will be extracted again.", error)
+                warnings.warn(f"{error} It will be extracted again.", stacklevel=2)
                 continue
             layers = self.settings.layers_at(dump.metadata.site, dump.metadata.depth)
             if set(layers) <= set(dump.layers):
-                return Dump(file.parent, layers)
+                return Dump(folder, layers)
         return None
 
     def missing(self) -> list[Output]:

@@ -2,14 +2,17 @@
 
 import json
 import math
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from jaxtyping import Float32
+from numpy.typing import DTypeLike
 
-from probing_jax.activations.extraction import resolve_layers
+from probing_jax.activations.extraction import resolve_layers, template_warnings
 from probing_jax.errors import InputError
 from probing_jax.support.files import StrPath
 from probing_jax.support.manifests import differences, refuse_newer
@@ -19,6 +22,7 @@ ARRAY_FILE = "activations.npy"
 METADATA_FILE = "dump.json"
 DTYPE = np.dtype("<f4")  # holds every bfloat16 exactly
 UNCACHED = "uncached"  # the revision of a loaded model that was not hashed
+_IDENTITY = ("model", "revision", "weights", "loaded")
 _PROMPT_SETTINGS = ("template", "chat", "chat_options", "skip_first", "skip_special")
 
 
@@ -28,7 +32,7 @@ class DamagedDumpError(InputError):
 
 @dataclass(frozen=True)
 class Metadata:
-    """What a dump holds and how it was made."""
+    """What a dump holds and how it was made. A field with a default can be added without a new format version."""
 
     key: str  # hash of the model, the texts and the settings
     model: str
@@ -46,6 +50,9 @@ class Metadata:
     truncated: int = 0
     untrimmed: int = 0  # texts whose pooled last token is their trailing white space
     method: str = ""  # packed, sorted, single or api
+    weights: str | None = None  # hash of a sample of them, the same for a named model and for that model loaded
+    loaded: bool = False  # whether the model was passed in, and not named
+    notes: Sequence[str] = ()  # warnings that only the model could give
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -55,12 +62,16 @@ class Metadata:
     def reading(self) -> dict[str, Any]:
         """What a vector means: a probe that was fitted under one reading gives wrong scores under another."""
         prompt = {name: self.settings.get(name) for name in _PROMPT_SETTINGS}
-        return {"model": self.model, "revision": self.revision, "site": self.site, "pooling": self.pooling, **prompt}
+        return {name: getattr(self, name) for name in (*_IDENTITY, "site", "pooling")} | prompt
 
     def differences_from(self, reading: Mapping[str, Any]) -> list[str]:
         """One model may go by two names, and one that was passed in loaded has a revision of another kind."""
-        same_model = reading["model"] == self.model or reading["revision"] == self.revision != UNCACHED
-        ignored = {"revision": None, "model": None} if same_model else {"revision": None}
+        if self.weights and reading.get("weights") and (self.loaded or reading["loaded"]):
+            telling = ["weights"]
+        else:
+            telling = ["revision", "model"] if self.revision == UNCACHED else ["revision"]
+        same_model = all(reading[name] == getattr(self, name) for name in telling)
+        ignored = {name: None for name in _IDENTITY if same_model or name not in ("model", *telling)}
         return differences({**reading, **ignored}, self.reading | ignored)
 
     def to_bytes(self) -> bytes:
@@ -71,7 +82,7 @@ class Metadata:
         try:
             fields = json.loads((folder / METADATA_FILE).read_bytes())
             refuse_newer(folder / METADATA_FILE, fields.pop("format_version"), FORMAT_VERSION)
-            return cls(**fields)
+            return cls(**{name: value for name, value in fields.items() if name in cls.__dataclass_fields__})
         except InputError:
             raise
         except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
@@ -83,6 +94,11 @@ class Dump(np.lib.mixins.NDArrayOperatorsMixin):
 
     Indexing copies what it selects and keeps nothing mapped, so going through a dump costs one layer of memory.
     `dump[i]` is block `dump.layers[i]`; `np.asarray(dump)` reads everything.
+
+    >>> import extract
+    >>> x = extract.activations("HuggingFaceTB/SmolLM2-135M-Instruct", ["Good work.", "Bad work."], layers=[0, 2])
+    >>> x.layers, len(x[0]), x.metadata.pooling, x.select([2]).layers
+    ((0, 2), 2, 'last', (2,))
     """
 
     ndim = 3
@@ -90,6 +106,8 @@ class Dump(np.lib.mixins.NDArrayOperatorsMixin):
     owner: object = None  # keeps a temporary dump's file for as long as the dump lives
 
     def __init__(self, path: StrPath, layers: Sequence[int] | None = None) -> None:
+        if not isinstance(path, str | os.PathLike):
+            raise InputError(f"A Dump is opened from its folder, not a {type(path).__name__}. See extract.activations.")
         self.path = Path(path).absolute()
         self.metadata = Metadata.read(self.path)
         held = self.metadata.layers
@@ -112,7 +130,8 @@ class Dump(np.lib.mixins.NDArrayOperatorsMixin):
     @property
     def warnings(self) -> list[str]:
         """What the user should know about these activations, in sentences."""
-        about, found = self.metadata, []
+        about = self.metadata
+        found = [*about.notes, *template_warnings(about.settings.get("template", ""))]
         if about.truncated:
             limit = "bytes, the API's limit" if about.method == "api" else "tokens (max_length, or the model's limit)"
             found.append(f"{about.truncated} of {about.examples} texts were truncated to {about.max_length} {limit}.")
@@ -132,10 +151,10 @@ class Dump(np.lib.mixins.NDArrayOperatorsMixin):
     def __len__(self) -> int:
         return self.shape[0]
 
-    def __iter__(self) -> Iterator[np.ndarray]:
+    def __iter__(self) -> Iterator[Float32[np.ndarray, "examples width"]]:
         return (self[i] for i in range(len(self)))
 
-    def __getitem__(self, index: Any) -> np.ndarray:
+    def __getitem__(self, index: Any) -> Float32[np.ndarray, "..."]:
         first, *rest = index if isinstance(index, tuple) and index else (index,)
         # NumPy puts the last axis first in x[0, :, [1, 2]], which reading one layer would not.
         reorders = len(rest) > 1 and np.ndim(rest[-1]) > 0
@@ -150,7 +169,9 @@ class Dump(np.lib.mixins.NDArrayOperatorsMixin):
             return out
         return self[:][index]
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+    def __array__(
+        self, dtype: DTypeLike | None = None, copy: bool | None = None
+    ) -> Float32[np.ndarray, "layers examples width"]:
         return np.asarray(self[:], dtype)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:

@@ -1,12 +1,17 @@
 """What to read from a model, and how."""
 
 import json
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from numbers import Integral
+from types import UnionType
 from typing import Any
 
+import numpy as np
+
 from probing_jax.errors import InputError
+from probing_jax.support.phrases import listing
 
 BLOCK_SITES = ("residual", "attention", "mlp")
 SITES = (*BLOCK_SITES, "embeddings", "final")
@@ -16,6 +21,13 @@ PLACEHOLDER = "{text}"
 # What is not saved with a probe, but chosen where it is used. So a folder from someone else can neither
 # run remote code nor name the server that gets the user's texts and key.
 MACHINE_SETTINGS = ("trust_remote_code", "api_base_url", "device_map", "batch_tokens", "pack")
+
+_SWITCHES = ("chat", "trim", "skip_first", "skip_special", "trust_remote_code", "pack")
+_TYPES: dict[str, tuple[type | UnionType, str]] = {
+    **dict.fromkeys(_SWITCHES, (int | np.bool_ | None, "True or False")),
+    **dict.fromkeys(("revision", "blocks", "api_base_url"), (str | None, "a string")),
+    "chat_options": (Mapping, "a dict"),
+}
 
 Output = tuple[str, str]
 """A site and a pooling: one dump."""
@@ -37,10 +49,10 @@ class Extraction:
         trim: Remove white space around each text.
         skip_first: Leave the first token, often an attention sink, out of the pooling.
         skip_special: Leave special tokens out of the pooling.
-        dtype: What the model computes in. "auto" is float32 on a CPU and bfloat16 on a GPU that has it.
+        dtype: What the model computes in. "auto" is float32, but bfloat16 on a GPU for a model that is stored in it.
         revision: A branch, tag or commit of a hub model.
         trust_remote_code: Run the Python code that comes with a model.
-        device_map: As in transformers. "auto" spreads the model over the GPUs, or gives each torchrun rank its own.
+        device_map: As in transformers. "auto" is one GPU for each rank, or all of them for a model that needs them.
         blocks: Path of the module list that holds the blocks, for a model where it cannot be found.
         batch_tokens: Tokens in a forward pass; by default chosen for the device.
         pack: Compute shared prefixes once, where the model allows it.
@@ -67,6 +79,12 @@ class Extraction:
     api_base_url: str | None = None
 
     def __post_init__(self) -> None:
+        for name, (kind, wanted) in _TYPES.items():
+            if not isinstance(value := getattr(self, name), kind):
+                raise InputError(f"{name} must be {wanted}, not {value!r}.")
+        for name in _SWITCHES:
+            object.__setattr__(self, name, bool(getattr(self, name)))
+        object.__setattr__(self, "device_map", _device_map(self.device_map))
         object.__setattr__(self, "layers", check_layers(self.layers))
         object.__setattr__(self, "sites", _choices("site", self.sites, SITES))
         object.__setattr__(self, "poolings", _choices("pooling", self.poolings, POOLINGS))
@@ -82,9 +100,15 @@ class Extraction:
         except TypeError as error:
             raise InputError(f"chat_options must be plain JSON values, so they can be recorded: {error}.") from None
         for name in ("max_length", "batch_tokens"):
-            value = getattr(self, name)
-            if not (isinstance(value, int) and value > 0) and (name, value) != ("batch_tokens", None):
+            if (value := getattr(self, name)) is None and name == "batch_tokens":
+                continue
+            if not _is_whole(value) or value < 1:
                 raise InputError(f"{name} must be a positive whole number of tokens, not {value!r}.")
+            object.__setattr__(self, name, int(value))
+
+    @property
+    def names_cpu(self) -> bool:
+        return self.device_map in ("cpu", {"": "cpu"})
 
     @property
     def outputs(self) -> list[Output]:
@@ -113,8 +137,18 @@ def resolve_layers(layers: str | Sequence[int], depth: int, model: str = "the mo
 
 def check_template(template: str) -> None:
     """Refuses a prompt template without exactly one place for the text."""
-    if template.count(PLACEHOLDER) != 1:
+    if not isinstance(template, str) or template.count(PLACEHOLDER) != 1:
         raise InputError(f"The template must hold {PLACEHOLDER} exactly once, where the text goes: {template!r}.")
+
+
+def template_warnings(template: str) -> list[str]:
+    """A sentence on what looks like the name of a column, but is not filled in."""
+    if not (fields := re.findall(r"\{\w[\w .-]*\}", template.replace(PLACEHOLDER, ""))):
+        return []
+    return [
+        f"The template's {listing(dict.fromkeys(fields))} reaches the model as it stands, since only {PLACEHOLDER} is "
+        "filled in. There is no text_format yet to build texts from several columns: join them into one column first."
+    ]
 
 
 def check_texts(texts: Iterable[str]) -> list[str]:
@@ -137,19 +171,34 @@ def check_texts(texts: Iterable[str]) -> list[str]:
     return texts
 
 
-def check_layers(layers: Any) -> str | tuple[int, ...]:
+def check_layers(layers: object) -> str | tuple[int, ...]:
     """Gives "all", or the numbers as a tuple."""
     if isinstance(layers, str) and layers == "all":
         return layers
-    chosen = list(layers) if isinstance(layers, Iterable) else [layers]
-    if not chosen or not all(isinstance(layer, Integral) for layer in chosen):
+    chosen: list[Any] = list(layers) if np.iterable(layers) else [layers]
+    if not chosen or not all(map(_is_whole, chosen)):
         raise InputError(f'layers must be "all" or block numbers such as [0, 5, -1], not {layers!r}.')
     return tuple(int(layer) for layer in chosen)
 
 
-def _choices(name: str, given: str | Sequence[str], known: Sequence[str]) -> tuple[str, ...]:
-    chosen = (given,) if isinstance(given, str) else tuple(dict.fromkeys(given))
-    if not chosen or any(choice not in known for choice in chosen):
-        shown = ", ".join(repr(choice) for choice in chosen if choice not in known) or "(none given)"
-        raise InputError(f"Unknown {name} {shown}. Choose from {', '.join(known)}.")
-    return chosen
+def _is_whole(value: object) -> bool:
+    return isinstance(value, Integral) and not isinstance(value, bool)
+
+
+def _device_map(given: object) -> str | dict[str, Any]:
+    """In a form that JSON holds. As in transformers, a number is a GPU, and None the CPU."""
+    if isinstance(given, Mapping):
+        return dict(given)
+    if given is None or _is_whole(given):
+        return "cpu" if given is None else f"cuda:{given}"
+    if not isinstance(given, str) and type(given).__module__ != "torch":
+        raise InputError(f'device_map must be "auto", a device or a dict, as in transformers, not {given!r}.')
+    return str(given)
+
+
+def _choices(name: str, given: Any, known: Sequence[str]) -> tuple[str, ...]:
+    chosen = list(given) if np.iterable(given) and not isinstance(given, str) else [given]
+    unknown = [repr(choice) for choice in chosen if not isinstance(choice, str) or choice not in known]
+    if unknown or not chosen:
+        raise InputError(f"Unknown {name} {', '.join(unknown) or '(none given)'}. Choose from {', '.join(known)}.")
+    return tuple(dict.fromkeys(chosen))

@@ -63,7 +63,7 @@ def choose_layers(model: str, patched: PatchResult) -> PatchingGrid:
         clean=patched.clean_logit_diff,
         corrupted=patched.corrupted_logit_diff,
         chosen=_distinct([a, b, c, depth - 1], depth),
-        warning=_warning(model, gap),
+        warning=" ".join([*_weak_gap(model, gap), *patched.warnings]),
     )
 
 
@@ -80,11 +80,11 @@ def _distinct(layers: list[int], depth: int) -> dict[str, int]:
     return {slot: layer for slot, layer in zip(SLOTS, layers, strict=True) if 0 <= layer < depth}
 
 
-def _warning(model: str, gap: float) -> str:
+def _weak_gap(model: str, gap: float) -> list[str]:
     if gap >= _SMALLEST_GAP:
-        return ""
+        return []
     how = "barely move the logits" if gap > -_SMALLEST_GAP else "move the logits the wrong way"
-    return (
+    return [
         f"The two patching prompts {how} of {model} (by {gap:+.2f}), so layers chosen from them are noise. "
         "Give prompts that the model tells apart (--patch_pairs), or list the layers (--layers)."
-    )
+    ]

@@ -3,11 +3,14 @@
 A task and its reply are JSON files in a temporary folder, with their arrays in .npy files beside them.
 """
 
+import builtins
 import json
+import os
 import signal
 import subprocess
 import sys
 import tempfile
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -20,8 +23,8 @@ from probing_jax.support.files import writing_to
 # With -P and our own folder first on the path, a user's extract.py cannot stand in for the package. The handler makes
 # a Ctrl-C during the slow imports as quiet as a later one, and is safe because dumps survive a kill at any point.
 _START = (
-    f"import os, signal, sys; signal.signal(signal.SIGINT, lambda *_: os._exit({INTERRUPTED})); "
-    "sys.path.insert(0, sys.argv[1]); from extract.worker import main; main(sys.argv[2])"
+    f"import gc, os, signal, sys; gc.disable(); signal.signal(signal.SIGINT, lambda *_: os._exit({INTERRUPTED})); "
+    "sys.path.insert(0, sys.argv[1]); from extract.worker import main; main(sys.argv[2], int(sys.argv[3]))"
 )
 
 
@@ -43,15 +46,19 @@ def receive(file: Path) -> dict[str, Any]:
 
 
 def run_in_child(task: str, model: str, settings: Extraction, arguments: dict[str, Any]) -> dict[str, Any]:
-    """Runs one of `extract.worker`'s tasks. Its progress goes to our stderr, and its failure is an InputError."""
+    """Runs one of `extract.tasks`. Its progress and warnings become ours, and its failure is an InputError."""
     with tempfile.TemporaryDirectory(prefix="probing_jax-") as name:
         folder = Path(name)
         with writing_to(folder, "cache_dir"):
             send(folder / "task.json", {"task": task, "model": model, "settings": vars(settings), **arguments})
-        command = [sys.executable, "-P", "-c", _START, str(Path(__file__).resolve().parents[2]), name]
-        # The child ends when this pipe closes, so it never outlives us, however we die.
-        with subprocess.Popen(command, stdin=subprocess.PIPE) as child:
+        source, sink = os.pipe()
+        command = [sys.executable, "-P", "-c", _START, str(Path(__file__).resolve().parents[2]), name, str(sink)]
+        # The child ends when its input closes, so it never outlives us, however we die.
+        with open(source) as warned, subprocess.Popen(command, stdin=subprocess.PIPE, pass_fds=[sink]) as child:
             try:
+                os.close(sink)
+                for message, category in map(json.loads, warned):
+                    warnings.warn(message, getattr(builtins, category), stacklevel=2)
                 status = child.wait()
             finally:
                 child.kill()

@@ -1,10 +1,11 @@
 """The questions and answers of patching and steering, as plain records."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence, Set
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from jaxtyping import Float
 
 from probing_jax.activations.extraction import check_template, check_texts
 from probing_jax.errors import InputError
@@ -33,18 +34,39 @@ DEFAULT_PAIR = (_FIVE_SHOTS.format("thoughtful"), _FIVE_SHOTS.format("stupid"))
 DEFAULT_ANSWERS = (" healthy", " toxic")
 
 
+def check_answers(answers: Sequence[str]) -> list[str]:
+    pair = list(answers) if isinstance(answers, Iterable) and not isinstance(answers, str | Set) else []
+    if len(pair) != 2 or not all(isinstance(answer, str) for answer in pair):
+        raise InputError(f"Give two answers, such as (' healthy', ' toxic'), not {answers!r}.")
+    return pair
+
+
 @dataclass(frozen=True, eq=False)
 class PatchResult:
     """Logit of the first answer minus that of the second, when one block output of the clean run is put into the
     corrupted run. Of several pairs it is the mean, laid out on the first pair's tokens."""
 
-    logit_diff: np.ndarray  # [layers, tokens]
+    logit_diff: Float[np.ndarray, "layers tokens"]
     tokens: tuple[str, ...]  # of the corrupted prompt
     substituted: tuple[int, ...]  # positions of the tokens that differ from the clean prompt's
     clean_logit_diff: float
     corrupted_logit_diff: float
     answer_tokens: tuple[str, ...]  # the two tokens whose logits are compared
     pairs: tuple["PatchResult", ...] = ()  # each pair's own result, where there are several
+
+    @property
+    def warnings(self) -> list[str]:
+        """Sentences on pairs whose answer does not turn, where a patch can move the logits but decides nothing."""
+        pairs = self.pairs or (self,)
+        if not (alike := [pair for pair in pairs if pair.clean_logit_diff * pair.corrupted_logit_diff > 0]):
+            return []
+        first, which = alike[0], f" in {len(alike)} of {len(pairs)} pairs" if self.pairs else ""
+        answer = first.answer_tokens[0 if first.clean_logit_diff > 0 else 1]
+        return [
+            f"Both patching prompts favour the same answer{which}: {answer!r}, "
+            f"with logit differences of {first.clean_logit_diff:+.2f} (clean) and {first.corrupted_logit_diff:+.2f} "
+            "(corrupted). Give prompts that the model answers differently (--patch_pairs)."
+        ]
 
     @classmethod
     def from_fields(cls, fields: dict[str, Any]) -> "PatchResult":
@@ -70,11 +92,12 @@ class Steering:
     template: str
     answers: Sequence[str]
     layers: Sequence[int]
-    shifts: np.ndarray
+    shifts: Float[np.ndarray, "conditions layers #examples width"]
     last_tokens: int | None = 1
 
     def __post_init__(self) -> None:
         check_template(self.template)
+        object.__setattr__(self, "answers", check_answers(self.answers))
         object.__setattr__(self, "texts", check_texts(self.texts))
         object.__setattr__(self, "layers", [int(layer) for layer in self.layers])
         object.__setattr__(self, "shifts", np.asarray(self.shifts, np.float32))
@@ -89,8 +112,8 @@ class Steering:
 
 @dataclass(frozen=True, eq=False)
 class SteerResult:
-    """Answer 1 minus answer 0, each [conditions, examples]. Probabilities are over the whole vocabulary."""
+    """Answer 1 minus answer 0. Probabilities are over the whole vocabulary."""
 
-    prob_diff: np.ndarray
-    logit_diff: np.ndarray
+    prob_diff: Float[np.ndarray, "conditions examples"]
+    logit_diff: Float[np.ndarray, "conditions examples"]
     truncated: int  # statements cut to the length limit

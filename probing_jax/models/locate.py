@@ -1,64 +1,147 @@
 """Finding a model's files, and the revision that stands for their content in cache keys."""
 
 import hashlib
+import importlib.util
 import json
 import os
+import warnings
+from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
-from probing_jax.activations.cache import API_PREFIX
-from probing_jax.activations.extraction import Extraction
 from probing_jax.errors import InputError
 from probing_jax.support.files import StrPath, cache_root, write_atomically
 from probing_jax.support.manifests import digest
 
-_MODEL_FILES = ("*.json", "*.safetensors", "pytorch_model*.bin", "*.model", "*.txt", "*.jinja", "*.py", "*.tiktoken")
+CONFIG_FILE, ADAPTER_FILE = "config.json", "adapter_config.json"
+_MODEL_FILES = (
+    *("*.json", "*.safetensors", "pytorch_model*.bin", "adapter_model.bin", "*.py"),
+    *("*.model", "*.spm", "*.codes", "*.txt", "*.tiktoken", "*.jinja", "additional_chat_templates/*"),
+)
 _REMEMBER_HASH_ABOVE = 16 << 20
 
 
 @dataclass(frozen=True)
 class Location:
-    """Where a model's config.json is. `commit` is set for a hub model, whose weights may not be here yet."""
+    """Where a model's or an adapter's config is. `commit` is set on the hub, whose weights may not be here yet."""
 
+    name: str
     folder: Path
     commit: str | None = None
+    adapts: "Location | None" = None
+
+    @property
+    def source(self) -> str:
+        """What `from_pretrained` takes."""
+        return self.name if self.commit else str(self.folder)
+
+    @property
+    def base(self) -> "Location":
+        """Where the config and the whole weights are."""
+        return self.adapts or self
+
+    @property
+    def of_tokenizer(self) -> "Location":
+        return self if (self.folder / "tokenizer_config.json").exists() else self.base
+
+    def config(self) -> dict[str, Any]:
+        return read_json(self.base.folder / CONFIG_FILE)
+
+    def stored_dtype(self) -> str:
+        config = self.config()
+        return str(config.get("dtype") or config.get("torch_dtype"))
 
     def weights(self) -> list[Path]:
         """The weight files, if all of them are on this machine."""
         for name in ("model.safetensors", "pytorch_model.bin"):
             files, index = [self.folder / name], self.folder / f"{name}.index.json"
             if index.exists():
-                with suppress(ValueError, KeyError):
-                    files = [self.folder / part for part in set(json.loads(index.read_bytes())["weight_map"].values())]
+                files = [self.folder / part for part in set(read_json(index).get("weight_map", {}).values())]
             if all(file.exists() for file in files):
                 return files
         return []
 
+    def revision(self, cache_dir: StrPath | None) -> str:
+        """A string that changes whenever the model does: a hub commit, or a hash of a folder's files."""
+        own = self.commit
+        if not own:
+            files = {file for pattern in _MODEL_FILES for file in self.folder.glob(pattern) if file.is_file()}
+            memory = cache_root(cache_dir) / "hashes"
+            own = digest({str(file.relative_to(self.folder)): _file_hash(file, memory) for file in files})
+        return digest([own, self.adapts.revision(cache_dir)]) if self.adapts else own
+
+
+def read_json(file: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(file.read_bytes()))
+    except (OSError, ValueError, TypeError) as error:
+        raise InputError(f"{file} is not a model's config ({error}). Save or download the model again.") from None
+
+
+def find_here(model: str, revision: str | None = None) -> Location | None:
+    """A folder or a hub model whose config is on this machine, without the model that it may adapt."""
+    folder = Path(os.path.expanduser(model)).absolute()
+    if model and any(os.path.isfile(folder / name) for name in (CONFIG_FILE, ADAPTER_FILE)):
+        return Location(model, folder)
+    if _is_path(model):
+        return None
+    import huggingface_hub  # slow to import
+
+    for name in (CONFIG_FILE, ADAPTER_FILE):
+        with suppress(huggingface_hub.errors.HFValidationError):
+            if isinstance(file := huggingface_hub.try_to_load_from_cache(model, name, revision=revision), str):
+                return Location(model, Path(file).parent, Path(file).parent.name)
+    return None
+
 
 def locate(model: str, revision: str | None = None) -> Location:
-    """Finds a folder or a hub model. The hub is asked, for config.json alone, only about a model that is not here."""
-    folder = Path(os.path.expanduser(model))
-    if os.path.isfile(folder / "config.json"):
-        return Location(folder.absolute())
-    if os.path.exists(folder) or model.startswith((".", "/", "~")) or model.count("/") > 1:
+    """Finds a model or an adapter. The hub is asked, for configs alone, only about one that is not here."""
+    found = find_here(model, revision) or _from_hub(model, revision)
+    if not (found.folder / ADAPTER_FILE).exists():
+        return found
+    if not found.commit and (found.folder / CONFIG_FILE).exists() and found.weights():
+        return replace(found, adapts=found)
+    about = read_json(found.folder / ADAPTER_FILE)
+    name, revision = str(about.get("base_model_name_or_path") or ""), about.get("revision")
+    try:
+        return replace(found, adapts=find_here(name, revision) or _from_hub(name, revision))
+    except InputError as error:
+        raise InputError(f"{model} is an adapter, whose {ADAPTER_FILE} must name its base model. {error}") from None
+
+
+def require_peft(location: Location) -> None:
+    if location.adapts and not importlib.util.find_spec("peft"):
+        raise InputError(f"{location.name} holds an adapter, such as LoRA, which needs peft: pip install '.[peft]'.")
+
+
+def _is_path(model: str) -> bool:
+    return not model or os.path.exists(model) or model.startswith((".", "/", "~")) or model.count("/") > 1
+
+
+def _from_hub(model: str, revision: str | None) -> Location:
+    if _is_path(model):
         raise InputError(
             f"The model {model!r} is not a folder with a config.json. Give a folder written by save_pretrained, "
             "or a hub name such as 'HuggingFaceTB/SmolLM2-135M-Instruct'."
         )
-    import huggingface_hub  # slow to import
+    import huggingface_hub
 
-    try:
-        config = huggingface_hub.try_to_load_from_cache(model, "config.json", revision=revision)
-        if not isinstance(config, str):
-            config = huggingface_hub.hf_hub_download(model, "config.json", revision=revision)
-    except Exception as error:
-        raise explain_load_failure(model, error) from None
-    snapshot = Path(config).parent
-    return Location(snapshot, snapshot.name)
+    folders, absent = [], []
+    for name in (CONFIG_FILE, ADAPTER_FILE, "tokenizer_config.json"):
+        try:
+            folders.append(Path(huggingface_hub.hf_hub_download(model, name, revision=revision)).parent)
+        except huggingface_hub.errors.EntryNotFoundError as error:
+            absent.append(error)
+            if len(absent) == 2 and not folders:
+                raise explain_load_failure(model, absent[0]) from None
+        except Exception as error:  # the hub's HTTP library, and so its errors, change between versions
+            raise explain_load_failure(model, error) from None
+    return Location(model, folders[0], folders[0].name)
 
 
-def explain_load_failure(model: str, error: BaseException) -> InputError:
+def explain_load_failure(model: str, error: BaseException, logged: Sequence[str] = ()) -> InputError:
     """Says what to do about an error from the hub or from transformers, which wraps the hub's."""
     from huggingface_hub import errors
 
@@ -86,36 +169,28 @@ def explain_load_failure(model: str, error: BaseException) -> InputError:
             f"The model {model!r} comes with Python code of its own, which has not been run. Read that code, and if "
             "you trust it, set trust_remote_code (--trust_remote_code)."
         )
+    story = ". Then: ".join(" ".join(said.split())[:400].rstrip(".") for said in (*logged[-3:], str(error)))
     return InputError(
-        f"Cannot load the model {model!r}: {str(error).strip().partition(chr(10))[0]} ({type(error).__name__}). "
-        "Check that its files are whole, and that the installed transformers knows its architecture."
+        f"Cannot load the model {model!r}: {story} ({type(error).__name__}). Install what is named there, or check "
+        "that the model's files are whole and that the installed transformers knows its architecture."
     )
 
 
-def api_base_url(settings: Extraction) -> str:
-    return (settings.api_base_url or os.environ.get("OPENAI_BASE_URL") or "https://api.openai.com/v1").rstrip("/")
-
-
-def model_revision(model: str, settings: Extraction, cache_dir: StrPath | None) -> str:
-    """A string that changes whenever the model does: a hub commit, or a hash of a folder's files."""
-    if model.startswith(API_PREFIX):
-        return digest([model, api_base_url(settings)])
-    location = locate(model, settings.revision)
-    if location.commit:
-        return location.commit
-    files = {file for pattern in _MODEL_FILES for file in location.folder.glob(pattern) if file.is_file()}
-    return digest({file.name: _file_hash(file, cache_root(cache_dir) / "hashes") for file in files})
+def model_revision(model: str, settings: object, cache_dir: StrPath | None) -> str:
+    return importlib.import_module("probing_jax.models.protocol").open_model(model).revision(settings, cache_dir)
 
 
 def _file_hash(file: Path, memory: Path) -> str:
     # Weights take minutes to hash, so the hash is remembered until the file is touched. No program can set ctime back.
     stat = file.stat()
     note = memory / digest([str(file.resolve()), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns])[:32]
-    with suppress(OSError):
+    with suppress(OSError):  # not remembered
         return note.read_text()
     with file.open("rb") as stream:
         value = hashlib.file_digest(stream, "sha256").hexdigest()
     if stat.st_size > _REMEMBER_HASH_ABOVE:
-        with suppress(InputError):
+        try:
             write_atomically(note, value.encode(), "cache_dir")
+        except InputError:
+            warnings.warn(f"{memory} cannot be written to, so every run reads all of {file} again.", stacklevel=2)
     return value

@@ -1,15 +1,25 @@
-"""This process's place among those that torchrun started. The ranks cooperate through the cache alone."""
+"""This process's place among those that torchrun or srun started. The ranks cooperate through the cache alone."""
 
 import os
+from typing import NamedTuple
+
+_VARIABLES = (("RANK", "WORLD_SIZE", "LOCAL_RANK"), ("SLURM_PROCID", "SLURM_NTASKS", "SLURM_LOCALID"))
 
 
-def rank_and_count() -> tuple[int, int]:
-    """This process's rank and the number of ranks: (0, 1) outside torchrun."""
-    if "RANK" not in os.environ:
-        return 0, 1
-    return int(os.environ["RANK"]), int(os.environ.get("WORLD_SIZE", "1"))
+class Place(NamedTuple):
+    rank: int = 0
+    ranks: int = 1
+    local_rank: int = 0  # among those on this host
+
+
+def place() -> Place:
+    """torchrun's word comes first, since srun may have started it."""
+    for rank, ranks, local_rank in _VARIABLES:
+        if rank in os.environ:
+            return Place(int(os.environ[rank]), int(os.environ.get(ranks, 1)), int(os.environ.get(local_rank, 0)))
+    return Place()
 
 
 def is_rank_zero() -> bool:
-    """Whether this is the process that goes on after extraction."""
-    return rank_and_count()[0] == 0
+    """Whether this process goes on after extraction. All of srun's tasks do, as the hosts of one JAX program."""
+    return int(os.environ.get("RANK", 0)) == 0

@@ -2,7 +2,7 @@ import errno
 import json
 import os
 import shutil
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -39,6 +39,32 @@ def test_a_stored_dump_of_format_1_still_reads():
     dump = Dump(VERSION_1)
     np.testing.assert_array_equal(dump, VALUES)
     assert (dump.layers, dump.metadata.truncated, dump.metadata.pooling) == ((1, 4, 6), 1, "last")
+
+
+UNUSUAL = {"template": "Q: {text}", "chat": True, "chat_options": {"system": "Hi"}, "max_length": 9, "blocks": "h"}
+UNUSUAL |= {"trim": True, "skip_first": True, "skip_special": True, "dtype": "bfloat16", "trust_remote_code": True}
+
+
+@dataclass(frozen=True)
+class Later(Extraction):
+    new_option: str = "usual"
+
+
+@pytest.mark.parametrize(("settings", "key"), [({}, "8645528ed6f538c6d4d27014"), (UNUSUAL, "3e992ecea345dda0ef60f078")])
+def test_the_first_release_s_keys_stay_hits_when_an_option_is_added(settings, key, tmp_path):
+    def request(kind, **changes):
+        return Request("m", "r", ["a", "b "], kind(layers=[4], **settings, **changes), tmp_path)
+
+    shutil.copytree(VERSION_1, tmp_path / "dumps" / f"{key}-00000000")
+    assert request(Extraction).missing() == request(Later).missing() == []
+    assert request(Extraction).key(OUTPUT) == request(Later).key(OUTPUT)
+    assert request(Later, new_option="other").missing() == [OUTPUT]
+
+
+def test_an_unknown_field_is_not_damage(tmp_path):
+    file = shutil.copytree(VERSION_1, tmp_path / "dump") / "dump.json"
+    file.write_text(json.dumps({**json.loads(file.read_text()), "added_later": 1}))
+    np.testing.assert_array_equal(Dump(file.parent), VALUES)
 
 
 def test_a_dump_is_a_plain_npy_file(tmp_path):

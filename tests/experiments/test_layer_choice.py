@@ -27,6 +27,10 @@ def test_prompts_that_do_not_move_the_logits_are_warned_about(gap, words):
     assert words in choose([1, 1, 0, 0, 0], [0, 0, 0, 1, 1], gap).warning
 
 
+def test_prompts_that_favour_the_same_answer_are_warned_about():
+    assert "favour the same answer: 'no'" in choose([1, 1, 0, 0, 0], [0, 0, 0, 1, 1], gap=0.8).warning
+
+
 @pytest.mark.parametrize("depth", range(1, 40, 2))
 def test_any_grid_gives_distinct_rising_layers(depth):
     rng = np.random.default_rng(depth)

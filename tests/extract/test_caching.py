@@ -118,12 +118,12 @@ def test_a_rank_begins_with_its_own_shards(folder, shards_read, monkeypatch):
     assert shards_read[:2] == [sorted(MANY)[10:20], sorted(MANY)[30:]]
 
 
-def test_a_truncated_dump_is_reported_and_extracted_again(folder, caplog):
+def test_a_truncated_dump_is_reported_and_extracted_again(folder):
     first = extract.activations(folder, TEXTS)
     expected, file = first[:], first.path / "activations.npy"
     file.write_bytes(file.read_bytes()[:-100])
-    np.testing.assert_array_equal(extract.activations(folder, TEXTS), expected)
-    assert "truncated or damaged" in caplog.text
+    with pytest.warns(UserWarning, match="truncated or damaged"):
+        np.testing.assert_array_equal(extract.activations(folder, TEXTS), expected)
 
 
 def test_remote_code_runs_only_when_asked_for(folder, tmp_path, monkeypatch):

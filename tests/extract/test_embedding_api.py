@@ -11,7 +11,7 @@ import extract
 from extract import stream
 from probing_jax.activations.extraction import Extraction
 from probing_jax.errors import InputError
-from probing_jax.models.bridge import get_dumps
+from probing_jax.models.protocol import open_model
 
 pytest.importorskip("openai")
 KEY, MODEL = "sk-made-up-for-this-test", "openai:text-embedding-3-small"
@@ -85,9 +85,9 @@ def test_a_failed_run_resumes_and_its_message_hides_the_key(server, monkeypatch)
     assert server.served == ["a", "e", "f"]  # the first text tells the width
 
 
-def test_the_bridge_caches_by_server_and_writes_no_key(server, tmp_path, monkeypatch):
+def test_a_child_caches_by_server_and_writes_no_key(server, tmp_path, monkeypatch):
     settings = Extraction(api_base_url=server.url, poolings=["mean"], sites=["final"])
-    first = get_dumps(MODEL, {"one": ["a", "b"]}, settings, tmp_path)["one"]["final", "mean"]
+    first = open_model(MODEL).dumps({"one": ["a", "b"]}, settings, tmp_path)["one"]["final", "mean"]
     np.testing.assert_array_equal(first[0], [embedding("a"), embedding("b")])
     assert not any(KEY.encode() in file.read_bytes() for file in tmp_path.rglob("*") if file.is_file())
     monkeypatch.delenv("OPENAI_API_KEY")

@@ -1,12 +1,20 @@
 import numpy as np
 import pytest
 import torch
-import transformers
 
 import extract
 from probing_jax.errors import InputError
 from tests.extract.oracle import POOL, TEXTS, assert_close, one_at_a_time, pooled, token_states
-from tests.tiny_models import CAUSAL, DEPTH, ENCODERS, VOCABULARY, WIDTH, save_tiny_model, tiny_model, tiny_tokenizer
+from tests.tiny_models import (
+    CAUSAL,
+    DEPTH,
+    ENCODERS,
+    WIDTH,
+    save_tiny_model,
+    tiny_model,
+    tiny_t5,
+    tiny_tokenizer,
+)
 
 BERT = {"attention": "attention.output.dense", "mlp": "output.dense"}
 SUBLAYERS = {
@@ -100,8 +108,7 @@ def test_opt_has_a_width_for_each_site():
 
 
 def test_an_encoder_decoder_is_read_at_its_encoder():
-    config = transformers.T5Config(vocab_size=VOCABULARY, d_model=16, d_kv=4, d_ff=16, num_layers=2, num_heads=2)
-    model, tokenizer = transformers.T5Model(config).eval(), tiny_tokenizer()
+    model, tokenizer = tiny_t5(), tiny_tokenizer()
     expected = [model.encoder(**tokenizer(text, return_tensors="pt"))[0][0, -1].detach().numpy() for text in TEXTS]
     assert_close(extract.activations(model, TEXTS, tokenizer, site="final"), np.stack(expected)[None])
 

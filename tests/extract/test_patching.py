@@ -40,7 +40,7 @@ def ids(tokenizer, *answers):
 
 
 @pytest.mark.parametrize("family", ["qwen3", "gemma3", "gemma3_multimodal", "llama", "pythia", "gpt2", "opt", "bloom"])
-def test_the_grid_equals_one_pass_per_cell(family, caplog):
+def test_the_grid_equals_one_pass_per_cell(family, recwarn):
     model, tokenizer = tiny_model(family), tiny_tokenizer(family)
     clean, corrupted = tokenizer([CLEAN, CORRUPTED]).input_ids
     expected = one_pass_per_cell(model, clean, corrupted, ids(tokenizer, *ANSWERS))
@@ -49,7 +49,7 @@ def test_the_grid_equals_one_pass_per_cell(family, caplog):
 
     assert np.ptp(expected) > 0.01
     np.testing.assert_allclose(result.logit_diff, expected, atol=1e-5)
-    assert "falling back" not in caplog.text
+    assert not any("falling back" in str(warning.message) for warning in recwarn)
     assert [result.tokens[i] for i in result.substituted] == [" stupid"]
     assert result.clean_logit_diff == pytest.approx(expected[-1, -1], abs=1e-5)
     assert result.corrupted_logit_diff == pytest.approx(expected[0, 0], abs=1e-5)
@@ -104,7 +104,7 @@ def test_pairs_are_averaged_with_their_words_and_endings_aligned():
     assert result.logit_diff[-1, -1] == pytest.approx(result.clean_logit_diff, abs=1e-5)
 
 
-def test_a_wrong_packed_pass_is_caught_and_the_model_is_left_as_it_was(monkeypatch, caplog):
+def test_a_wrong_packed_pass_is_caught_and_the_model_is_left_as_it_was(monkeypatch, recwarn):
     model, tokenizer = tiny_model(), tiny_tokenizer()
     expected = extract.patch(model, CLEAN, CORRUPTED, tokenizer=tokenizer).logit_diff
     run = replay.Branches.run
@@ -113,7 +113,7 @@ def test_a_wrong_packed_pass_is_caught_and_the_model_is_left_as_it_was(monkeypat
     np.testing.assert_allclose(
         extract.patch(model, CLEAN, CORRUPTED, tokenizer=tokenizer).logit_diff, expected, atol=1e-5
     )
-    assert "falling back" in caplog.text
+    assert any("falling back" in str(warning.message) for warning in recwarn)
     assert not any("forward" in vars(block) or block._forward_hooks for block in blocks_of(model))
 
 

@@ -42,7 +42,7 @@ def naive(model, tokenizer, text, layers, shifts, last_tokens):
         ("bloom", [0], 2, len(TEXTS)),
     ],
 )
-def test_steering_equals_a_naive_hook(family, layers, last_tokens, examples, caplog):
+def test_steering_equals_a_naive_hook(family, layers, last_tokens, examples, recwarn):
     model, tokenizer = tiny_model(family), tiny_tokenizer(family)
     shifts = np.random.default_rng(0).normal(size=(4, len(layers), examples, WIDTH)).astype(np.float32)
     shifts[0] = 0
@@ -59,7 +59,7 @@ def test_steering_equals_a_naive_hook(family, layers, last_tokens, examples, cap
     assert np.abs(expected[1:, :, 1] - expected[0, :, 1]).max() > 0.01
     np.testing.assert_allclose(result.prob_diff, expected[..., 0], atol=1e-7)
     np.testing.assert_allclose(result.logit_diff, expected[..., 1], atol=1e-5)
-    assert "falling back" not in caplog.text
+    assert not any("falling back" in str(warning.message) for warning in recwarn)
 
 
 def test_a_long_statement_loses_its_end_and_the_question_stays():

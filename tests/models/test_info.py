@@ -1,16 +1,26 @@
 import json
 import os
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import huggingface_hub
 import pytest
 from huggingface_hub import errors
 
+import extract
 from probing_jax.activations.extraction import Extraction
 from probing_jax.errors import InputError
-from probing_jax.models import locate
-from probing_jax.models.info import describe_model
-from tests.tiny_models import DEPTH, WIDTH, save_tiny_model, tiny_model
+from probing_jax.models import locate, protocol
+from probing_jax.models.protocol import open_model
+from tests.tiny_models import DEPTH, WIDTH, save_tiny_model, tiny_model, tiny_tokenizer
+
+
+def describe(model, **settings):
+    return open_model(model, in_child=False).describe(Extraction(**settings))
+
+
+def revision_of(model, cache, **settings):
+    return open_model(model).revision(Extraction(**settings), cache)
 
 
 @pytest.fixture
@@ -40,42 +50,81 @@ def snapshot(hub_cache, branch, commit):
         ("xlnet", "xlnet"),
     ],
 )
-def test_sizes_come_from_the_config_and_the_weights(name, family, tmp_path):
-    info = describe_model(save_tiny_model(tmp_path, name))
+def test_sizes_are_those_of_the_model(name, family, tmp_path):
+    info = describe(save_tiny_model(tmp_path, name))
     assert (info.family, info.depth, info.width, info.download_bytes) == (family, DEPTH, WIDTH, 0)
     assert info.parameters == tiny_model(name).num_parameters()
+    assert open_model(tiny_model(name), tiny_tokenizer(name)).describe(Extraction()).size == info.size
     with pytest.raises(InputError, match=r"asks for \[-4\], but .* has 3 layers"):
-        describe_model(str(tmp_path), Extraction(layers=[-4]))
+        describe(tmp_path, layers=[-4])
 
 
-def test_a_model_that_is_not_here_is_estimated(hub_cache, monkeypatch):
+def test_a_model_that_is_not_here_is_measured_without_its_weights(hub_cache, monkeypatch):
     model = tiny_model()
+    model.config.architectures = [type(model).__name__]
     model.config.save_pretrained(snapshot(hub_cache, "main", "a" * 40))
     files = [
         SimpleNamespace(rfilename=name, size=500) for name in ("model-1.safetensors", "model-2.safetensors", "x.onnx")
     ]
     monkeypatch.setattr(huggingface_hub, "model_info", lambda *a, **k: SimpleNamespace(siblings=files))
-    info = describe_model("some/model")
+    info = describe("some/model")
     assert info.download_bytes == 1000
-    assert info.parameters == pytest.approx(model.num_parameters(), rel=0.02)
+    assert info.parameters == model.num_parameters()
+
+    monkeypatch.setattr(huggingface_hub, "model_info", Mock(side_effect=OSError("no route")))
+    with pytest.warns(UserWarning, match="estimate.*no route"):
+        assert describe("some/model").download_bytes == 4 * model.num_parameters()
+
+
+def test_a_run_that_asks_for_no_size_starts_no_child_and_still_refuses_a_wrong_layer(hub_cache, monkeypatch):
+    tiny_model("gpt2").config.save_pretrained(snapshot(hub_cache, "main", "a" * 40))
+    monkeypatch.setattr(protocol, "run_in_child", None)
+    assert open_model("some/model").describe(Extraction(layers=[-1])).family == "gpt2"
+    with pytest.raises(InputError, match="has 3 layers"):
+        open_model("some/model").describe(Extraction(layers=[3]))
+
+
+def test_a_depth_that_the_config_leaves_out_comes_from_its_class(hub_cache, monkeypatch):
+    (snapshot(hub_cache, "main", "a" * 40) / "config.json").write_text('{"model_type": "gpt2", "n_embd": 24}')
+    monkeypatch.setattr(huggingface_hub, "model_info", lambda *a, **k: SimpleNamespace(siblings=[]))
+    with pytest.raises(InputError, match="has 12 layers"):
+        describe("some/model", layers=[12])
+
+
+@pytest.mark.parametrize(
+    ("model", "settings", "message"),
+    [
+        ("openai:some", {"chat": True}, "no chat template"),
+        ("openai:some", {"template": "long " * 2000 + "{text}"}, "no room"),
+        ("openai:", {}, "Name a model"),
+        ("bert", {"chat": True}, "no chat template"),
+        ("bert", {"max_length": 2}, "no room"),
+        ("bert", {"blocks": "decoder.layer"}, "no list of blocks"),
+    ],
+)
+def test_measuring_refuses_what_the_run_would(model, settings, message, tmp_path):
+    model = model if ":" in model else save_tiny_model(tmp_path, model)
+    for attempt in (lambda: describe(model, **settings).size, lambda: extract.activations(model, ["a"], **settings)):
+        with pytest.raises(InputError, match=message):
+            attempt()
 
 
 def test_a_hub_model_is_known_by_its_commit_without_the_network(hub_cache, tmp_path):
     save_tiny_model(snapshot(hub_cache, "main", "a" * 40))
     save_tiny_model(snapshot(hub_cache, "step1", "b" * 40))
-    assert locate.model_revision("some/model", Extraction(), tmp_path) == "a" * 40
-    assert locate.model_revision("some/model", Extraction(revision="step1"), tmp_path) == "b" * 40
-    assert describe_model("some/model").download_bytes == 0
+    assert revision_of("some/model", tmp_path) == "a" * 40
+    assert revision_of("some/model", tmp_path, revision="step1") == "b" * 40
+    assert describe("some/model").download_bytes == 0
 
 
 def test_a_remembered_hash_does_not_outlive_a_change_of_the_same_size_and_date(tmp_path, monkeypatch):
     monkeypatch.setattr(locate, "_REMEMBER_HASH_ABOVE", 0)
     folder, weights = save_tiny_model(tmp_path / "model"), tmp_path / "model" / "model.safetensors"
-    before, stat = locate.model_revision(folder, Extraction(), tmp_path), weights.stat()
-    assert locate.model_revision(folder, Extraction(), tmp_path) == before
+    before, stat = revision_of(folder, tmp_path), weights.stat()
+    assert revision_of(folder, tmp_path) == before
     save_tiny_model(folder, seed=1)
     os.utime(weights, ns=(stat.st_atime_ns, stat.st_mtime_ns))
-    assert locate.model_revision(folder, Extraction(), tmp_path) != before
+    assert revision_of(folder, tmp_path) != before
 
 
 @pytest.mark.parametrize(
@@ -93,18 +142,18 @@ def test_a_gated_or_missing_model_gets_advice(kind, advice, hub_cache, monkeypat
 
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", refuse)
     with pytest.raises(InputError, match=advice):
-        describe_model("some/model")
+        describe("some/model")
 
 
 def test_a_broken_folder_is_named(tmp_path):
     with pytest.raises(InputError, match="not a folder with a config"):
-        describe_model(str(tmp_path / "absent"))
+        describe(str(tmp_path / "absent"))
     (tmp_path / "config.json").write_text("{")
     with pytest.raises(InputError, match="not a model's config"):
-        describe_model(str(tmp_path))
+        describe(str(tmp_path))
     (tmp_path / "config.json").write_text(json.dumps({"n_layer": 2, "n_embd": 4}))
     with pytest.raises(InputError, match="lacks its weights"):
-        describe_model(str(tmp_path))
+        describe(str(tmp_path))
     (tmp_path / "model.safetensors").write_bytes(b"cut short")
     with pytest.raises(InputError, match="unreadable or damaged"):
-        describe_model(str(tmp_path))
+        describe(str(tmp_path))

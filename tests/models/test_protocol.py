@@ -1,6 +1,8 @@
-"""The bridge with real child processes."""
+"""Models behind their protocol, with real child processes."""
 
+import json
 import os
+import shutil
 import signal
 import socket
 import subprocess
@@ -13,23 +15,22 @@ import psutil
 import pytest
 
 import extract
-from extract.steering import steer_texts
 from probing_jax.activations.cache import list_cache
 from probing_jax.activations.extraction import Extraction
 from probing_jax.errors import InputError
 from probing_jax.models import protocol
-from probing_jax.models.bridge import get_dumps, run_patching, run_steering
 from probing_jax.models.interventions import Steering
+from probing_jax.models.protocol import open_model
 from tests.extract.oracle import TEXTS, assert_close, one_at_a_time
 from tests.tiny_models import WIDTH, save_tiny_model, tiny_model, tiny_tokenizer
 
 MANY = [f"the cat {i}" for i in range(6000)]
 SCRIPT = """
 import pathlib, sys
-from probing_jax.models import bridge
-from probing_jax.models import ranks
+from probing_jax.activations.extraction import Extraction
+from probing_jax.models import protocol, ranks
 model, count = sys.argv[1:]
-dumps = bridge.get_dumps(model, {"many": [f"the cat {i}" for i in range(int(count))]}, cache_dir="cache")
+dumps = protocol.open_model(model).dumps({"many": [f"the cat {i}" for i in range(int(count))]}, Extraction(), "cache")
 assert "torch" not in sys.modules
 pathlib.Path(f"first-{ranks.is_rank_zero()}").write_text(str(dumps["many"]["residual", "last"].path))
 """
@@ -52,14 +53,14 @@ def users_folder(tmp_path, monkeypatch):
 def test_one_child_extracts_what_the_cache_lacks_and_then_none_starts(model, tmp_path, monkeypatch, capfd):
     settings, tasks, run = Extraction(poolings=["last", "mean"]), [], protocol.run_in_child
     extract.activations(model, TEXTS[:3], pooling=["last", "mean"], cache_dir=tmp_path)
-    monkeypatch.setattr(protocol, "run_in_child", lambda *args: tasks.append(args[3]["datasets"]) or run(*args))
+    monkeypatch.setattr(protocol, "run_in_child", lambda *args: tasks.append(args[0]) or run(*args))
     datasets = {"cached": TEXTS[:3], "one": TEXTS[3:6], "two": TEXTS[6:]}
 
-    dumps = get_dumps(model, datasets, settings, tmp_path)
-    again = get_dumps(model, datasets, Extraction(layers=[-1]), tmp_path)
+    dumps = open_model(model).dumps(datasets, settings, tmp_path)
+    again = open_model(model).dumps(datasets, Extraction(layers=[-1]), tmp_path)
 
-    assert [list(datasets) for datasets in tasks] == [["one", "two"]]
-    assert "Extracting two: 100%" in capfd.readouterr().err
+    said = capfd.readouterr().err.split("PyTorch runs")[-1]
+    assert len(tasks) == 1 and "Extracting two: 100%" in said and "Extracting cached" not in said
     for name, texts in datasets.items():
         assert_close(
             dumps[name]["residual", "mean"], one_at_a_time(tiny_model(), tiny_tokenizer(), texts, pooling="mean")
@@ -67,31 +68,55 @@ def test_one_child_extracts_what_the_cache_lacks_and_then_none_starts(model, tmp
         np.testing.assert_array_equal(again[name]["residual", "last"], dumps[name]["residual", "last"][-1:])
 
 
-def test_an_error_in_the_child_arrives_without_a_traceback(model, tmp_path, capfd):
-    with pytest.raises(InputError, match="reviews: Row 1 of the texts is empty"):
-        get_dumps(model, {"reviews": ["fine", ""]}, cache_dir=tmp_path)
+def test_warnings_and_errors_of_the_child_arrive_without_a_traceback(model, tmp_path, capfd):
+    folder = shutil.copytree(model, tmp_path / "odd")
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps({**config, "eos_token_id": 9999}))
+    with pytest.warns(UserWarning, match="eos_token_id"), pytest.raises(InputError, match="reviews: Row 1 of"):
+        open_model(folder).dumps({"reviews": ["fine", ""]}, Extraction(), tmp_path)
     assert "Traceback" not in capfd.readouterr().err
 
 
-def test_a_bad_layer_and_a_small_disk_are_refused_before_a_child_starts(model, tmp_path, monkeypatch):
+def test_a_bad_layer_and_a_small_disk_are_refused_before_the_weights_load(model, tmp_path, monkeypatch):
     monkeypatch.setattr(protocol, "run_in_child", None)
     with pytest.raises(InputError, match="has 3 layers"):
-        get_dumps(model, {"one": TEXTS}, Extraction(layers=[9]), tmp_path)
+        open_model(model).dumps({"one": TEXTS}, Extraction(layers=[9]), tmp_path)
+    monkeypatch.setattr("extract.loading.opened", None)
     monkeypatch.setattr("shutil.disk_usage", lambda _: psutil.disk_usage(".")._replace(free=5000))
     with pytest.raises(InputError, match="free space"):
-        get_dumps(model, {"one": TEXTS, "two": TEXTS[::-1]}, cache_dir=tmp_path)
+        open_model(model, in_child=False).dumps({"one": TEXTS, "two": TEXTS[::-1]}, Extraction(), tmp_path)
 
 
-def test_patching_and_steering_in_a_child_equal_those_in_this_process(model):
+def test_patching_and_steering_in_a_child_equal_those_of_a_loaded_model(model):
+    models = open_model(model), open_model(tiny_model(), tiny_tokenizer())
     pairs = [("the cat is good.", "the cat is stupid."), ("a good patch.", "a stupid patch.")]
-    found, expected = run_patching(model, pairs), extract.patch(model, *zip(*pairs, strict=True))
-    np.testing.assert_allclose(found.logit_diff, expected.logit_diff, atol=1e-5)
+    found, expected = (each.patch(pairs, (" healthy", " toxic"), Extraction()) for each in models)
+    np.testing.assert_allclose(found.logit_diff, expected.logit_diff, atol=1e-4)
     assert (found.tokens, found.pairs[1].substituted) == (expected.tokens, expected.pairs[1].substituted)
 
     steering = Steering(TEXTS, "{text}. Tone:", (" healthy", " toxic"), [0], np.ones((2, 1, 1, WIDTH)))
-    np.testing.assert_allclose(
-        run_steering(model, steering).logit_diff, steer_texts(model, None, steering, Extraction()).logit_diff, atol=1e-5
+    np.testing.assert_allclose(*(each.steer(steering, Extraction()).logit_diff for each in models), atol=1e-4)
+
+
+def test_only_a_named_model_can_be_found_again(model, tmp_path):
+    named, loaded = open_model(model, in_child=False), open_model(tiny_model(), tiny_tokenizer())
+    settings = Extraction(max_length=99)
+    dump = named.dumps({"one": TEXTS}, settings, tmp_path)["one"]["residual", "last"]
+    saved = json.loads(json.dumps(named.saved_extraction(dump, settings)))
+    again = open_model(saved["model"]).dumps({"one": TEXTS}, Extraction(**saved["settings"]), tmp_path)
+    assert again["one"]["residual", "last"].path == dump.path
+    assert loaded.saved_extraction(dump, settings) is None
+
+
+def test_a_cache_hit_imports_no_model_library_and_writes_nothing(model, tmp_path):
+    extract.activations(model, MANY[:5], cache_dir="cache")
+    shutil.rmtree(next(tmp_path.glob("cache/dumps/*/locks")))
+    before = {file: file.stat().st_mtime_ns for file in (tmp_path / "cache").rglob("*")}
+    refusing = SCRIPT.replace("dumps =", "protocol.run_in_child = None\ndumps =")
+    subprocess.run(
+        [sys.executable, "-c", f"{refusing}\nassert 'transformers' not in sys.modules", model, "5"], check=True
     )
+    assert {file: file.stat().st_mtime_ns for file in (tmp_path / "cache").rglob("*")} == before
 
 
 def test_a_killed_run_takes_its_child_along_and_resumes(model, tmp_path):

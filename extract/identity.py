@@ -1,0 +1,61 @@
+"""Knowing a loaded model or tokenizer by its content.
+
+What the first release did not hash is added only where it is unusual, so that its other dumps stay cache hits.
+"""
+
+import hashlib
+import json
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from extract.adapters import adapter_state
+from extract.anatomy import UNUSED_WEIGHTS, text_stack
+from probing_jax.errors import InputError
+from probing_jax.support.manifests import digest
+
+_SAMPLED = 1024  # numbers of each weight
+
+
+def weights_hash(model: PreTrainedModel) -> str:
+    """Covers the config, every weight, the state of adapters and the attention implementation."""
+    content, weights = hashlib.sha256(model.config.to_json_string(use_diff=False).encode()), model.state_dict()
+    for name, tensor in weights.items():
+        if tensor.is_meta:
+            raise InputError(f"{name} is offloaded, so the model cannot be known by its weights. Pass its name.")
+        content.update(f"{name}{tensor.dtype}{tuple(tensor.shape)}".encode())
+        content.update(_raw(tensor))
+    unusual = adapter_state(model)
+    # Casting a model also rounds its rotary frequencies, which loading it in that dtype does not.
+    unusual += [name for name, x in model.named_buffers() if "freq" in name and x.element_size() < 4]
+    if model._supports_sdpa and model.config._attn_implementation != "sdpa":
+        unusual.append(str(model.config._attn_implementation))
+    content.update("".join(unusual).encode())
+    return content.hexdigest()
+
+
+def weights_sample(model: PreTrainedModel) -> str | None:
+    """A quick hash that one set of weights has whatever its name, head and dtype. None if some are offloaded."""
+    stack = text_stack(model)
+    content = hashlib.sha256("".join(adapter_state(stack)).encode())
+    for name, tensor in stack.named_parameters():
+        if tensor.is_meta:
+            return None
+        if not any(part in name for part in UNUSED_WEIGHTS):
+            content.update(_raw(tensor.flatten()[:: tensor.numel() // _SAMPLED | 1].to(torch.bfloat16)))
+    return content.hexdigest()[:16]
+
+
+def tokenizer_hash(tokenizer: PreTrainedTokenizerBase) -> str:
+    """Leaves out the padding and truncation that its last call left behind."""
+    if hasattr(tokenizer, "backend_tokenizer"):
+        rules = {**json.loads(tokenizer.backend_tokenizer.to_str()), "padding": None, "truncation": None}
+    else:
+        rules = {"vocabulary": tokenizer.get_vocab(), "options": repr(tokenizer.init_kwargs)}
+    unusual = ["split_special_tokens"] if tokenizer.split_special_tokens else []
+    return digest([rules, tokenizer.chat_template, tokenizer.all_special_ids, tokenizer.model_input_names, *unusual])
+
+
+def _raw(tensor: Tensor) -> memoryview:
+    return tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data

@@ -1,0 +1,35 @@
+"""What can be said of an `openai:` model without asking its server."""
+
+import importlib.util
+import os
+
+from probing_jax.activations.cache import API_PREFIX
+from probing_jax.activations.extraction import PLACEHOLDER, Extraction
+from probing_jax.errors import InputError
+from probing_jax.models.info import ModelInfo, Size
+
+# The API's limit is in tokens. No token is shorter than a byte, so counting UTF-8 bytes keeps within it, whatever
+# tokenizer the server has.
+MAX_INPUT_TOKENS = 8192
+
+
+def api_base_url(settings: Extraction) -> str:
+    return (settings.api_base_url or os.environ.get("OPENAI_BASE_URL") or "https://api.openai.com/v1").rstrip("/")
+
+
+def room_for_text(settings: Extraction) -> int:
+    """The bytes of an input that the template leaves."""
+    return MAX_INPUT_TOKENS - len(settings.template.replace(PLACEHOLDER, "").encode())
+
+
+def describe_api(model: str, settings: Extraction) -> ModelInfo:
+    """One layer, no parameters here, and a likely width."""
+    if not model.removeprefix(API_PREFIX):
+        raise InputError("Name a model after 'openai:', such as openai:text-embedding-3-small.")
+    if settings.chat:
+        raise InputError(f"{model} has no chat template. Turn chat (--chat) off.")
+    if room_for_text(settings) < 4:
+        raise InputError(f"The template leaves no room for a text in the {MAX_INPUT_TOKENS} bytes sent. Shorten it.")
+    if not importlib.util.find_spec("openai"):
+        raise InputError(f"{model} needs the OpenAI client: pip install '.[openai]'.")
+    return ModelInfo(model, {"model_type": "openai"}, lambda: Size(1, 3072 if model.endswith("-3-large") else 1536, 0))
