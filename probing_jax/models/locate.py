@@ -87,7 +87,7 @@ def find_here(model: str, revision: str | None = None) -> Location | None:
         return Location(model, folder)
     if _is_path(model):
         return None
-    import huggingface_hub  # slow to import
+    import huggingface_hub.errors  # slow to import
 
     for name in (CONFIG_FILE, ADAPTER_FILE):
         with suppress(huggingface_hub.errors.HFValidationError):
@@ -126,7 +126,7 @@ def _from_hub(model: str, revision: str | None) -> Location:
             f"The model {model!r} is not a folder with a config.json. Give a folder written by save_pretrained, "
             "or a hub name such as 'HuggingFaceTB/SmolLM2-135M-Instruct'."
         )
-    import huggingface_hub
+    import huggingface_hub.errors
 
     folders, absent = [], []
     for name in (CONFIG_FILE, ADAPTER_FILE, "tokenizer_config.json"):

@@ -1,3 +1,4 @@
+import huggingface_hub.constants
 import pytest
 import torch
 
@@ -11,3 +12,11 @@ def private_cache_and_one_thread(tmp_path, monkeypatch):
     torch.set_num_threads(1)
     yield
     torch.set_num_threads(threads)
+
+
+@pytest.fixture
+def hub_cache(tmp_path, monkeypatch):
+    """An empty hub cache, and a hub that fails the test when asked for a file."""
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda *a, **k: pytest.fail("asked the hub"))
+    return tmp_path / "hub"

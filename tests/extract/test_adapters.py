@@ -11,7 +11,7 @@ import transformers
 import extract
 from probing_jax.errors import InputError
 from tests.extract.oracle import TEXTS, assert_close
-from tests.models.test_info import hub_cache, snapshot  # noqa: F401
+from tests.models.hub import snapshot
 from tests.tiny_models import VOCABULARY, save_tiny_model, tiny_model, tiny_tokenizer
 
 peft = pytest.importorskip("peft")
@@ -62,7 +62,7 @@ def test_an_adapter_is_applied_to_its_base_model(family, task, where, tmp_path):
     assert not np.allclose(x, plain, atol=0.01)
 
 
-def test_an_adapter_on_the_hub_is_known_by_its_base_model_too(base, hub_cache):  # noqa: F811
+def test_an_adapter_on_the_hub_is_known_by_its_base_model_too(base, hub_cache):
     adapted(base).save_pretrained(folder := snapshot(hub_cache, "main", "a" * 40))
     for seed in (0, 1):
         save_tiny_model(base, seed=seed)

@@ -12,6 +12,7 @@ from probing_jax.activations.extraction import Extraction
 from probing_jax.errors import InputError
 from probing_jax.models import locate, protocol
 from probing_jax.models.protocol import open_model
+from tests.models.hub import snapshot
 from tests.tiny_models import DEPTH, WIDTH, save_tiny_model, tiny_model, tiny_tokenizer
 
 
@@ -21,22 +22,6 @@ def describe(model, **settings):
 
 def revision_of(model, cache, **settings):
     return open_model(model).revision(Extraction(**settings), cache)
-
-
-@pytest.fixture
-def hub_cache(tmp_path, monkeypatch):
-    """An empty hub cache, and a hub that fails the test when asked for a file."""
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda *a, **k: pytest.fail("asked the hub"))
-    return tmp_path / "hub"
-
-
-def snapshot(hub_cache, branch, commit):
-    repository = hub_cache / "models--some--model"
-    (repository / "snapshots" / commit).mkdir(parents=True)
-    (repository / "refs").mkdir(exist_ok=True)
-    (repository / "refs" / branch).write_text(commit)
-    return repository / "snapshots" / commit
 
 
 @pytest.mark.parametrize(

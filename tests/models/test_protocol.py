@@ -22,6 +22,7 @@ from probing_jax.models import protocol
 from probing_jax.models.interventions import Steering
 from probing_jax.models.protocol import open_model
 from tests.extract.oracle import TEXTS, assert_close, one_at_a_time
+from tests.models.hub import snapshot
 from tests.tiny_models import WIDTH, save_tiny_model, tiny_model, tiny_tokenizer
 
 MANY = [f"the cat {i}" for i in range(6000)]
@@ -108,7 +109,11 @@ def test_only_a_named_model_can_be_found_again(model, tmp_path):
     assert loaded.saved_extraction(dump, settings) is None
 
 
-def test_a_cache_hit_imports_no_model_library_and_writes_nothing(model, tmp_path):
+def test_a_cache_hit_imports_no_model_library_and_writes_nothing(model, tmp_path, hub_cache, monkeypatch):
+    shutil.copytree(model, snapshot(hub_cache, "main", "a" * 40), dirs_exist_ok=True)
+    monkeypatch.setenv("HF_HUB_CACHE", str(hub_cache))
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    model = "some/model"
     extract.activations(model, MANY[:5], cache_dir="cache")
     shutil.rmtree(next(tmp_path.glob("cache/dumps/*/locks")))
     before = {file: file.stat().st_mtime_ns for file in (tmp_path / "cache").rglob("*")}
