@@ -73,7 +73,7 @@ def run(command: list[Any], output: Path) -> Outcome:
                 heard[word].append(time.perf_counter())
     end = time.perf_counter()
     if process.returncode or not all(heard.values()):
-        sys.exit(f"{log.decode(errors='replace')}\n{command} ended with status {process.returncode}.")
+        sys.exit(f"{log.decode(errors='replace')}\n{command} failed, or did not name its stages.")
     for line in log.decode(errors="replace").splitlines():
         if "Warning" in line:
             print(f"  {line}")

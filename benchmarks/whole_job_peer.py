@@ -19,6 +19,7 @@ from typing import Any
 import numpy as np
 import sklearn
 import torch
+import torch._dynamo  # an optimiser imports it on first use, which each worker would pay for
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import roc_auc_score
 from sklearn.model_selection import GroupShuffleSplit

@@ -129,10 +129,9 @@ class Reader:
         lengths = [len(prompt.ids) for prompt in prompts]
         if max(lengths) <= self._checked_length.get(self.method, 0):
             return None
-        others = (
-            () if self.method in self._checked_length else (np.argmin(lengths), len(prompts) // 2, len(prompts) - 1)
-        )
-        rows = sorted({int(row) for row in (np.argmax(lengths), *others)})
+        rows = [int(np.argmax(lengths))]
+        if self.method not in self._checked_length:
+            rows = sorted({*rows, int(np.argmin(lengths)), len(prompts) // 2, len(prompts) - 1})
         for output, expected in self._alone(prompts, rows, vectors).items():
             if not np.isfinite(expected).all():
                 continue  # the model's own fault, which the caller reports
