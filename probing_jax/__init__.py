@@ -8,11 +8,17 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from probing_jax import stats
+    from probing_jax.activations.dump import Dump
+    from probing_jax.data.dataset import Dataset
     from probing_jax.data.loading import load_dataset
-    from probing_jax.errors import InputError
+    from probing_jax.errors import InputError, ProbingWarning
     from probing_jax.experiments.sweep import sweep
-    from probing_jax.outputs.result import load_results
+    from probing_jax.experiments.transfer import transfer
+    from probing_jax.outputs.result import Result, load_results
     from probing_jax.outputs.saved import load_probe
+    from probing_jax.probes.base import Probe
+    from probing_jax.probes.custom import Custom
+    from probing_jax.probes.fitted import FittedProbe
     from probing_jax.probes.lda import LDA
     from probing_jax.probes.linear import Linear
     from probing_jax.probes.logistic import Logistic
@@ -20,39 +26,58 @@ if TYPE_CHECKING:
     from probing_jax.probes.mlp import MLP
     from probing_jax.probes.ridge import Ridge
     from probing_jax.solvers.salsa import salsa
+    from probing_jax.studies.keywords import study
     from probing_jax.train.classifier import ProbeClassifier
 
 _HOMES = {
+    "Custom": "probes.custom",
+    "Dataset": "data.dataset",
+    "Dump": "activations.dump",
+    "FittedProbe": "probes.fitted",
     "InputError": "errors",
     "LDA": "probes.lda",
     "Linear": "probes.linear",
     "Logistic": "probes.logistic",
     "MLP": "probes.mlp",
     "MassMean": "probes.mass_mean",
+    "Probe": "probes.base",
     "ProbeClassifier": "train.classifier",
+    "ProbingWarning": "errors",
+    "Result": "outputs.result",
     "Ridge": "probes.ridge",
     "load_dataset": "data.loading",
     "load_probe": "outputs.saved",
     "load_results": "outputs.result",
     "salsa": "solvers.salsa",
+    "study": "studies.keywords",
     "sweep": "experiments.sweep",
+    "transfer": "experiments.transfer",
 }
 
 __all__ = [
     "LDA",
     "MLP",
+    "Custom",
+    "Dataset",
+    "Dump",
+    "FittedProbe",
     "InputError",
     "Linear",
     "Logistic",
     "MassMean",
+    "Probe",
     "ProbeClassifier",
+    "ProbingWarning",
+    "Result",
     "Ridge",
     "load_dataset",
     "load_probe",
     "load_results",
     "salsa",
     "stats",
+    "study",
     "sweep",
+    "transfer",
 ]
 
 

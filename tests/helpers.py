@@ -5,6 +5,7 @@ import sys
 
 import numpy as np
 
+REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"  # Examples name it, and their tests put a tiny one in its place.
 COMMAND = [sys.executable, "-m", "probing_jax.run"]
 
 

@@ -20,7 +20,10 @@ ORDER = [
     "stats",
     "report",
     "outputs",
+    "flags",
+    "plans",
     "experiments",
+    "studies",
     "cli",
     "run",
 ]
@@ -52,8 +55,16 @@ def test_imports_run_one_way():
 
 def test_the_packages_keep_to_their_own_framework():
     code = (
-        "import sys, probing_jax, probing_jax.cli.commands; [getattr(probing_jax, n) for n in probing_jax.__all__];"
+        "import sys, probing_jax, probing_jax.cli.main; [getattr(probing_jax, n) for n in probing_jax.__all__];"
         "from jax._src import xla_bridge;"
         "assert 'torch' not in sys.modules and not xla_bridge.backends_are_initialized()"
+    )
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_a_model_waits_for_no_library_that_only_fitting_or_the_report_needs():
+    code = (
+        "import sys, probing_jax.studies.conduct;"
+        "sys.exit(str({'orbax.checkpoint', 'matplotlib', 'sklearn', 'scipy.stats'} & set(sys.modules) or '') or None)"
     )
     subprocess.run([sys.executable, "-c", code], check=True)

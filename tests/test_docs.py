@@ -7,24 +7,36 @@ import sys
 
 import pytest
 
-from probing_jax.cli.flagfiles import expand
-from probing_jax.cli.flags import TOPICS, describe_flag
-from probing_jax.cli.parsing import parse
+from probing_jax.flags.flagfiles import expand
+from probing_jax.flags.parsing import from_arguments
+from probing_jax.flags.topics import FLAGS, describe_flag
 from tests.conftest import CHECKOUT
+from tests.helpers import REAL_MODEL
 
 PAGES = [CHECKOUT / "README.md", CHECKOUT / "BUILD_NOTES.md", *sorted(CHECKOUT.glob("docs/*.md"))]
-REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+TRUTH = "sp_en_trans"  # Marks the example that needs published files.
 
 
 def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
 
 
+def run_example(code, folder, model):
+    (folder / "example.py").write_text(code.replace(REAL_MODEL, model))
+    done = subprocess.run([sys.executable, "example.py"], cwd=folder, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-3000:]
+    return done.stdout
+
+
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name)
 def test_the_python_examples_run(page, tmp_path, tiny_qwen):
-    (tmp_path / "example.py").write_text("\n".join(blocks(page, "python")).replace(REAL_MODEL, tiny_qwen))
-    done = subprocess.run([sys.executable, "example.py"], cwd=tmp_path, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr[-3000:]
+    run_example("\n".join(block for block in blocks(page, "python") if TRUTH not in block), tmp_path, tiny_qwen)
+
+
+def test_the_example_of_truth_probes_runs(tmp_path, tiny_qwen, data_dir):
+    [code] = [block for block in blocks(CHECKOUT / "docs/python.md", "python") if TRUTH in block]
+    code = code.replace("load_dataset(name)", f"load_dataset(name, data_dir={str(data_dir)!r})")
+    assert len(re.findall(r"^\d +[01]\.\d+ +[01]\.\d+$", run_example(code, tmp_path, tiny_qwen), re.MULTILINE)) == 5
 
 
 def test_the_commands_parse():
@@ -33,12 +45,12 @@ def test_the_commands_parse():
     assert len(commands) > 10
     for command in commands:
         words = shlex.split(command.replace('"', "") if command.count('"') % 2 else command, comments=True)
-        parse(expand([word for word in words if word != "--help"]))
+        from_arguments(expand([word for word in words if word != "--help"]))
 
 
 def test_the_page_of_flags_is_current():
     text = (CHECKOUT / "docs/flags.md").read_text()
-    for usage, meaning in (describe_flag(*flag) for topic in TOPICS.values() for flag in topic):
+    for usage, meaning in map(describe_flag, FLAGS):
         assert f"| `{usage.replace('|', ', ')}` | {meaning} |" in text
 
 

@@ -1,20 +1,23 @@
 """What releases have promised. Names may be added here, and none removed or reordered."""
 
+import doctest
 import inspect
+import typing
 from operator import attrgetter
 
 import pytest
 
 import extract
 import probing_jax
-from probing_jax.cli.flags import define_flags
-from tests.helpers import signal
+from probing_jax.flags import topics
+from tests.helpers import REAL_MODEL, signal
 
 TRAINING = (
     "name scaling optimizer learning_rate weight_decay epochs batch_size patience min_delta keep_best loss class_weight"
 )
 # Positional arguments, then keywords.
 SIGNATURES = {
+    "Custom": ("builder", TRAINING),
     "LDA": ("shrinkage", "name"),
     "Linear": ("", f"{TRAINING} bias"),
     "Logistic": ("C", "name class_weight max_steps"),
@@ -33,11 +36,17 @@ SIGNATURES = {
     "stats.paired": ("a b test alternative", ""),
     "sweep": (
         "x labels probes recipe folds groups seed",
-        "layers task holdout repeats controls texts refit output_dir memory_gb precision progress",
+        "layers task holdout repeats controls texts name refit output_dir memory_gb precision progress",
+    ),
+    "study": ("models datasets experiment", "output_dir flagfile tokenizer progress"),
+    "transfer": (
+        "datasets probes recipe",
+        "seed layers task holdout eval_rows repeats controls refit output_dir memory_gb precision progress",
     ),
     "activations": ("model texts tokenizer layers site pooling", "cache_dir"),
     "patch": ("model clean corrupted answers tokenizer", ""),
 }
+TYPES = "Dataset Dump FittedProbe InputError Probe ProbingWarning Result"
 FLAGS = """
 experiment recipe models datasets eval_datasets layers probes controls refit runs also text_column label_columns
 group_column task positive sheet trim deduplicate activations labels lexicon group_table folds holdout validation
@@ -46,7 +55,7 @@ dropout bias scaling loss optimizer learning_rate weight_decay epochs batch_size
 pooling template chat chat_options max_length skip_first skip_special dtype revision blocks api_base_url patch_pairs
 answers answer_space intervene_template intervene_layers intervene_tokens intervene_examples strengths random_directions
 output_dir data_dir cache_dir dry_run list_cache clear_cache memory_gb precision device_map batch_tokens pack
-trust_remote_code distributed coordinator processes process_id
+trust_remote_code distributed coordinator processes process_id schedule
 """
 
 
@@ -60,14 +69,16 @@ def test_arguments_keep_their_names_and_places(name):
 
 
 def test_everything_exported_is_recorded():
-    assert {*probing_jax.__all__, *extract.__all__} == {"InputError", *(name.split(".")[0] for name in SIGNATURES)}
-    assert set(define_flags()) == set(FLAGS.split())
+    assert {*probing_jax.__all__, *extract.__all__} == {*TYPES.split(), *(name.split(".")[0] for name in SIGNATURES)}
+    assert set(topics.FLAGS) == set(FLAGS.split())
 
 
 def test_results_keep_their_attributes(tmp_path):
     result = probing_jax.sweep(*signal(layers=1), ["mass_mean", "lda"], output_dir=tmp_path)
     for value, names in [
         (result, "table controls examples scores compare best_layer plot save select"),
+        (result, "comparisons description_length learning_curve patching intervention predictions failures warnings"),
+        (result, "folder parts message complete"),
         (result.compare("lda", "mass_mean"), "difference interval pvalue verdict by_layer note"),
         (result.best_layer(), "layer score interval chosen_on by_fold"),
         (probing_jax.stats.paired([1, 2, 4], [0, 0, 1]), "statistic pvalue effect_size n"),
@@ -78,3 +89,25 @@ def test_results_keep_their_attributes(tmp_path):
         ),
     ]:
         assert set(names.split()) <= set(dir(value))
+
+
+PUBLIC = {name: getattr(package, name) for package in (probing_jax, extract) for name in package.__all__}
+PUBLIC |= {"stats": probing_jax.stats.paired}
+
+
+@pytest.mark.parametrize("name", PUBLIC)
+def test_each_public_name_has_an_example_that_runs(name, tiny_qwen, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    text = (PUBLIC[name].__doc__ or "").replace(REAL_MODEL, tiny_qwen)
+    example, report = doctest.DocTestParser().get_doctest(text, {}, name, None, 0), []
+    flags = doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE
+    failed, tried = doctest.DocTestRunner(optionflags=flags).run(example, out=report.append)
+    assert tried and not failed, "".join(report) or "It has no example."
+
+
+def test_functions_are_annotated_with_the_exported_types():
+    returned = {"Result": "sweep transfer study load_results", "Dataset": "load_dataset", "FittedProbe": "load_probe"}
+    for kind, functions in returned.items():
+        for function in functions.split():
+            assert PUBLIC[function].__annotations__["return"] is PUBLIC[kind]
+    assert probing_jax.Dataset in typing.get_args(typing.get_type_hints(probing_jax.sweep)["labels"])

@@ -1,1 +1,1 @@
-"""The command line: the only part that knows about flags."""
+"""The command line: flags to a study, and its result to the terminal."""

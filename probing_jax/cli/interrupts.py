@@ -3,9 +3,9 @@
 import os
 import signal
 import sys
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 from probing_jax.errors import INTERRUPTED
 
@@ -31,10 +31,12 @@ def catch_lost_interrupts() -> None:
     """JAX runs a callback at each garbage collection, and Python discards an interrupt that is raised in one."""
     previous = sys.unraisablehook
 
-    def hook(lost: Any) -> None:
+    def hook(lost: "sys.UnraisableHookArgs") -> None:
         if isinstance(lost.exc_value, KeyboardInterrupt):
             os._exit(announce())
         if str(lost.exc_value) != "Event loop is closed":  # Orbax's other reads, after one found damage.
             previous(lost)
 
     sys.unraisablehook = hook
+    # What an interrupted or failed checkpoint leaves behind in Orbax. The cause itself is reported.
+    warnings.filterwarnings("ignore", "coroutine .* was never awaited", RuntimeWarning)

@@ -3,17 +3,20 @@
 import io
 import os
 import sys
+import textwrap
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
-from absl.flags import FlagValues
-
 from probing_jax.cli import interrupts
-from probing_jax.cli.flagfiles import Argument, expand
-from probing_jax.cli.flags import EXPERIMENTS
-from probing_jax.cli.parsing import help_text, parse
 from probing_jax.errors import InputError
+from probing_jax.flags.flagfiles import expand, shipped_folder
+from probing_jax.flags.parsing import from_arguments, read_studies
+from probing_jax.flags.study import Study
+from probing_jax.flags.topics import TOPICS, describe_flag
+from probing_jax.support.files import cache_root
 
 _HELP = {"help", "h", "helpshort", "helpfull", "?"}
 
@@ -22,81 +25,68 @@ def main(argv: Sequence[str]) -> int:
     """Returns 0; 1 if a model or dataset was skipped; 2 for bad input; 130 after Ctrl-C."""
     if isinstance(sys.stdout, io.TextIOWrapper):  # A log in a narrow encoding must not end the run at a user's label.
         sys.stdout.reconfigure(errors="backslashreplace")
+    show_once, previous = cache(lambda text: print(f"Warning: {text}", file=sys.stderr)), warnings.showwarning
+    warnings.showwarning = lambda message, *_, **__: show_once(str(message))
     try:
         arguments = expand(argv)
         if not arguments or any(argument.name in _HELP for argument in arguments):
-            print(help_text())
+            print(_help())
             return 0 if arguments else 2
-        values = parse(arguments)
-        if values.list_cache or values.clear_cache:
-            return _manage_cache(values)
-        if not values.also and any(argument.name == "also" and argument.value for argument in arguments):
-            print("The flagfile's further parts (--also) are left out, since flags override what they set.")
-        runs = [values, *(parse(_with_flagfile(arguments, name)) for name in values.also)]
-        for each in runs:
-            _check_experiments(each.experiment)
-        return _run_all(runs)
+        return _run(*read_studies(from_arguments(arguments), progress=True))
     except InputError as error:
         print(f"Error: {error}", file=sys.stderr)
     except MemoryError:
         print("Error: out of memory. Set a budget (--memory_gb), or use fewer examples.", file=sys.stderr)
     except KeyboardInterrupt:
         return interrupts.announce()
+    finally:
+        warnings.showwarning = previous
     return 2
 
 
-def _run_all(runs: list[FlagValues]) -> int:
+def _run(study: Study, parts: Mapping[str, Study]) -> int:
     # JAX would take most of each GPU at its start, and leave none for the model of an intervention.
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-    warnings.showwarning = lambda message, *_, **__: print(f"Warning: {message}", file=sys.stderr)
     interrupts.catch_lost_interrupts()
     with interrupts.ending_at_once():
-        from probing_jax.cli import commands  # Imports JAX, which --help must not wait for.
-        from probing_jax.data.builtin.downloads import DatasetUnavailable
-        from probing_jax.experiments.forecast import Needs
+        from probing_jax.studies.conduct import conduct  # Imports JAX, which --help must not wait for.
+        from probing_jax.studies.together import speaker
 
-    flags, needs, status = runs[0], Needs(), 0
-    commands.start_jax(flags)
-    first = commands.Command(flags, Path(flags.output_dir) if flags.output_dir else None)
-    following = {}
-    for name, values in zip(flags.also, runs[1:], strict=True):
-        try:
-            following[name] = commands.Command(values, first.folder.path / Path(name).stem)
-        except DatasetUnavailable:
-            commands.say(f"Skipping {name}, since none of its datasets is here.")
-            status = 1
-    first.run(needs)
-    for name, command in following.items():
-        commands.say(f"\nNext: {name}")
-        try:
-            command.run(needs)
-        except InputError as error:
-            print(f"Error in {name}: {error}", file=sys.stderr)
-            status = 1
-    status = max(status, *(int(command.job.incomplete) for command in (first, *following.values())))
-    commands.close(flags, first.folder.path, needs, status)
-    return status
+    if not (study.dry_run or study.list_cache or study.clear_cache):
+        _keep_compiled_programs(cache_root(study.cache_dir) / "compiled")
+    say = speaker(True)
+    result = conduct(study, parts, say, home=Path("outputs"))
+    if result.message:
+        say(repr(result))
+    if not result.complete:
+        say("Some of the work was skipped, as said above. The same command tries it again.")
+    if result.folder:
+        scored = study.experiment == ("score",)
+        say(f"Scores: {result.folder / 'predictions.csv'}" if scored else f"Report: {result.folder / 'report.html'}")
+    return 0 if result.complete else 1
 
 
-def _with_flagfile(arguments: Sequence[Argument], name: str) -> list[Argument]:
-    """The arguments with a flagfile in the place of --also, so that what overrode that one overrides this one too."""
-    place = max(i for i, argument in enumerate(arguments) if argument.name == "also")
-    merged = [*arguments[:place], *expand([f"--flagfile={name}"]), *arguments[place + 1 :]]
-    return [argument for argument in merged if argument.name != "also"]
+def _keep_compiled_programs(folder: Path) -> None:
+    import jax
+
+    with suppress(OSError):  # A read-only cache can still serve its activations.
+        folder.mkdir(parents=True, exist_ok=True)
+    if os.access(folder, os.W_OK) and not jax.config.values["jax_compilation_cache_dir"]:
+        jax.config.update("jax_compilation_cache_dir", str(folder))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 
-def _check_experiments(experiments: list[str]) -> None:
-    if not experiments or any(name not in EXPERIMENTS for name in experiments):
-        raise InputError(f"Unknown experiment in {experiments}. Choose --experiment among {', '.join(EXPERIMENTS)}.")
-
-
-def _manage_cache(values: FlagValues) -> int:
-    from probing_jax.activations.cache import list_cache, remove_from_cache
-
-    if values.clear_cache and values.dry_run:
-        raise InputError("--clear_cache has no dry run. --list_cache shows what the cache holds.")
-    for entry in remove_from_cache(values.clear_cache, values.cache_dir) if values.clear_cache else ():
-        print(f"Removed {entry}")
-    if values.list_cache:
-        print("\n".join(map(str, list_cache(values.cache_dir))) or "The cache holds no activations.")
-    return 0
+def _help() -> str:
+    shipped = ", ".join(sorted(path.name for path in shipped_folder().glob("*.flags")))
+    lines = [
+        "Usage: python -m probing_jax.run --flagfile=FILE [flags]",
+        "",
+        *textwrap.wrap(f"Later flags override earlier ones. The shipped flagfiles are {shipped}.", 100),
+    ]
+    for topic, names in TOPICS.items():
+        lines += ["", f"{topic}:"]
+        for usage, text in map(describe_flag, names):
+            wrapped = textwrap.wrap(text, 100, initial_indent=" " * 30, subsequent_indent=" " * 30)
+            fits = len(usage) < 28
+            lines += [f"  {usage:<28}{wrapped[0].lstrip()}", *wrapped[1:]] if fits else [f"  {usage}", *wrapped]
+    return "\n".join(lines)

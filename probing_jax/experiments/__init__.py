@@ -1,1 +1,1 @@
-"""Experiments: each writes a plan for the trainer and reads its scores."""
+"""One file for each experiment that a user can name."""

@@ -1,70 +1,88 @@
-"""Transfer: train on one dataset, and score on its held-out part and on the others."""
+"""The transfer: probes that are trained on one dataset, and scored on others."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
-import numpy as np
+from numpy.typing import ArrayLike
 
-from probing_jax.data.groups import text_key
+from probing_jax.activations.dump import Dump
+from probing_jax.activations.layers import Activations
 from probing_jax.errors import InputError
-from probing_jax.experiments.design import Design, Examples
-from probing_jax.experiments.trial import Split, Trial, View, own_view
-
-_HELD_OUT = 0.2
-_FEWEST_SHARED = 2  # Of identity groups, as in the concepts paper.
-
-
-def transfer(source: Examples, others: Sequence[Examples], design: Design) -> Trial:
-    """No text that is trained on is scored. A dataset that shares too few labels with `source` is left out."""
-    train, test = _train_and_test(source, design)
-    seen = {text_key((source.texts or ())[row]) for row in train}
-
-    def unseen(data: Examples, rows: np.ndarray) -> tuple[np.ndarray, list[str]]:
-        kept = rows[[text_key((data.texts or ())[row]) not in seen for row in rows]]
-        if not len(kept):
-            raise InputError(f"Every text of {data.name} is among the training texts of {source.name}. Remove one.")
-        note = f"{len(rows) - len(kept)} texts of {data.name} are not scored, since {source.name} trains on them."
-        return kept, [note] if len(kept) < len(rows) else []
-
-    test, notes = unseen(source, test)
-    datasets, views, scored = [source], [own_view(source, test, np.zeros_like(test), notes)], [test]
-    for data in others:
-        if labels := _shared_labels(source, data):
-            whole = design.recipe.eval_rows == "all"
-            rows, notes = unseen(data, np.arange(len(data)) if whole else _train_and_test(data, design)[1])
-            views.append(View(len(datasets), rows, np.zeros_like(rows), labels, notes))
-            scored.append(rows + sum(map(len, datasets)))
-            datasets.append(data)
-    return Trial("transfer", design, datasets, [Split(0, train, np.concatenate(scored))], views)
+from probing_jax.flags.study import Study
+from probing_jax.outputs.result import Result
+from probing_jax.plans.across_datasets import plan_transfer
+from probing_jax.plans.given import Given, Labels, Slab, check_names, examples_for, fit_given, origin_of
+from probing_jax.probes.base import Probe
+from probing_jax.support.files import StrPath
 
 
-def _train_and_test(data: Examples, design: Design) -> tuple[np.ndarray, np.ndarray]:
-    rows = np.arange(len(data))
-    if data.split is not None and {"train", "test"} <= set(data.split) and design.holdout is None:
-        test = data.split == "test"
-        # The publisher's test set stays whole, and what is related to it leaves the training rows.
-        train = (data.split == "train") & ~np.isin(data.together, data.together[test])
-        if not train.any():
+def transfer(
+    datasets: Mapping[str, tuple[Slab, Labels] | tuple[Slab, Labels, ArrayLike]],
+    probes: Sequence[str | Probe] | str | Probe | None = None,
+    recipe: str = "default",
+    *,
+    seed: int = 0,
+    layers: Sequence[int] | int | str = "all",
+    task: str | None = None,
+    holdout: float | None = None,
+    eval_rows: str | None = None,
+    repeats: int = 1,
+    controls: Sequence[str] = (),
+    refit: bool = False,
+    output_dir: StrPath | None = None,
+    memory_gb: float | None = None,
+    precision: str = "float32",
+    progress: bool | None = None,
+) -> Result:
+    """Trains on each dataset in turn, and scores on its held-out part and on every other dataset.
+
+    Args:
+        datasets: by name, (activations, labels) or (activations, labels, groups), each as `sweep` takes them. With a
+            Dataset for labels, no text that was trained on is scored, and a publisher's split is used.
+        holdout: the share of each dataset that is held out; by default 0.2.
+        eval_rows: "held_out" or "all": what is scored of the other datasets; by default the recipe's.
+
+    The other arguments are those of `sweep`.
+
+    >>> import numpy as np, probing_jax
+    >>> a, b = np.random.default_rng(0).normal(size=(2, 200, 8))
+    >>> result = probing_jax.transfer({"a": (a, a[:, 0] > 0), "b": (b, b[:, 0] > 0)}, probes=["mass_mean"])
+    >>> bool(result.select(train="a", eval="b").table.auroc.item() > 0.9)
+    True
+    """
+    splits = {"holdout": holdout, "eval_rows": eval_rows, "seed": seed, "repeats": repeats}
+    fits = {"probes": probes, "recipe": recipe, "controls": controls, "refit": refit}
+    machine = {"output_dir": output_dir, "memory_gb": memory_gb, "precision": precision, "progress": progress}
+    study = Study.of(**splits, **fits, **machine)
+    check_names(datasets, "datasets")
+    slabs, examples = {}, {}
+    for name, parts in datasets.items():
+        if not isinstance(parts, tuple | list) or len(parts) not in (2, 3):
+            raise InputError(f"datasets[{name!r}] must be (activations, labels) or (activations, labels, groups).")
+        x = Activations(parts[0], layers=layers)
+        slabs[name] = parts[0].select(x.layers) if isinstance(parts[0], Dump) else parts[0]
+        examples[name] = examples_for(x, parts[1], name, task, *parts[2:])
+    warnings, given = _check_alike(slabs), []
+    for source in examples.values():
+        plan = plan_transfer(source, [other for other in examples.values() if other is not source], study)
+        x = Activations(*(slabs[data.name] for data in plan.datasets), layers=layers)
+        given.append(Given(plan, x, replace(origin_of(next(iter(slabs.values()))), warnings=warnings)))
+    scored = {f"examples of {name}": data.fingerprint for name, data in examples.items()}
+    return fit_given(study, given, experiment="transfer", **scored)
+
+
+def _check_alike(slabs: Mapping[str, Slab]) -> list[str]:
+    """Refuses activations that one probe cannot read, and returns the warnings of dumps."""
+    (first, x), *others = ((name, Activations(slab)) for name, slab in slabs.items())
+    for name, other in others:
+        if (other.layers, other.width) != (x.layers, x.width):
             raise InputError(
-                f"Every training row of {data.name} shares a group with a test row. Set --holdout=0.2 to split it "
-                "afresh, or --nokeep_groups to keep its split."
+                f"{first} has layers {list(x.layers)} of width {x.width}, but {name} has {list(other.layers)} of width "
+                f"{other.width}. A transfer needs the same layers of one model for every dataset."
             )
-        return rows[train], rows[test]
-    test = data.hold_out(rows, design.holdout or _HELD_OUT, design.recipe, design.seed)
-    return np.setdiff1d(rows, test), test
-
-
-def _shared_labels(source: Examples, data: Examples) -> list[tuple[int, int]]:
-    ours, theirs = source.targets, data.targets
-    opposite = zip(ours.classes, theirs.classes[::-1], strict=False)
-    swapped = ours.task == "binary" and any(a.casefold() == b.casefold() for a, b in opposite)
-    if ours.task != theirs.task or swapped or (ours.task == "multiclass" and ours.classes != theirs.classes):
-        raise InputError(
-            f"A probe for {source.name} ({ours.task}: {', '.join(ours.classes or ours.label_names)}) cannot be scored "
-            f"on {data.name} ({theirs.task}: {', '.join(theirs.classes or theirs.label_names)}). Give datasets with "
-            "one kind of label and the same positive class; NAME:groups labels any dataset by its identity groups."
-        )
-    if ours.task != "multilabel" and len(ours.label_names) == len(theirs.label_names) == 1:
-        return [(0, 0)]
-    names = enumerate(theirs.label_names)
-    shared = [(i, ours.label_names.index(name)) for i, name in names if name in ours.label_names]
-    return shared if len(shared) >= _FEWEST_SHARED else []
+    dumps = {name: slab for name, slab in slabs.items() if isinstance(slab, Dump)}
+    warnings = [f"{name}: {warning}" for name, dump in dumps.items() for warning in dump.warnings]
+    for name, dump in dumps.items():
+        if x.reading and (found := dump.metadata.differences_from(x.reading)):
+            warnings.append(f"The activations of {name} were not read as those of {first}: {'; '.join(found)}.")
+    return warnings

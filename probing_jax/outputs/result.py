@@ -1,22 +1,26 @@
-"""What `sweep` returns. Matplotlib is imported only once a figure or a page is asked for."""
+"""What every experiment returns. Matplotlib is imported only once a figure or a page is asked for."""
 
 import os
-from dataclasses import replace
+from collections.abc import Mapping
+from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
+from jaxtyping import Float
 
 from probing_jax.errors import InputError
+from probing_jax.report.caveats import caveats
 from probing_jax.report.summary import closing_table
 from probing_jax.scores import tables
 from probing_jax.scores.combining import load_runs
+from probing_jax.scores.csv_files import write_csv
 from probing_jax.scores.records import FINDINGS, Evaluation, Run
 from probing_jax.scores.storage import SCORES_FILE
 from probing_jax.stats import comparison, selection
-from probing_jax.stats.comparison_table import reference_probe
+from probing_jax.stats.comparison_table import comparisons_table, reference_probe
 from probing_jax.stats.estimates import check_request
 from probing_jax.support.files import StrPath
 from probing_jax.support.phrases import listing
@@ -24,12 +28,35 @@ from probing_jax.support.phrases import listing
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
+_PREDICTIONS_FILE = "predictions.csv"
 
+
+@dataclass(frozen=True, eq=False, repr=False)
 class Result:
-    """Held-out scores, and the tables, tests and figures that follow from them."""
+    """Held-out scores and other findings, and the tables, tests and figures that follow from them.
 
-    def __init__(self, run: Run):
-        self._run = run
+    A table of something that was not run is empty.
+
+    Attributes:
+        folder: the output folder, if there is one.
+        parts: the results of a study's further parts (`also`), by the names of their subfolders.
+        message: what a dry run plans, or what the cache holds.
+        complete: false if a model or dataset was skipped, which the same call would try again.
+
+    >>> import numpy as np, probing_jax
+    >>> x = np.random.default_rng(0).normal(size=(3, 200, 8))
+    >>> result = probing_jax.sweep(x, x[1, :, 0] > 0, probes=["mass_mean"])
+    >>> len(result.table), result.scores("mass_mean").shape
+    (15, (3, 200))
+    """
+
+    _run: Run
+    _: KW_ONLY
+    _predictions: pd.DataFrame | None = None
+    folder: Path | None = None
+    parts: Mapping[str, "Result"] = field(default_factory=dict)
+    message: str = ""
+    complete: bool = True
 
     @cached_property
     def table(self) -> pd.DataFrame:
@@ -41,13 +68,53 @@ class Result:
         """The same for shuffled labels, erasure and baselines, as in controls.csv."""
         return tables.controls_table(self._run, self.table)
 
+    @cached_property
+    def comparisons(self) -> pd.DataFrame:
+        """The tests between probes, as in comparisons.csv."""
+        return comparisons_table(self._run, self.table)
+
+    @property
+    def description_length(self) -> pd.DataFrame:
+        """As in description_length.csv."""
+        return tables.description_lengths(self._run) if self._run.online else pd.DataFrame()
+
+    @property
+    def learning_curve(self) -> pd.DataFrame:
+        """As in learning_curve.csv."""
+        return tables.learning_curves(self._run) if self._run.online else pd.DataFrame()
+
+    @property
+    def patching(self) -> pd.DataFrame:
+        """As in patching.csv."""
+        return tables.patching_table(self._run) if self._run.patching else pd.DataFrame()
+
+    @property
+    def intervention(self) -> pd.DataFrame:
+        """As in intervention.csv."""
+        return tables.records_table(self._run.interventions)
+
+    @property
+    def predictions(self) -> pd.DataFrame:
+        """The scores of new texts, as in predictions.csv."""
+        return pd.DataFrame() if self._predictions is None else self._predictions
+
+    @property
+    def failures(self) -> pd.DataFrame:
+        """What was skipped and why, as in failures.csv."""
+        return tables.records_table(self._run.failures).reindex(columns=["name", "reason"])
+
+    @cached_property
+    def warnings(self) -> list[str]:
+        """Sentences on all that weakens the result."""
+        return caveats(self._run)
+
     @property
     def examples(self) -> pd.DataFrame:
         """The source row, group and fold of each example, in the order of `scores`."""
         e = self._only()
         return pd.DataFrame({"row": e.rows, "group": e.groups, "fold": e.folds})
 
-    def scores(self, probe: str, seed: int | None = None) -> np.ndarray:
+    def scores(self, probe: str, seed: int | None = None) -> Float[np.ndarray, "layers examples *outputs"]:
         """Held-out logits (predictions, for regression) of the first seed, or of the one given.
 
         The shape is [layers, examples], or [layers, examples, labels or classes] where there are several.
@@ -108,20 +175,28 @@ class Result:
 
     def save(self, folder: StrPath) -> Path:
         """Writes the tables, figures and report into a folder that holds no results yet; returns the report's path."""
-        from probing_jax.outputs.writing import write_output
-
-        for name in (SCORES_FILE, "results.csv", "comparisons.csv", "controls.csv", "report.html", "figures"):
+        names = ("results.csv", "comparisons.csv", "controls.csv", "report.html", "figures")
+        for name in (SCORES_FILE, _PREDICTIONS_FILE, *names):
             if (Path(folder).expanduser() / name).exists():
                 raise InputError(f"{folder} already holds {name}, which would be overwritten. Give a new folder.")
-        return write_output(self._run, folder)
+        return self._write(Path(folder).expanduser())
 
     def __repr__(self) -> str:
-        return closing_table(self._run)
+        scored = "" if self._predictions is None else f"{len(self._predictions):,} scores of new texts."
+        return "\n".join(filter(None, [self.message, scored, closing_table(self._run)]))
 
-    def _repr_html_(self) -> str:
+    def _repr_html_(self) -> str | None:
         from probing_jax.report.page import fragment
 
-        return fragment(self._run)
+        return fragment(self._run) if not self.message and self._predictions is None else None
+
+    def _write(self, folder: Path) -> Path:
+        if self._predictions is not None:
+            write_csv(self._predictions, folder / _PREDICTIONS_FILE)
+            return folder / _PREDICTIONS_FILE
+        from probing_jax.outputs.writing import write_output
+
+        return write_output(self._run, folder)
 
     def _evaluations(self) -> list[Evaluation]:
         if not self._run.real:
@@ -139,7 +214,14 @@ class Result:
 
 
 def load_results(*folders: StrPath) -> Result:
-    """The result in an output folder, or those of several folders as one analysis."""
+    """The result in an output folder, or those of several folders as one analysis.
+
+    >>> import numpy as np, probing_jax
+    >>> x = np.random.default_rng(0).normal(size=(3, 200, 8))
+    >>> _ = probing_jax.sweep(x, x[1, :, 0] > 0, probes=["mass_mean"], output_dir="first")
+    >>> len(probing_jax.load_results("first").table)
+    15
+    """
     if not all(isinstance(folder, str | os.PathLike) for folder in folders):
         raise InputError("load_results takes output folders, each as an argument of its own: load_results(*folders).")
     return Result(load_runs(folders))

@@ -8,8 +8,6 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
-import platformdirs
-
 from probing_jax.errors import InputError
 
 StrPath = str | os.PathLike[str]
@@ -17,7 +15,10 @@ StrPath = str | os.PathLike[str]
 
 def cache_root(cache_dir: StrPath | None) -> Path:
     """The folder given, or $PROBING_JAX_CACHE, or the user's cache folder."""
-    folder = cache_dir or os.environ.get("PROBING_JAX_CACHE") or platformdirs.user_cache_dir("probing_jax")
+    if not (folder := cache_dir or os.environ.get("PROBING_JAX_CACHE")):
+        import platformdirs
+
+        folder = platformdirs.user_cache_dir("probing_jax")
     return Path(folder).expanduser().absolute()
 
 

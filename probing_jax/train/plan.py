@@ -2,11 +2,14 @@
 
 import hashlib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
+from jaxtyping import Float
 
+from probing_jax.data.examples import Examples, Rows
+from probing_jax.data.targets import narrowed
 from probing_jax.probes.base import Probe
 from probing_jax.solvers.fits import Task
 
@@ -25,28 +28,66 @@ class Fit:
     """
 
     role: str = "real"
-    train: np.ndarray
-    validation: np.ndarray
-    test: np.ndarray
+    train: Rows
+    validation: Rows
+    test: Rows
     target: int = 0
     fold: int = 0
     seed: int = 0
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
-class Plan:
-    """Probes x fits, for any number of layers.
+@dataclass(frozen=True, eq=False)
+class View:
+    """An evaluation set.
 
     Attributes:
-        targets: float32 [targets, examples, labels], NaN where missing.
+        dataset: an index into the plan's datasets.
+        rows, folds: those of its examples that are scored, and the fold of the fit that scores each.
+        labels: pairs of its own label column and the training label that predicts it.
+    """
+
+    dataset: int
+    rows: Rows
+    folds: Rows
+    labels: Sequence[tuple[int, int]]
+    warnings: Sequence[str] = ()
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Plan:
+    """Probes x fits, for any layer of any model. The trainer reads the first five fields; the rest name its scores.
+
+    Attributes:
+        targets: NaN where missing. They are float64 for regression, and otherwise float32.
         folds: each example's fold, for class weights that are averaged over folds.
+        datasets: rows are counted through these in order. The first is trained on.
+        views: the first is the held-out part of the training set.
+        unscored: why datasets that were to be scored are not, by their names.
     """
 
     probes: Mapping[str, Probe]
     fits: Sequence[Fit]
-    targets: np.ndarray
+    targets: Float[np.ndarray, "targets examples labels"]
     task: Task
-    folds: np.ndarray
+    folds: Rows
+    experiment: str = "sweep"
+    datasets: Sequence[Examples] = ()
+    views: Sequence[View] = ()
+    controls: Sequence[str] = ()
+    unscored: Mapping[str, str] = field(default_factory=dict)
+
+    @property
+    def train(self) -> Examples:
+        return self.datasets[0]
+
+    @property
+    def seeds(self) -> tuple[int, ...]:
+        return tuple(dict.fromkeys(fit.seed for fit in self.fits))
+
+    @property
+    def splits(self) -> list[Fit]:
+        """One real fit for each fold."""
+        return [fit for fit in self.fits if fit.role == "real" and fit.seed == self.fits[0].seed]
 
     def with_role(self, *roles: str) -> list[int]:
         return [i for i, fit in enumerate(self.fits) if fit.role in roles]
@@ -83,7 +124,8 @@ class Plan:
     def fingerprints(self) -> dict[str, str]:
         """Hashes of the labels and of the splits, by which a resumed run knows that they are the same."""
         splits = [self.training_rows, *self.arrays.values()]
-        return {"labels": _hash([np.nan_to_num(self.targets, nan=np.inf)]), "splits": _hash(splits)}
+        labels = narrowed(np.concatenate(self.targets))
+        return {"labels": _hash([np.nan_to_num(labels, nan=np.inf)]), "splits": _hash(splits)}
 
     def _positive_weight(self, fit: Fit) -> np.ndarray:
         y, folds = self.targets[fit.target, fit.train], self.folds[fit.train]

@@ -11,20 +11,12 @@ import pandas as pd
 import pytest
 
 from probing_jax import load_dataset, load_probe, load_results
-from probing_jax.cli import settings
-from probing_jax.cli.flagfiles import expand, shipped_folder
-from probing_jax.cli.flags import TOPICS
 from probing_jax.cli.main import main
-from probing_jax.cli.parsing import as_flagfile, changed, parse
-from probing_jax.cli.relevance import unused_flags
+from probing_jax.flags.topics import TOPICS
 from tests.helpers import run, signal
 from tests.tiny_models import save_tiny_model
 
 SMALL = ["--hidden=8", "--epochs=3"]
-
-
-def flags(*words):
-    return parse(expand(words))
 
 
 @pytest.fixture(scope="module")
@@ -111,12 +103,6 @@ def test_runs_combine(tmp_path, monkeypatch):
     assert (folds[::2] == folds[1::2]).all()
 
 
-def test_flags_without_effect_are_pointed_out():
-    warnings = list(unused_flags(flags("--recipe=concepts", "--layers=3", "--eval_datasets=a", "--folds=3")))
-    assert [warning.split()[1] for warning in warnings] == ["--layers", "--eval_datasets"]
-    assert not any(list(unused_flags(flags(f"--flagfile={path}"))) for path in shipped_folder().glob("*.flags"))
-
-
 @pytest.mark.parametrize(
     ("words", "message"),
     [
@@ -143,6 +129,9 @@ def test_flags_without_effect_are_pointed_out():
         ("--output_dir=.", "already holds files"),
         ("--output_dir=reviews.csv", "Cannot write"),
         ("--cache_dir=reviews.csv", "must be a folder"),
+        ("--models=openai:small --chat", "chat"),
+        ("--probes=nowhere:build", "Cannot import the probe"),
+        ("--memory_gb=1e-6", "needs about"),
     ],
 )
 def test_bad_input_is_refused_before_any_work(words, message, reviews, tiny_qwen, monkeypatch, capsys):
@@ -173,55 +162,21 @@ def test_a_dry_run_adds_up_the_parts_of_a_study(tiny_qwen, tmp_path, monkeypatch
     assert probe_megabytes("--also=again.flags") == pytest.approx(2 * probe_megabytes(), rel=0.02)
 
 
-@pytest.mark.parametrize("file", sorted(path.name for path in shipped_folder().glob("*.flags")))
-def test_every_shipped_flagfile_gives_a_study_that_run_flags_repeats(file, tmp_path):
-    values = flags("--models=a", f"--flagfile={file}", "--template= #1 '{text}'\n")
-    assert settings.study(values).data.train
-    (tmp_path / "run.flags").write_text(as_flagfile(values))
-    assert changed(flags(f"--flagfile={tmp_path}/run.flags")) == {
-        k: v for k, v in changed(values).items() if k != "also"
-    }
-
-
-def test_the_flagfiles_list_the_papers_models():
-    counts = {"qwen": 6, "gemma": 5, "toxicity": 11, "concepts": 27, "concepts_transfer": 9}
-    assert {name: len(set(flags(f"--flagfile={name}.flags").models)) for name in counts} == counts
-
-
-def test_datasets_alone_also_sets_the_evaluation_sets():
-    values = flags("--flagfile=qwen.flags", "--datasets=demo")
-    assert (values.datasets, values.eval_datasets, values.also) == (["demo"], [], [])
-    assert flags("--flagfile=qwen.flags", "--eval_datasets=code", "--datasets=demo").eval_datasets == ["code"]
-
-
-def test_one_flag_each_undoes_a_quirk_of_a_paper():
-    def probes(*words):
-        from probing_jax.probes.recipes import choose_probes
-
-        design = settings.design(flags("--recipe=concepts", *words))
-        return choose_probes(design.recipe, None, "multilabel", design.overrides)
-
-    assert {probe.loss for probe in probes("--loss=standard").values()} == {"standard"}
-    assert list(probes("--C=0.1,1")) == ["logistic(C=0.1)", "logistic(C=1.0)", "mlp"]
-    assert probes("--solver=exact")["logistic"].kind == "logistic"
-    assert settings.recipe(flags("--recipe=concepts", "--keep_groups")).keep_groups
-
-
 def test_help_lists_every_flag_by_topic_and_imports_nothing_heavy():
     code = (
         "import sys; from probing_jax.cli.main import main; main(['--help']);"
         "assert not {'jax', 'torch', 'pandas'} & set(sys.modules)"
     )
     text = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
-    assert all(f"{topic}:" in text and all(flag[0] in text for flag in members) for topic, members in TOPICS.items())
+    assert all(f"{topic}:" in text and all(name in text for name in names) for topic, names in TOPICS.items())
 
 
 def test_ctrl_c_during_a_garbage_collection_still_ends_the_run(tmp_path):
     code = (
-        "import gc, signal, sys; from probing_jax.cli import commands, main;"
+        "import gc, signal, sys; from probing_jax.cli import main;"
         "signal.signal(signal.SIGINT, signal.default_int_handler);"
         "interrupt = lambda *_: signal.raise_signal(signal.SIGINT);"
-        "commands.start_jax = lambda _: (gc.callbacks.append(interrupt), gc.collect(), gc.callbacks.pop());"
+        "main._keep_compiled_programs = lambda _: (gc.callbacks.append(interrupt), gc.collect(), gc.callbacks.pop());"
         "sys.exit(main.main(['--datasets=demo']))"
     )
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, cwd=tmp_path)
@@ -233,3 +188,26 @@ def test_labels_that_the_terminal_cannot_encode_are_escaped(tmp_path):
     np.save(tmp_path / "y.npy", np.array(["毒", "無"] * 10))
     flags = ["--activations=x.npy", "--labels=y.npy", "--dry_run"]
     assert "\\u6bd2" in run(*flags, cwd=tmp_path, env={"PYTHONIOENCODING": "ascii"})
+
+
+def test_what_weakens_a_result_is_said_once_also_from_the_cache_and_from_a_finished_folder(tiny_qwen, tmp_path, capsys):
+    texts = [f"the cat sat on the mat and the tests are fine, {i % 39}" for i in range(40)]
+    pd.DataFrame({"text": texts, "label": np.arange(40) % 2}).to_csv(tmp_path / "long.csv", index=False)
+    words = [f"--models={tiny_qwen}", f"--datasets={tmp_path}/long.csv", "--max_length=6", "--probes=mass_mean"]
+    for more in ([f"--output_dir={tmp_path}/a"], [f"--output_dir={tmp_path}/b"], [f"--output_dir={tmp_path}/b"]):
+        assert main([*words, "--layers=0", "--controls=none", *more]) == 0
+        text = "".join(capsys.readouterr())
+        weaknesses = load_results(tmp_path / "a").warnings
+        assert [text.count(sentence) for sentence in weaknesses] == [1] * len(weaknesses)
+        assert all(any(word in each for each in weaknesses) for word in ("max_length", "conflicting", "same vector"))
+
+
+def test_a_dry_run_refuses_a_folder_that_holds_other_data(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    x, y = signal()
+    np.save("x.npy", x)
+    np.save("y.npy", y)
+    words = ["--activations=x.npy", "--labels=y.npy", "--probes=mass_mean", "--output_dir=out"]
+    assert main(words) == main([*words, "--dry_run"]) == 0
+    np.save("x.npy", x + 1)
+    assert main([*words, "--dry_run"]) == 2 and "activations was" in capsys.readouterr().err

@@ -8,37 +8,33 @@ import pytest
 from probing_jax import load_probe
 from probing_jax.activations.layers import Activations
 from probing_jax.data.dataset import make_dataset
-from probing_jax.experiments import intervene as module
-from probing_jax.experiments.cross_validation import cross_validation
-from probing_jax.experiments.design import Design, Examples
-from probing_jax.experiments.execute import execute, plan_folder
-from probing_jax.experiments.readout import Origin
-from probing_jax.outputs.checkpoints import Checkpoints
-from probing_jax.probes.recipes import RECIPES
-from probing_jax.train.compute import Compute
+from probing_jax.data.examples import Examples
+from probing_jax.experiments.intervene import intervene
+from probing_jax.flags.study import Study
+from probing_jax.outputs.folder import OutputFolder
+from probing_jax.plans.cross_validation import plan_sweep
+from probing_jax.plans.execute import execute
+from probing_jax.plans.readout import Origin
 from tests.helpers import signal
 
 
-def test_shifts_follow_the_probe_and_random_ones_have_their_norm(tmp_path, monkeypatch):
+def test_shifts_follow_the_probe_and_random_ones_have_their_norm(tmp_path):
     x, y = signal(n=400, width=40)
     data = make_dataset("data", [str(i) for i in range(400)], y)
-    trial = cross_validation(
-        Examples.of(data, data.groups), Design(recipe=RECIPES["default"], probes=["mass_mean", "mlp"])
-    )
-    execute(trial, Activations(x), Origin(), Compute(), tmp_path)
+    study = Study(probes=["mass_mean", "mlp"], intervene_layers=-1, strengths=1, random_directions=2, controls=None)
+    plan, folder = plan_sweep(Examples.of(data), study), OutputFolder(tmp_path, {})
+    execute(plan, Activations(x), Origin(), study.compute, folder)
     asked = []
 
-    def answer_by_first_feature(model, steering, settings):
+    def answer_by_first_feature(steering, settings):
         asked.append(steering)
         answers = x[2, list(map(int, steering.texts)), 0] + steering.shifts[:, 0, :, 0]
         return SimpleNamespace(prob_diff=answers, truncated=2)
 
-    monkeypatch.setattr(module, "run_steering", answer_by_first_feature)
-    plan = module.Intervention(layers=[-1], strengths=[1.0], random_directions=2)
-    store = Checkpoints(plan_folder(tmp_path, trial, "activations"))
-    run = module.intervene(trial, Activations(x), store, "model", 3, plan, None)
+    model = SimpleNamespace(steer=answer_by_first_feature)
+    run = intervene(plan, Activations(x), folder.checkpoints(plan, "activations"), "model", model, study)
 
-    rows, train = list(map(int, asked[0].texts)), trial.splits[0].train
+    rows, train = list(map(int, asked[0].texts)), plan.splits[0].train
     _, mass_mean, first, second, mlp, third, _ = asked[0].shifts[:, 0]
     difference = x[2, train][y[train] == 1].mean(0) - x[2, train][y[train] == 0].mean(0)
     assert not set(rows) & set(train) and y[rows].mean() == 0.5

@@ -6,8 +6,8 @@ from sklearn.metrics import roc_auc_score
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
-from probing_jax import MLP, InputError, Logistic, load_dataset, sweep
-from probing_jax.experiments.controls import online_blocks, shuffled_within
+from probing_jax import MLP, InputError, Logistic, ProbingWarning, load_dataset, load_results, sweep
+from probing_jax.plans.controls import online_blocks, shuffled_within
 from tests.helpers import contents, signal
 
 X, Y = signal()
@@ -28,6 +28,14 @@ NAN[1, 17, 3] = np.nan
         ({"groups": np.arange(180) // 4, "folds": np.arange(180) % 3}, "more than one of the given folds"),
         ({"folds": Y}, "one class only, in every fold"),
         ({"folds": 2.5}, "whole number"),
+        ({"folds": 3, "holdout": 0.2}, "not both"),
+        ({"folds": np.arange(180) % 3, "holdout": 0.2}, "not both"),
+        ({"holdout": "0.2"}, "must be a number"),
+        ({"probes": []}, "is empty"),
+        ({"refit": True}, "Give an output_dir"),
+        ({"x": {}}, "at least one entry"),
+        ({"x": {"a": X, "b": X[:, :90]}}, "same examples"),
+        ({"labels": load_dataset("demo").take(range(180)), "task": "regression"}, "Give it to load_dataset"),
         ({"probes": ["svm"]}, "Unknown probe 'svm'"),
         ({"probes": ["mlp", "mlp"]}, "twice"),
         ({"recipe": "best"}, "Unknown recipe"),
@@ -139,3 +147,53 @@ def test_a_full_disk_gives_advice_and_the_run_resumes(tmp_path, monkeypatch):
 def test_a_rare_class_does_not_pass_for_success_in_the_closing_table():
     text = repr(sweep(X[0], np.arange(len(Y)) < 10, ["mass_mean"]))
     assert "AUROC" in text and "No probe clearly beats chance" in text
+
+
+def test_a_dataset_brings_its_task_classes_groups_texts_and_name(tmp_path):
+    for name in ("first", "second"):
+        rows = [f"Text {i // 2},{name}-{'ab'[i // 2 % 2]}" for i in range(180)]
+        (tmp_path / f"{name}.csv").write_text("\n".join(["text,label", *rows]))
+        data = load_dataset(tmp_path / f"{name}.csv", task="multiclass")
+        result = sweep(X, data, ["mass_mean"], controls="baselines", output_dir=tmp_path / name)
+    folds = result.examples.fold.to_numpy()
+    assert (folds[::2] == folds[1::2]).all() and "bag_of_words" in set(result.controls.probe)
+    assert (result._run.real[0].task, result._run.real[0].classes) == ("multiclass", ("second-a", "second-b"))
+    assert set(load_results(tmp_path / "first", tmp_path / "second").table.train) == {"first.csv", "second.csv"}
+
+
+def test_named_activations_are_probed_as_each_would_be_alone(tmp_path):
+    slabs = {"trained": X, "random": X[0]}
+    both = sweep(slabs, Y, ["mass_mean"], name="parity", output_dir=tmp_path)
+    assert set(both.table.train) == {"parity"}
+    for name, x in slabs.items():
+        alone = sweep(x, Y, ["mass_mean"]).scores("mass_mean")
+        np.testing.assert_allclose(both.select(model=name).scores("mass_mean"), alone, atol=1e-6)
+    with pytest.raises(InputError, match="activations of random"):
+        sweep({"trained": X, "random": X[1]}, Y, ["mass_mean"], name="parity", output_dir=tmp_path)
+
+
+def test_each_weakness_is_one_warning_from_the_callers_line_also_from_a_finished_folder(tmp_path):
+    x = np.stack([X[2], np.ones_like(X[2])])
+    for _ in range(2):
+        with pytest.warns(ProbingWarning) as caught:
+            result = sweep(x, Y, ["mass_mean", "ridge"], controls="mdl", output_dir=tmp_path)
+        ours = [each for each in caught if each.category is ProbingWarning]
+        assert [str(each.message) for each in ours] == result.warnings and {each.filename for each in ours} == {
+            __file__
+        }
+        assert "same vector at layer 1" in str(result.warnings) and "not measured for ridge" in str(result.warnings)
+
+
+def test_regression_and_its_baselines_do_not_depend_on_the_units(tmp_path):
+    texts = load_dataset("demo").texts[:180]
+    y = X[0, :, 0].astype(np.float64) + np.log([len(text) for text in texts]) * 3
+
+    def scores(targets, **more):
+        result = sweep(X[0], targets, ["ridge"], folds=np.arange(180) % 3, controls="baselines", texts=texts, **more)
+        return np.r_[result.table.r2, result.controls.r2]
+
+    expected = scores(y)
+    np.testing.assert_allclose(scores(1.7e9 + 50 * y, output_dir=tmp_path), expected, atol=1e-3)
+    np.testing.assert_allclose(scores(1e-12 * y), expected, atol=1e-3)
+    with pytest.raises(InputError, match="labels was"):  # In float32 the two would be the same.
+        scores(1.7e9 + 50 * y + 1e-3 * (np.arange(180) == 0), output_dir=tmp_path)

@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 from absl import flags
 
-from probing_jax.cli import flagfiles
-from probing_jax.cli.flagfiles import expand, format_flag
 from probing_jax.errors import InputError
+from probing_jax.flags import flagfiles
+from probing_jax.flags.flagfiles import expand, format_flag
 
 
 @pytest.fixture(autouse=True)
@@ -128,5 +128,5 @@ def test_absl_reads_written_lists_and_booleans():
 
 
 def test_importing_needs_only_the_standard_library():
-    code = "import sys, probing_jax.cli.flagfiles; sys.exit(bool({'numpy', 'pandas', 'jax'} & set(sys.modules)))"
+    code = "import sys, probing_jax.flags.flagfiles; sys.exit(bool({'numpy', 'pandas', 'jax'} & set(sys.modules)))"
     assert subprocess.run([sys.executable, "-c", code], cwd=Path(__file__).parents[2]).returncode == 0

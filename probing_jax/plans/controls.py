@@ -3,7 +3,7 @@
 from itertools import pairwise
 
 import numpy as np
-from scipy.special import softmax
+import scipy
 
 from probing_jax.errors import InputError
 
@@ -45,7 +45,7 @@ def code_length(logits: np.ndarray, y: np.ndarray, trained_on: int) -> tuple[flo
         logits = np.concatenate([np.zeros_like(logits), logits], axis=1)
     if not len(y) or not np.isfinite(logits).all():
         return len(y) * float(np.log2(logits.shape[1])), np.nan
-    truth = softmax(logits.astype(np.float64), axis=1)[np.arange(len(y)), y.astype(int)]
+    truth = scipy.special.softmax(logits.astype(np.float64), axis=1)[np.arange(len(y)), y.astype(int)]
     return float(-np.log2((trained_on * truth + 1) / (trained_on + logits.shape[1])).sum()), float(
         (logits.argmax(1) == y).mean()
     )

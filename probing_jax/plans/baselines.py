@@ -4,26 +4,41 @@ They use the probes' own splits. Word counts are sparse, which scikit-learn fits
 """
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TypeAlias
+from weakref import WeakKeyDictionary
 
 import numpy as np
+from jaxtyping import Float
+from scipy.sparse import spmatrix
+from threadpoolctl import threadpool_limits
 
-from probing_jax.experiments.controls import code_length
+from probing_jax.plans.controls import code_length
 from probing_jax.solvers.fits import Task
-from probing_jax.train.plan import Fit
+from probing_jax.train.plan import Plan
+
+Scores = dict[str, Float[np.ndarray, "examples outputs"]]
+Matrix: TypeAlias = np.ndarray | spmatrix
 
 _PENALTIES = (1.0, 10.0, 100.0)  # C, for TF-IDF rows of unit length.
 _ABSENT = -30.0  # The logit of a class that the training rows lack.
+_KNOWN: WeakKeyDictionary[Plan, Scores] = WeakKeyDictionary()  # All models share a plan's baselines.
 
 
-def baseline_scores(
-    task: Task, targets: np.ndarray, fits: Sequence[Fit], texts: Sequence[str] | None
-) -> dict[str, np.ndarray]:
-    """Held-out logits [examples, outputs] of each baseline. Without texts there is only the majority."""
-    names = ["majority"] if texts is None else ["majority", "length", "bag_of_words"]
-    scores = {name: np.full((len(targets), task.labels, task.classes), np.nan, np.float32) for name in names}
-    for fit in fits:
-        features = {} if texts is None else _features(texts, fit.train)
+def baseline_scores(plan: Plan) -> Scores:
+    """Held-out logits of each baseline. Without texts there is only the majority."""
+    if plan not in _KNOWN:
+        with threadpool_limits(1):  # Threads slow these small fits down several times.
+            _KNOWN[plan] = _fit(plan)
+    return _KNOWN[plan]
+
+
+def _fit(plan: Plan) -> Scores:
+    task, targets = plan.task, plan.targets[0]
+    texts = [text for data in plan.datasets for text in data.texts or ()]
+    names = ["majority", "length", "bag_of_words"] if len(texts) == len(targets) else ["majority"]
+    scores = {name: np.full((len(targets), task.labels, task.classes), np.nan, targets.dtype) for name in names}
+    for fit in plan.splits:
+        features = _features(texts, fit.train) if "length" in names else {}
         for label, y in enumerate(targets.T):
             train, validation = (rows[~np.isnan(y[rows])] for rows in (fit.train, fit.validation))
             if len(np.unique(y[train])) < 2:
@@ -35,7 +50,7 @@ def baseline_scores(
     return {name: values.reshape(len(targets), -1) for name, values in scores.items()}
 
 
-def _features(texts: Sequence[str], train: np.ndarray) -> dict[str, Any]:
+def _features(texts: Sequence[str], train: np.ndarray) -> dict[str, Matrix]:
     from sklearn.feature_extraction.text import TfidfVectorizer
 
     lengths = np.log1p([[len(text), len(text.split())] for text in texts])
@@ -51,7 +66,7 @@ def _prior(task: Task, y: np.ndarray) -> np.ndarray:
     return logs if task.kind == "multiclass" else np.diff(logs)
 
 
-def _choose_penalty(task: Task, x: Any, y: np.ndarray, train: np.ndarray, validation: np.ndarray) -> float:
+def _choose_penalty(task: Task, x: Matrix, y: np.ndarray, train: np.ndarray, validation: np.ndarray) -> float:
     inner = np.setdiff1d(train, validation)
     if not len(validation) or len(np.unique(y[inner])) < 2:
         return _PENALTIES[1]
@@ -65,11 +80,12 @@ def _choose_penalty(task: Task, x: Any, y: np.ndarray, train: np.ndarray, valida
     return min(_PENALTIES, key=loss)
 
 
-def _predict(task: Task, c: float, x: Any, y: np.ndarray, held_out: Any) -> np.ndarray:
+def _predict(task: Task, c: float, x: Matrix, y: np.ndarray, held_out: Matrix) -> np.ndarray:
     from sklearn.linear_model import LogisticRegression, Ridge
 
     if task.kind == "regression":
-        return Ridge(alpha=1 / c).fit(x, y).predict(held_out)[:, None]
+        mean, spread = y.mean(), y.std()  # So that the solver's tolerance does not depend on the units.
+        return mean + spread * Ridge(alpha=1 / c).fit(x, (y - mean) / spread).predict(held_out)[:, None]
     model = LogisticRegression(max_iter=2000)
     penalty = {"alpha": 1 / c} if "alpha" in model.get_params() else {"C": c}  # Scikit-learn 1.10 deprecates C.
     model.set_params(**penalty).fit(x, y)

@@ -1,0 +1,1 @@
+"""The settings of a study, which are both flags and keywords: their table, their types, and flagfiles."""

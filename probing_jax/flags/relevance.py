@@ -1,0 +1,51 @@
+"""Flags that a run will not use. A flagfile may well hold some, so they are pointed out and not refused."""
+
+from collections.abc import Iterator
+
+from probing_jax.flags.study import COLUMNS, Study
+from probing_jax.flags.topics import TOPICS
+
+
+def unused_flags(study: Study) -> Iterator[str]:
+    """A sentence for each reason why flags that were set have no effect."""
+    left = set(study.changed)
+    for names, reason in _reasons(study):
+        if unused := sorted(left & names):
+            left -= names
+            yield f"{', '.join(f'--{name}' for name in unused)} will not be used, since {reason}."
+
+
+def _topics(*topics: str) -> set[str]:
+    return {name for topic in topics for name in TOPICS[topic]}
+
+
+def _reasons(study: Study) -> Iterator[tuple[set[str], str]]:
+    experiments, fitting = set(study.experiment), _topics("Splits", "Probes") | {"controls", "refit", "recipe"}
+    if "combine" in experiments:
+        choices = {"models", "datasets", "layers", "probes"}
+        yield fitting | choices | _topics("Your files", "Extraction"), "combining fits nothing"
+    if "score" in experiments:
+        labels = _topics("Your files") - {"text_column", "sheet", "trim"}
+        reading = _topics("Extraction") - {"api_base_url"}
+        yield fitting | labels | reading, "scoring follows the saved run, on every text"
+    if study.activations is not None:
+        yield _topics("Extraction") | {"trim", "deduplicate", "lexicon"}, "the activations are given"
+        yield {"keep_groups"}, "the groups of given activations are always kept together"
+        if not isinstance(study.labels, str):
+            yield set(COLUMNS) - {"task", "positive"}, "the labels are not in a file"
+    elif (site := study.chosen_recipe.site) in ("embeddings", "final"):
+        yield {"layers"}, f"--site={site} has one layer (--site=residual has all)"
+    if experiments == {"patching"}:
+        reading = _topics("Your files", "Extraction") - {"dtype", "revision", "blocks"}
+        yield fitting | reading | {"datasets", "probes"}, "patching reads its own prompts as they stand"
+        yield set() if study.layers == "patching" else {"layers"}, "patching covers every layer"
+    if "transfer" not in experiments:
+        yield {"eval_datasets", "eval_rows", "group_table"}, "--experiment has no transfer"
+    if study.holdout is not None or not experiments & {"sweep", "intervene"}:
+        yield {"folds"}, "one held-out part is scored in place of folds"
+    if "intervene" not in experiments:
+        yield _topics("Patching and intervention") - {"patch_pairs", "answers", "answer_space"}, "nothing is steered"
+    if not study.patches:
+        yield {"patch_pairs"}, "nothing is patched"
+    if not study.patches and "intervene" not in experiments:
+        yield {"answers", "answer_space"}, "nothing is patched or steered"

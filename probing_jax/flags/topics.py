@@ -1,0 +1,214 @@
+"""Every flag, by topic. Nothing here is slow to import, since --help reads it."""
+
+# ruff: noqa: RUF009  (`_flag` makes a dataclass field.)
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from probing_jax.activations.extraction import POOLINGS, SITES
+from probing_jax.data.tasks import TASKS
+from probing_jax.flags import kinds as k
+from probing_jax.train.compute import PRECISIONS
+
+if TYPE_CHECKING:
+    from probing_jax.probes.base import Probe
+
+EXPERIMENTS = ("sweep", "transfer", "patching", "intervene", "score", "combine")
+
+Sources = Sequence[object] | Mapping[str, object]
+"""Names, paths or the things themselves. A dict gives each the name that it has in the results."""
+
+
+class Flag(NamedTuple):
+    kind: k.Kind
+    meaning: str
+    default: object  # None leaves the matter to the recipe or the library.
+
+
+def _flag(kind: k.Kind, meaning: str, default: object = None) -> Any:
+    return field(default=default, metadata={"flag": Flag(kind, meaning, default)})
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class _Experiment:
+    experiment: Sequence[str] = _flag(k.TEXTS, f"What to run, in order: {', '.join(EXPERIMENTS)}.", ("sweep",))
+    recipe: str = _flag(
+        k.choice("default", "toxicity", "concepts"), "A named set of settings, which flags override.", "default"
+    )
+    models: Sources = _flag(k.SOURCES, "Hub names, folders, or openai:NAME.", ())
+    datasets: Sources = _flag(k.SOURCES, "Built-in names or files; NAME:groups probes for identity groups.", ())
+    eval_datasets: Sources = _flag(k.SOURCES, "What a transfer is scored on; by default --datasets.", ())
+    layers: str = _flag(k.LAYERS, "all; numbers and ranges such as 0,4-8,-1; patching; or paper.", "all")
+    probes: Sequence["str | Probe"] | None = _flag(
+        k.CHOICES,
+        "Of logistic, mlp, mass_mean, lda, ridge, linear, and MODULE:BUILDER for a Flax module of your own; by "
+        "default logistic and mlp.",
+    )
+    controls: Sequence[str] = _flag(k.CHOICES, "Of baselines, shuffled, mdl, erasure; or all, or none.", ("baselines",))
+    refit: bool = _flag(k.SWITCH, "Also fit on all rows, for load_probe and scoring.", False)
+    runs: Sequence[str] = _flag(
+        k.TEXTS, "Output folders whose probes score new texts, or whose results are combined.", ()
+    )
+    also: Sequence[str] = _flag(
+        k.TEXTS, "Flagfiles that each run afterwards on top of these flags, into a subfolder.", ()
+    )
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class _Files:
+    text_column: str | None = _flag(k.NAME, "The column of texts, where it is not obvious.")
+    label_columns: Sequence[str] = _flag(k.NAMES, "The columns of labels, where they are not obvious.", ())
+    group_column: str | None = _flag(k.NAME, "Rows with the same value in this column share a fold.")
+    task: str | None = _flag(k.choice(*TASKS), "Where the labels do not show it.")
+    positive: str | None = _flag(k.NAME, "The positive class.")
+    sheet: str | None = _flag(k.NAME, "The sheet of a workbook.")
+    trim: bool = _flag(k.SWITCH, "Remove the whitespace around each text.", False)
+    deduplicate: bool = _flag(
+        k.SWITCH, "Keep one copy of each text, and none of a text with conflicting labels.", False
+    )
+    activations: object = _flag(k.DATA, "An .npy, .npz or .safetensors file, in place of models and datasets.")
+    labels: object = _flag(k.DATA, "The labels for --activations: an array or a table.")
+    lexicon: str | None = _flag(k.TEXT, "Identity groups and their terms, in place of the shipped lexicon.")
+    group_table: str | None = _flag(k.TEXT, "Matches identity groups across datasets, in place of the shipped table.")
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class _Splits:
+    folds: int | np.ndarray | None = _flag(k.FOLDS, "Folds of a sweep; by default the recipe's.")
+    holdout: float | None = _flag(
+        k.NUMBER, "Score one held-out share, in place of folds. A transfer's is 0.2 by default."
+    )
+    validation: float | None = _flag(k.NUMBER, "The share of the training rows in the inner split.")
+    stratify: bool | None = _flag(k.SWITCH, "Spread the labels evenly over the folds.")
+    keep_groups: bool | None = _flag(k.SWITCH, "Keep a dataset's groups on one side. Duplicate texts always are.")
+    balance: bool | None = _flag(k.SWITCH, "Cut every class down to the smallest.")
+    max_examples: int | None = _flag(k.INTEGER, "Take at most this many rows of each dataset, stratified; 0 for all.")
+    eval_rows: str | None = _flag(k.choice("held_out", "all"), "What a transfer scores of the other datasets.")
+    seed: int = _flag(k.INTEGER, "For subsampling, splits and training.", 0)
+    repeats: int = _flag(k.INTEGER, "How many seeds to train with, on the same folds.", 1)
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class _Training:
+    solver: str | None = _flag(
+        k.choice("exact", "gradient"), "Solve the logistic probe to its optimum, or train it like the MLP."
+    )
+    C: Sequence[str] = _flag(
+        k.NUMBERS, "Inverse penalties of the exact logistic probe; by default chosen on the inner split.", ()
+    )
+    max_steps: int | None = _flag(k.INTEGER, "The most steps of the exact solver.")
+    alpha: Sequence[str] = _flag(k.NUMBERS, "Penalties of the ridge probe; by default chosen on the inner split.", ())
+    shrinkage: Sequence[str] = _flag(
+        k.NUMBERS, "Shrinkages of the lda probe; by default chosen on the inner split.", ()
+    )
+    class_weight: str | None = _flag(
+        k.choice("none", "balanced", "folds"), "Weights by class; folds is the concepts paper's rule."
+    )
+    hidden: int | None = _flag(k.INTEGER, "The MLP's hidden units; 0 for the width of the activations.")
+    dropout: float | None = _flag(k.NUMBER, "The MLP's dropout.")
+    bias: bool | None = _flag(k.SWITCH, "Whether a gradient-trained linear probe has a bias.")
+    scaling: str | None = _flag(k.choice("standardise", "centre", "none"), "Of the features, in gradient training.")
+    loss: str | None = _flag(k.choice("standard", "double_sigmoid"), "double_sigmoid is the concepts paper's.")
+    optimizer: str | None = _flag(k.choice("adamw", "salsa"), "salsa finds its own step size.")
+    learning_rate: float | None = _flag(k.NUMBER, "Of AdamW.")
+    schedule: str | None = _flag(
+        k.choice("constant", "cosine"), "Of the learning rate. cosine anneals it to zero over the epochs."
+    )
+    weight_decay: float | None = _flag(k.NUMBER, "Decoupled, as in AdamW.")
+    epochs: int | None = _flag(k.INTEGER, "The most passes over the training rows.")
+    batch_size: int | None = _flag(k.INTEGER, "Rows in a step; 0 for all.")
+    patience: int | None = _flag(k.INTEGER, "Stop after this many epochs without a gain; 0 never stops early.")
+    min_delta: float | None = _flag(k.NUMBER, "The fall in validation loss that counts as a gain.")
+    keep_best: bool | None = _flag(k.SWITCH, "Keep the best epoch's weights, not the last.")
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class _Reading:
+    site: str | None = _flag(k.choice(*SITES), "What is read from the model.")
+    pooling: str | None = _flag(k.choice(*POOLINGS), "How a text's tokens become one vector.")
+    template: str = _flag(k.TEXT, "A prompt, with {text} where the text goes.", "{text}")
+    chat: bool = _flag(k.SWITCH, "Send the prompt through the tokenizer's chat template.", False)
+    chat_options: str | None = _flag(k.JSON, 'JSON for that template, such as {"enable_thinking": false}.')
+    max_length: int = _flag(k.INTEGER, "The most tokens in a prompt.", 512)
+    skip_first: bool = _flag(k.SWITCH, "Leave the first token out of the pooling.", False)
+    skip_special: bool = _flag(k.SWITCH, "Leave special tokens out of the pooling.", False)
+    dtype: str = _flag(k.TEXT, "float32 or bfloat16; auto is float32 on a CPU and bfloat16 on a GPU.", "auto")
+    revision: str | None = _flag(k.TEXT, "A branch, tag or commit of a hub model.")
+    blocks: str | None = _flag(k.TEXT, "The path of the module list that holds the blocks, where it cannot be found.")
+    api_base_url: str | None = _flag(k.TEXT, "The server of openai: models.")
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class _Causal:
+    patch_pairs: object = _flag(k.DATA, "A table of prompts with the columns clean and corrupted.")
+    answers: Sequence[str] = _flag(
+        k.TEXTS, "The answers for class 0 (clean) and class 1 (corrupted).", ("healthy", "toxic")
+    )
+    answer_space: bool = _flag(k.SWITCH, "Put a space before each answer.", True)
+    intervene_template: str | None = _flag(k.TEXT, "The question, with {text}; by default five shots on toxicity.")
+    intervene_layers: str | None = _flag(k.LAYERS, "Blocks that are shifted together; by default the middle one.")
+    intervene_tokens: int = _flag(k.INTEGER, "How many of the text's last tokens are shifted; 0 for all.", 0)
+    intervene_examples: int = _flag(k.INTEGER, "Held-out texts to shift.", 60)
+    strengths: Sequence[str] = _flag(
+        k.NUMBERS, "Shifts, as multiples of the distance between the class means.", ("-2", "-1", "1", "2")
+    )
+    random_directions: int = _flag(k.INTEGER, "Random directions of equal norm to compare with.", 3)
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class _Folders:
+    output_dir: str | None = _flag(k.TEXT, "By default under outputs/: a new folder, or this command's unfinished one.")
+    data_dir: str | None = _flag(k.TEXT, "Where the built-in datasets lie; missing ones are downloaded.")
+    cache_dir: str | None = _flag(k.TEXT, "For activations and programs; by default $PROBING_JAX_CACHE, or the user's.")
+    dry_run: bool = _flag(k.SWITCH, "Check the input, print the plan with its disk and memory needs, and stop.", False)
+    list_cache: bool = _flag(k.SWITCH, "List the cached activations, and stop.", False)
+    clear_cache: Sequence[str] = _flag(k.TEXTS, "Remove cached activations by entry, by model, or all; and stop.", ())
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class _Machine:
+    memory_gb: float | None = _flag(
+        k.NUMBER, "What the trainer's arrays may take on each device; by default half its memory."
+    )
+    precision: str = _flag(k.choice(*PRECISIONS), "Of gradient training on an accelerator.", "float32")
+    device_map: str = _flag(k.JSON, "Where the model goes, as in transformers.", "auto")
+    batch_tokens: int | None = _flag(k.INTEGER, "Tokens in a forward pass.")
+    pack: bool = _flag(k.SWITCH, "Compute shared prefixes once.", True)
+    trust_remote_code: bool = _flag(k.SWITCH, "Run the Python code that comes with a model.", False)
+    distributed: bool = _flag(k.SWITCH, "Train over several hosts, found by JAX under Slurm or on a TPU pod.", False)
+    coordinator: str | None = _flag(k.TEXT, "HOST:PORT of process 0, where JAX cannot find it.")
+    processes: int | None = _flag(k.INTEGER, "The number of processes, with --coordinator.")
+    process_id: int | None = _flag(k.INTEGER, "This process's number, with --coordinator.")
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Flags(_Machine, _Folders, _Causal, _Reading, _Training, _Splits, _Files, _Experiment):
+    """All of them. A dataclass lists the fields of its last base first."""
+
+
+FLAGS: dict[str, Flag] = {each.name: each.metadata["flag"] for each in fields(Flags)}
+_CLASSES = {
+    "Experiment": _Experiment,
+    "Your files": _Files,
+    "Splits": _Splits,
+    "Probes": _Training,
+    "Extraction": _Reading,
+    "Patching and intervention": _Causal,
+    "Folders": _Folders,
+    "Machine": _Machine,
+}
+TOPICS = {title: [each.name for each in fields(topic)] for title, topic in _CLASSES.items()}
+
+# These say where and how a run is carried out, and not what it finds. So they may change when it resumes.
+LOCAL = {*TOPICS["Folders"], *TOPICS["Machine"], "also"} - {"precision"}
+
+
+def describe_flag(name: str) -> tuple[str, str]:
+    """How a flag is written, and what it does."""
+    kind, meaning, default = FLAGS[name]
+    shown = ",".join(default) if isinstance(default, tuple) else default
+    suffix = "" if shown is None or shown is False or shown == "" else f" Default: {'on' if shown is True else shown}."
+    return f"--[no]{name}" if kind is k.SWITCH else f"--{name}={kind.usage}", meaning + suffix

@@ -1,0 +1,108 @@
+"""Probing activations that are already at hand, with no model to run."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from probing_jax.activations.dump import Dump
+from probing_jax.activations.extraction import check_texts
+from probing_jax.activations.layers import Activations
+from probing_jax.data.dataset import Dataset
+from probing_jax.data.examples import Examples
+from probing_jax.data.groups import link, text_key
+from probing_jax.data.targets import Targets, as_targets
+from probing_jax.errors import InputError
+from probing_jax.flags.study import Study
+from probing_jax.outputs.folder import OutputFolder
+from probing_jax.outputs.result import Result
+from probing_jax.plans.execute import execute, joined
+from probing_jax.plans.readout import Origin
+from probing_jax.support.progress import read_quietly, warn
+from probing_jax.train.plan import Plan
+
+Slab = Dump | ArrayLike
+"""[layers, examples, width] or [examples, width]: a NumPy, JAX or PyTorch array, a memory map or a dump."""
+Labels = Dataset | ArrayLike
+
+
+class Given(NamedTuple):
+    plan: Plan
+    x: Activations
+    origin: Origin
+
+
+def examples_for(
+    x: Activations,
+    labels: Labels | Targets,
+    name: str | None = None,
+    task: str | None = None,
+    groups: ArrayLike | None = None,
+    texts: Iterable[str] | None = None,
+) -> Examples:
+    """A Dataset brings its own name, task and texts, and `groups` add to its groups."""
+    if isinstance(labels, Dataset):
+        if task not in (None, labels.task):
+            raise InputError(f"task is {task!r}, but {labels.name} was read as {labels.task}. Give it to load_dataset.")
+        examples = Examples.of(labels)
+    else:
+        targets = read_quietly(as_targets, labels, task)
+        rows = np.arange(len(targets))
+        examples = Examples(
+            name="data", targets=targets, groups=rows, together=rows, rows=rows, warnings=targets.warnings
+        )
+    texts = None if texts is None else check_texts(texts)
+    ids = None if groups is None else np.asarray(groups)
+    if ids is not None and ids.ndim != 1:
+        raise InputError(f"groups must hold one id for each example, but has shape {list(ids.shape)}.")
+    for what, values in {"labels": examples, "groups": ids, "texts": texts}.items():
+        if values is not None and len(values) != x.examples:
+            raise InputError(
+                f"There are {len(values):,} {what}, but the activations have shape {list(x.shape)}, read as [layers, "
+                f"examples, width], and so {x.examples:,} examples. Give one for each, or transpose the activations."
+            )
+    if keys := [key for key in (ids, texts and list(map(text_key, texts))) if key is not None]:
+        linked = link(examples.groups, *keys)
+        examples = replace(examples, groups=linked, together=linked)
+    return replace(examples, name=name or examples.name, texts=texts or examples.texts)
+
+
+def origin_of(x: object, name: str | None = None) -> Origin:
+    if isinstance(x, Dump):
+        return Origin(model=name or x.metadata.model, warnings=x.warnings)
+    return Origin(model=name or Origin.model)
+
+
+def check_names(named: Mapping[str, object], what: str) -> None:
+    if not isinstance(named, Mapping) or not named or not all(isinstance(name, str) and name for name in named):
+        raise InputError(f"{what} must be a dict with at least one entry, whose keys are names, such as 'first'.")
+
+
+def fingerprints(given: Sequence[Given]) -> dict[str, str]:
+    found: dict[str, str] = {}
+    for plan, x, origin in given:
+        whose = f" of {origin.model} on {plan.train.name}" if len(given) > 1 else ""
+        found |= {name + whose: value for name, value in {"activations": x.fingerprint, **plan.fingerprints()}.items()}
+    return found
+
+
+def fit_given(study: Study, given: Sequence[Given], **identity: object) -> Result:
+    """The rest of `sweep` and `transfer`. `identity` is what else a call must share with the one that it resumes."""
+    study.require_folder_for_refit()
+    plan, x, _ = given[0]
+    shown = {"recipe": study.recipe, "probes": ", ".join(plan.probes)}
+    shown |= {"seed": str(study.seed), "repeats": str(study.repeats)}
+
+    def run(folder: OutputFolder | None) -> Result:
+        return Result(replace(joined(execute(*each, study.compute, folder) for each in given), settings=shown))
+
+    if study.output_dir is None:
+        result = run(None)
+    else:
+        models = ", ".join(dict.fromkeys(each.origin.model for each in given))
+        identity |= {"model": models, "controls": sorted(study.chosen_controls), "layers": x.layers}
+        result = OutputFolder(study.output_dir, shown | identity).fill(fingerprints(given), run)
+    warn(*result.warnings)
+    return result

@@ -1,0 +1,1 @@
+"""Carrying out a study: its experiments, over its models and datasets, into one folder."""
