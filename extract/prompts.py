@@ -25,7 +25,8 @@ class Prompter:
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase, settings: Extraction, max_positions: int | None) -> None:
         if settings.chat and not getattr(tokenizer, "chat_template", None):
-            raise InputError("This model has no chat template. Turn chat (--chat) off, or use an instruct model.")
+            name = tokenizer.name_or_path or "This model"
+            raise InputError(f"{name} has no chat template. Turn chat (--chat) off, or use an instruct model.")
         self._tokenizer, self._settings = tokenizer, settings
         self.max_length = min(settings.max_length, max_positions or settings.max_length)
         added = getattr(tokenizer, "added_tokens_decoder", {})

@@ -6,13 +6,15 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from importlib import import_module
+from typing import Any
 
 from probing_jax.activations.extraction import BLOCK_SITES, Extraction, resolve_layers
 from probing_jax.errors import InputError
 from probing_jax.models.locate import Location
 
-# Only so that every run can refuse a wrong layer at once. AutoConfig knows all other names, but takes seconds.
+# Every run wants these two at once, and asking AutoConfig takes seconds. It is asked where a config has other names.
 _DEPTH = ("num_hidden_layers", "n_layer", "n_layers", "num_layers")
+_WIDTH = ("hidden_size", "n_embd", "d_model", "dim")
 _WEIGHT_FILES = ("model*.safetensors", "pytorch_model*.bin")
 
 
@@ -25,16 +27,14 @@ class Size:
 
 
 class ModelInfo:
-    """A model's type and size. A named model is measured by transformers, only once a size is asked for.
+    """A model's type and size. It is measured by transformers only once a size is asked for that its config lacks.
 
     Measuring builds it without weights, and so also refuses the prompts, blocks and classes that a run would.
     """
 
-    def __init__(self, name: str, config: Mapping[str, object], measure: Callable[[], Size]) -> None:
+    def __init__(self, name: str, config: Mapping[str, Any], measure: Callable[[], Size]) -> None:
         self.name, self.model_type, self._measure = name, str(config.get("model_type", "unknown")), measure
-        text = config.get("text_config") or config
-        stated = [text.get(key) for key in _DEPTH] if isinstance(text, Mapping) else []
-        self._stated_depth = next((depth for depth in stated if isinstance(depth, int)), 0)
+        self._config = config.get("text_config") or config
 
     @property
     def family(self) -> str:
@@ -47,11 +47,11 @@ class ModelInfo:
 
     @property
     def depth(self) -> int:
-        return self._stated_depth or self.size.depth
+        return self._stated(_DEPTH) or self.size.depth
 
     @property
     def width(self) -> int:
-        return self.size.width
+        return self._stated(_WIDTH) or self.size.width
 
     @property
     def parameters(self) -> int:
@@ -70,6 +70,9 @@ class ModelInfo:
         if settings.layers != "all" and set(settings.sites) & set(BLOCK_SITES):
             self.resolve_layers(settings.layers)
         return self
+
+    def _stated(self, names: Sequence[str]) -> int:
+        return next((value for name in names if isinstance(value := self._config.get(name), int)), 0)
 
 
 def check_weights(location: Location) -> None:

@@ -38,6 +38,7 @@ def revision_of(model, cache, **settings):
 def test_sizes_are_those_of_the_model(name, family, tmp_path):
     info = describe(save_tiny_model(tmp_path, name))
     assert (info.family, info.depth, info.width, info.download_bytes) == (family, DEPTH, WIDTH, 0)
+    assert (info.size.depth, info.size.width) == (DEPTH, WIDTH)
     assert info.parameters == tiny_model(name).num_parameters()
     assert open_model(tiny_model(name), tiny_tokenizer(name)).describe(Extraction()).size == info.size
     with pytest.raises(InputError, match=r"asks for \[-4\], but .* has 3 layers"):
@@ -61,10 +62,11 @@ def test_a_model_that_is_not_here_is_measured_without_its_weights(hub_cache, mon
         assert describe("some/model").download_bytes == 4 * model.num_parameters()
 
 
-def test_a_run_that_asks_for_no_size_starts_no_child_and_still_refuses_a_wrong_layer(hub_cache, monkeypatch):
+def test_a_run_needs_no_child_for_depth_and_width_and_still_refuses_a_wrong_layer(hub_cache, monkeypatch):
     tiny_model("gpt2").config.save_pretrained(snapshot(hub_cache, "main", "a" * 40))
     monkeypatch.setattr(protocol, "run_in_child", None)
-    assert open_model("some/model").describe(Extraction(layers=[-1])).family == "gpt2"
+    info = open_model("some/model").describe(Extraction(layers=[-1]))
+    assert (info.family, info.depth, info.width) == ("gpt2", DEPTH, WIDTH)
     with pytest.raises(InputError, match="has 3 layers"):
         open_model("some/model").describe(Extraction(layers=[3]))
 
