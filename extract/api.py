@@ -104,7 +104,8 @@ def patch(
     different token. Lists of prompts are pairs to average over; without prompts, a five-shot pair on toxicity is used.
     `options` say how to load the model: dtype, revision, trust_remote_code, device_map, blocks, batch_tokens and pack.
 
-    >>> result = patch("HuggingFaceTB/SmolLM2-135M-Instruct", "Ice is very", "Fire is very", (" cold", " hot"))
+    >>> prompts = "The capital of France is", "The capital of Italy is"
+    >>> result = patch("HuggingFaceTB/SmolLM2-135M-Instruct", *prompts, answers=(" Paris", " Rome"))
     >>> result.logit_diff.shape[1] == len(result.tokens)
     True
     """

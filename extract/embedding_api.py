@@ -21,8 +21,10 @@ class EmbeddingApi:
     depth, dtype, max_length, method = 1, "float32", MAX_INPUT_TOKENS, "api"
 
     def __init__(self, model: str, settings: Extraction) -> None:
-        import openai
-
+        try:
+            import openai
+        except ImportError:
+            raise InputError(f"{model} needs the OpenAI client: pip install '.[openai]'.") from None
         if not (key := os.environ.get("OPENAI_API_KEY", "").strip()):
             raise InputError(f"{model} needs an API key. Set the environment variable OPENAI_API_KEY.")
         self._model = model

@@ -5,7 +5,6 @@ import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from importlib import import_module
 from typing import Any
 
 from probing_jax.activations.extraction import BLOCK_SITES, Extraction, resolve_layers
@@ -102,7 +101,3 @@ def hub_bytes(location: Location) -> int:
     sizes = {file.rfilename: file.size or 0 for file in about.siblings or []}
     safe, other = (sum(sizes[name] for name in fnmatch.filter(sizes, files)) for files in _WEIGHT_FILES)
     return safe or other
-
-
-def describe_model(model: str, settings: Extraction) -> ModelInfo:
-    return import_module("probing_jax.models.protocol").open_model(model).describe(settings)

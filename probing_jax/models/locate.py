@@ -176,10 +176,6 @@ def explain_load_failure(model: str, error: BaseException, logged: Sequence[str]
     )
 
 
-def model_revision(model: str, settings: object, cache_dir: StrPath | None) -> str:
-    return importlib.import_module("probing_jax.models.protocol").open_model(model).revision(settings, cache_dir)
-
-
 def _file_hash(file: Path, memory: Path) -> str:
     # Weights take minutes to hash, so the hash is remembered until the file is touched. No program can set ctime back.
     stat = file.stat()

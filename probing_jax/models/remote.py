@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import warnings
 
 from probing_jax.activations.cache import API_PREFIX
 from probing_jax.activations.extraction import PLACEHOLDER, Extraction
@@ -31,5 +32,5 @@ def describe_api(model: str, settings: Extraction) -> ModelInfo:
     if room_for_text(settings) < 4:
         raise InputError(f"The template leaves no room for a text in the {MAX_INPUT_TOKENS} bytes sent. Shorten it.")
     if not importlib.util.find_spec("openai"):
-        raise InputError(f"{model} needs the OpenAI client: pip install '.[openai]'.")
+        warnings.warn(f"The OpenAI client is not installed, which {model} needs unless it is cached.", stacklevel=2)
     return ModelInfo(model, {"model_type": "openai"}, lambda: Size(1, 3072 if model.endswith("-3-large") else 1536, 0))

@@ -1,5 +1,6 @@
 import json
 import os
+import sys
 from types import SimpleNamespace
 from unittest.mock import Mock
 
@@ -144,3 +145,11 @@ def test_a_broken_folder_is_named(tmp_path):
     (tmp_path / "model.safetensors").write_bytes(b"cut short")
     with pytest.raises(InputError, match="unreadable or damaged"):
         describe(str(tmp_path))
+
+
+def test_without_its_client_an_api_model_is_warned_of_and_refused_only_when_it_has_to_run(monkeypatch):
+    monkeypatch.setitem(sys.modules, "openai", None)
+    with pytest.warns(UserWarning, match="client is not installed"):
+        assert describe("openai:some").depth == 1
+        with pytest.raises(InputError, match="needs the OpenAI client"):
+            extract.activations("openai:some", ["a"])
