@@ -15,6 +15,7 @@ from probing_jax.stats.selection import at_best_layers, best_layer, chosen_on_te
 from probing_jax.support.phrases import listed, listing
 
 FEW_EXAMPLES, FEW_GROUPS, FEW_OF_A_CLASS = 200, 30, 20
+_STRICT = 0.001  # The level for controls that beat chance, since a run may hold hundreds of them.
 
 
 def caveats(run: Run) -> list[str]:
@@ -81,7 +82,7 @@ def _hindrances(run: Run, e: Evaluation) -> Iterator[str]:
         yield f"A rare class, with fewer than {FEW_OF_A_CLASS} examples scored: {listed(rare, 6)}."
     if baseline := run.control(e, "baseline"):
         for name in baseline.probes:
-            if estimate(baseline, name, default_metric(baseline)).interval()[0][0] > chance(baseline):
+            if estimate(baseline, name, default_metric(baseline)).interval(_STRICT)[0][0] > chance(baseline):
                 yield (
                     f"The {BASELINES.get(name, name)} baseline does beat chance, so the texts show the label and the "
                     "activations miss it. Check the layers, the pooling and the order of the rows."
@@ -141,7 +142,6 @@ def _controls(run: Run, e: Evaluation) -> Iterator[str]:
                 called = BASELINES.get(name, name)
                 yield f"The {called} baseline{score}, which never sees the model, {how} the {probe} probe."
     if shuffled:
-        # A strict level, since a run may hold hundreds of these checks.
-        low = estimate(shuffled, reference_probe(shuffled), default_metric(shuffled)).mean().interval(0.001)[0]
+        low = estimate(shuffled, reference_probe(shuffled), default_metric(shuffled)).mean().interval(_STRICT)[0]
         if low[0] > chance(shuffled):
             yield "A probe beats chance on shuffled labels. Look for related examples on both sides of a split."
