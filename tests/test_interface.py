@@ -99,7 +99,7 @@ PUBLIC |= {"stats": probing_jax.stats.paired}
 def test_each_public_name_has_an_example_that_runs(name, tiny_qwen, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     text = (PUBLIC[name].__doc__ or "").replace(REAL_MODEL, tiny_qwen)
-    example, report = doctest.DocTestParser().get_doctest(text, {}, name, None, 0), []
+    example, report = doctest.DocTestParser().get_doctest(text, {name: PUBLIC[name]}, name, None, 0), []
     flags = doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE
     failed, tried = doctest.DocTestRunner(optionflags=flags).run(example, out=report.append)
     assert tried and not failed, "".join(report) or "It has no example."

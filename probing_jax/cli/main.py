@@ -59,7 +59,7 @@ def _run(study: Study, parts: Mapping[str, Study]) -> int:
     if result.message:
         say(repr(result))
     if not result.complete:
-        say("Some of the work was skipped, as said above. The same command tries it again.")
+        print("Some of the work was skipped, as said above. The same command tries it again.", file=sys.stderr)
     if result.folder:
         scored = study.experiment == ("score",)
         say(f"Scores: {result.folder / 'predictions.csv'}" if scored else f"Report: {result.folder / 'report.html'}")

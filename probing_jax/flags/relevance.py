@@ -39,6 +39,10 @@ def _reasons(study: Study) -> Iterator[tuple[set[str], str]]:
         reading = _topics("Your files", "Extraction") - {"dtype", "revision", "blocks"}
         yield fitting | reading | {"datasets", "probes"}, "patching reads its own prompts as they stand"
         yield set() if study.layers == "patching" else {"layers"}, "patching covers every layer"
+    if study.probes and "logistic" not in study.probes:
+        yield {"solver"}, "no probe is called logistic"
+    if "score" not in experiments and "openai:" not in str(study.changed.get("models")):
+        yield {"api_base_url"}, "no model is an embedding API"
     if "transfer" not in experiments:
         yield {"eval_datasets", "eval_rows", "group_table"}, "--experiment has no transfer"
     if study.holdout is not None or not experiments & {"sweep", "intervene"}:

@@ -104,5 +104,7 @@ def fit_given(study: Study, given: Sequence[Given], **identity: object) -> Resul
         models = ", ".join(dict.fromkeys(each.origin.model for each in given))
         identity |= {"model": models, "controls": sorted(study.chosen_controls), "layers": x.layers}
         result = OutputFolder(study.output_dir, shown | identity).fill(fingerprints(given), run)
+    if "baselines" in plan.controls and any(data.texts is None for data in plan.datasets):
+        warn("Without texts, the majority is the only baseline. Give a Dataset as the labels.")
     warn(*result.warnings)
     return result

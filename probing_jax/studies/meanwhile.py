@@ -1,29 +1,34 @@
 """What this process does while a child reads the activations: all that needs none."""
 
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from importlib import import_module
 
+from probing_jax.errors import InputError
 from probing_jax.outputs.fitting import compile_ahead
 from probing_jax.plans.baselines import baseline_scores
+from probing_jax.support.progress import warn
 from probing_jax.train.compute import Compute
 from probing_jax.train.plan import Plan
 
 
 @contextmanager
 def getting_ready(plans: Sequence[Plan], width: int, layers: int, compute: Compute, writes: bool) -> Iterator[None]:
-    """Works in a thread for as long as the body lasts. The run does what is left, and meets again what failed here."""
+    """Works in a thread for as long as the body lasts. The run itself does what is left."""
     thread = ThreadPoolExecutor(1)
     # First, so that a cache hit, which ends the body at once, compiles nothing that a resumed run may not need.
-    thread.submit(import_module, "orbax.checkpoint.v1" if writes and plans else "probing_jax.plans.execute")
+    tasks: list[Future] = [thread.submit(import_module, "orbax.checkpoint" if writes else "probing_jax.plans.execute")]
     for plan in plans:
-        thread.submit(compile_ahead, plan, [len(data) for data in plan.datasets], width, layers, compute)
+        tasks.append(thread.submit(compile_ahead, plan, [len(data) for data in plan.datasets], width, layers, compute))
         if "baselines" in plan.controls:
-            thread.submit(baseline_scores, plan)
-    thread.submit(import_module, "probing_jax.outputs.writing" if writes else "probing_jax.outputs.result")
+            tasks.append(thread.submit(baseline_scores, plan))
+    if writes:
+        tasks.append(thread.submit(import_module, "probing_jax.outputs.writing"))
     try:
         yield
     finally:
         thread.shutdown(wait=False, cancel_futures=True)
-    thread.shutdown()
+    for error in (task.exception() for task in tasks if not task.cancelled()):
+        if error and not isinstance(error, InputError):  # Bad input is met again, and then skips only its model.
+            warn(f"Work that was to overlap with the model failed, and is repeated: {type(error).__name__}: {error}")

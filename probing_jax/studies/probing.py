@@ -121,7 +121,7 @@ class _Models:
     def run(self, folder: OutputFolder | None) -> "Result":
         first = self.probed[next(iter(self.models))]
         ahead = getting_ready(self.plans, first.info.width, self._count_layers(first), self.compute, bool(folder))
-        with nullcontext() if self.loaded else ahead:  # A loaded model runs here, and leaves no idle time.
+        with ahead if self.plans and not self.loaded else nullcontext():  # A loaded model leaves no idle time.
             self.read(folder)
 
         from probing_jax.outputs.result import Result  # These are slow to import, and no model should wait for them.
@@ -196,19 +196,20 @@ class _Models:
     def _for_each(self, step: Callable[[str], None], skips: bool = True) -> None:
         """A model that fails on any host is skipped on all. With no other left and nothing found, the run ends."""
         for name in list(self.models):
-            reason = ""
+            reason, cause = "", None
             try:
                 step(name)
             except Exception as error:
                 if os.environ.get("PROBING_JAX_DEBUG") or not skips:
                     raise
-                reason = str(error) if isinstance(error, InputError) else f"{type(error).__name__}: {str(error)[:500]}"
+                cause = None if isinstance(error, InputError) else error
+                reason = f"{type(error).__name__}: {str(error)[:500]}" if cause else str(error)
             if hosts := failed_hosts(bool(reason)):
                 reason = reason or f"It failed on process {listing(hosts)}, whose log says why."
                 del self.models[name]
                 self.failures.append(Failure(name, reason))
                 if not self.models and not any(run.evaluations for run in self.found):
-                    raise InputError(reason)
+                    raise InputError(reason) from cause
                 self.say(f"Skipping {name}: {reason}")
-                if not is_primary():
+                if not is_primary():  # Which says nothing else.
                     warn(f"Skipping {name}: {reason}")

@@ -21,7 +21,7 @@ from probing_jax.flags.topics import Sources
 from probing_jax.plans.across_datasets import plan_transfer
 from probing_jax.plans.cross_validation import plan_sweep
 from probing_jax.scores.records import Failure
-from probing_jax.support.progress import Say, read_quietly
+from probing_jax.support.progress import Say, read_quietly, warn
 from probing_jax.train.plan import Plan
 
 _FOLDERS = ("data_dir", "cache_dir")
@@ -119,6 +119,8 @@ def numbered(name: str, taken: Collection[str]) -> str:
 def chosen_rows(targets: Targets, study: Study) -> Rows:
     """The rows that are left after balancing and subsampling."""
     values, task = targets.values, targets.task
+    if study.balance and not targets.classes:
+        warn(f"--balance will not be used for {task} labels, which have no classes to even out.")
     rows = balance(values, task, study.seed) if study.chosen_recipe.balance else np.arange(len(values))
     return rows[subsample(values[rows], task, study.max_examples, study.seed)] if study.max_examples else rows
 

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from probing_jax import load_results, sweep
+from probing_jax.experiments.patching import patching_grid
 from probing_jax.plans import execute
 from probing_jax.scores.storage import load_run
 from tests.formats import cases
@@ -66,3 +67,10 @@ def test_a_finished_run_opens_and_its_probes_score_the_same(folder, stored):
 def test_a_new_run_begins_in_the_second_format(tmp_path, formats):
     sweep(*cases.arrays()[:2], ["mass_mean"], folds=2, output_dir=tmp_path)
     assert formats == [2] and json.loads((tmp_path / "run.json").read_text())["format_version"] == 2
+
+
+def test_a_stored_patching_grid_is_read_and_not_computed_again():
+    grid = patching_grid("model", None, [], None, Path(__file__).with_name("output_v1"))
+    stored = json.loads(next(Path(__file__).parent.glob("output_v1/patching/*.json")).read_text())
+    np.testing.assert_allclose(grid.grid, stored["grid"])
+    assert grid.chosen == stored["chosen"]
