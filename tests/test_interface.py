@@ -109,5 +109,5 @@ def test_functions_are_annotated_with_the_exported_types():
     returned = {"Result": "sweep transfer study load_results", "Dataset": "load_dataset", "FittedProbe": "load_probe"}
     for kind, functions in returned.items():
         for function in functions.split():
-            assert PUBLIC[function].__annotations__["return"] is PUBLIC[kind]
+            assert typing.get_type_hints(PUBLIC[function])["return"] is PUBLIC[kind]
     assert probing_jax.Dataset in typing.get_args(typing.get_type_hints(probing_jax.sweep)["labels"])

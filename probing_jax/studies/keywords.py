@@ -2,28 +2,34 @@
 
 import os
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import TypeAlias
 
+import pandas as pd
+
+from probing_jax.data.dataset import Dataset
 from probing_jax.errors import InputError
 from probing_jax.flags.kinds import TEXTS
 from probing_jax.flags.parsing import from_flagfiles, from_keywords, read_studies
 from probing_jax.flags.study import refuse_folds_with_holdout
-from probing_jax.models.protocol import TokenizerSource
 from probing_jax.outputs.result import Result
 from probing_jax.studies.conduct import conduct
 from probing_jax.studies.together import speaker
 from probing_jax.support.files import StrPath
 from probing_jax.support.progress import warn
 
+_Model: TypeAlias = StrPath | Callable[..., object]  # Naming a loaded model's type would import PyTorch.
+_Data: TypeAlias = StrPath | Dataset | pd.DataFrame
+
 
 def study(
-    models: object | Sequence[object] | Mapping[str, object] = None,
-    datasets: object | Sequence[object] | Mapping[str, object] = None,
+    models: _Model | Sequence[_Model] | Mapping[str, _Model] | None = None,
+    datasets: _Data | Sequence[_Data] | Mapping[str, _Data] | None = None,
     experiment: str | Sequence[str] | None = None,
     *,
     output_dir: StrPath | None = None,
     flagfile: StrPath | Sequence[StrPath] = (),
-    tokenizer: TokenizerSource = None,
+    tokenizer: StrPath | Callable[..., object] | None = None,
     progress: bool | None = None,
     **flags: object,
 ) -> Result:
