@@ -18,7 +18,7 @@ from benchmarks import peers
 from benchmarks.extraction_common import timed
 from benchmarks.training import THREADS
 from probing_jax.activations.extraction import Extraction
-from probing_jax.models.bridge import get_dumps
+from probing_jax.models.protocol import open_model
 from probing_jax.probes.recipes import RECIPES
 
 MODELS = ["distilbert/distilbert-base-uncased", "FacebookAI/roberta-base", "google-bert/bert-base-uncased"]
@@ -70,7 +70,7 @@ def main() -> None:
     flags = parser.parse_args()
     data, times = probing_jax.load_dataset(flags.labels, group_column="pair"), []
     for model in MODELS:
-        dumps = get_dumps(model, {data.name: data.texts}, Extraction(sites=["final"], poolings=["mean"]))
+        dumps = open_model(model).dumps({data.name: data.texts}, Extraction(sites=["final"], poolings=["mean"]), None)
         x = dumps[data.name]["final", "mean"][0]
         print(f"{model}: mean PR-AUC, linear / MLP")
         folds, seconds = race(x, data.labels)
