@@ -42,10 +42,7 @@ def tolerance(dtype: torch.dtype) -> float:
     if dtype.itemsize < 4:
         return 0.1  # eight bits of precision, compounded over the layers
     # Most models stay near 1e-6 in float32, but rounding alone takes Pythia's last layers close to 1e-4.
-    matmul = torch.backends.cuda.matmul
-    # torch 2.9 brought fp32_precision, and refuses to read allow_tf32 once that is set.
-    tf32 = matmul.fp32_precision == "tf32" if torch.__version__ >= "2.9" else matmul.allow_tf32
-    return 1e-2 if tf32 else 1e-3
+    return 1e-2 if torch.backends.cuda.matmul.fp32_precision == "tf32" else 1e-3
 
 
 def _is_out_of_memory(error: BaseException) -> bool:

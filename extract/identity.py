@@ -5,14 +5,22 @@ What the first release did not hash is added only where it is unusual, so that i
 
 import hashlib
 import json
+import os
+from contextlib import suppress
+from pathlib import Path
 
 import torch
+from huggingface_hub import constants
+from safetensors import SafetensorError
 from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from transformers.modeling_utils import load_state_dict
 
 from extract.adapters import adapter_state
 from extract.anatomy import UNUSED_WEIGHTS, text_stack
+from probing_jax.activations.revisions import UNSAVED
 from probing_jax.errors import InputError
+from probing_jax.models.locate import Location
 from probing_jax.support.manifests import digest
 
 _SAMPLED = 1024  # numbers of each weight
@@ -45,6 +53,25 @@ def weights_sample(model: PreTrainedModel) -> str | None:
         if not any(part in name for part in UNUSED_WEIGHTS):
             content.update(_raw(tensor.flatten()[:: tensor.numel() // _SAMPLED | 1].to(torch.bfloat16)))
     return content.hexdigest()[:16]
+
+
+def origin(model: PreTrainedModel) -> str:
+    """The folder or hub commit of the model's name that has its weights, going by the embeddings; "" without files.
+
+    A model does not say which commit it was loaded from, and one built from a config has the name all the same.
+    """
+    name, table = model.name_or_path, text_stack(model).get_input_embeddings().weight
+    snapshots = Path(constants.HF_HUB_CACHE, f"models--{name.replace('/', '--')}").glob("snapshots/*")
+    folders = {os.path.abspath(name): Path(name)} if os.path.isdir(name) else {path.name: path for path in snapshots}
+    if not folders or table.is_meta:
+        return ""
+    rows = slice(None, None, len(table) // 16 | 1)
+    for found, folder in () if adapter_state(model) else folders.items():
+        with suppress(OSError, RuntimeError, SafetensorError):  # a file that is being written holds nothing
+            stored = (x for file in Location(name, folder).weights() for x in load_state_dict(str(file)).values())
+            if any(x.shape == table.shape and x[rows].to(table).equal(table[rows]) for x in stored):
+                return found
+    return UNSAVED
 
 
 def tokenizer_hash(tokenizer: PreTrainedTokenizerBase) -> str:

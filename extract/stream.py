@@ -31,7 +31,7 @@ class Findings:
     """What loading a model showed, to be recorded with its dumps. `notes` are by pooling."""
 
     weights: str | None = None
-    loaded: bool = False
+    origin: str | None = None
     notes: Mapping[str, Sequence[str]] = field(default_factory=dict)
 
 
@@ -105,7 +105,7 @@ def _metadata(request: Request, output: Output, source: Source, findings: Findin
         pooled_token=source.pooled_token(request.texts[0], pooling),
         untrimmed=sum(text[-1:].isspace() for text in request.texts) if pools_text_end else 0,
         weights=findings.weights,
-        loaded=findings.loaded,
+        origin=findings.origin,
         notes=findings.notes.get(pooling, ()),
     )
 

@@ -77,13 +77,14 @@ def _source(
             yield source, Findings()
     else:
         from extract.cautions import cautions
-        from extract.identity import weights_sample
+        from extract.identity import origin, weights_sample
         from extract.loading import opened
         from extract.reader import Reader
 
+        came_from = None if isinstance(model, str) else origin(model)
         with opened(model, tokenizer, settings) as (loaded, tokenizer):
             reader, notes = Reader(loaded, tokenizer, settings), cautions(loaded, tokenizer, name, settings)
-            yield reader, Findings(weights_sample(loaded), not isinstance(model, str), notes)
+            yield reader, Findings(weights_sample(loaded), came_from, notes)
 
 
 def _measure(model: ModelSource, tokenizer: TokenizerSource, settings: Extraction) -> Reply:

@@ -13,6 +13,7 @@ from jaxtyping import Float32
 from numpy.typing import DTypeLike
 
 from probing_jax.activations.extraction import resolve_layers, template_warnings
+from probing_jax.activations.revisions import IDENTITY, model_differences
 from probing_jax.errors import InputError
 from probing_jax.support.files import StrPath
 from probing_jax.support.manifests import differences, refuse_newer
@@ -21,8 +22,6 @@ FORMAT_VERSION = 1
 ARRAY_FILE = "activations.npy"
 METADATA_FILE = "dump.json"
 DTYPE = np.dtype("<f4")  # holds every bfloat16 exactly
-UNCACHED = "uncached"  # the revision of a loaded model that was not hashed
-_IDENTITY = ("model", "revision", "weights", "loaded")
 _PROMPT_SETTINGS = ("template", "chat", "chat_options", "skip_first", "skip_special")
 
 
@@ -51,7 +50,7 @@ class Metadata:
     untrimmed: int = 0  # texts whose pooled last token is their trailing white space
     method: str = ""  # packed, sorted, single or api
     weights: str | None = None  # hash of a sample of them, the same for a named model and for that model loaded
-    loaded: bool = False  # whether the model was passed in, and not named
+    origin: str | None = None  # of a loaded model: the folder or hub commit that has its weights, or "" if unknown
     notes: Sequence[str] = ()  # warnings that only the model could give
 
     @property
@@ -62,17 +61,12 @@ class Metadata:
     def reading(self) -> dict[str, Any]:
         """What a vector means: a probe that was fitted under one reading gives wrong scores under another."""
         prompt = {name: self.settings.get(name) for name in _PROMPT_SETTINGS}
-        return {name: getattr(self, name) for name in (*_IDENTITY, "site", "pooling")} | prompt
+        return {name: getattr(self, name) for name in (*IDENTITY, "site", "pooling")} | prompt
 
     def differences_from(self, reading: Mapping[str, Any]) -> list[str]:
-        """One model may go by two names, and one that was passed in loaded has a revision of another kind."""
-        if self.weights and reading.get("weights") and (self.loaded or reading["loaded"]):
-            telling = ["weights"]
-        else:
-            telling = ["revision", "model"] if self.revision == UNCACHED else ["revision"]
-        same_model = all(reading[name] == getattr(self, name) for name in telling)
-        ignored = {name: None for name in _IDENTITY if same_model or name not in ("model", *telling)}
-        return differences({**reading, **ignored}, self.reading | ignored)
+        """How this reading differs from an earlier one, in phrases."""
+        ignored = dict.fromkeys(IDENTITY)
+        return model_differences(reading, self.reading) + differences({**reading, **ignored}, self.reading | ignored)
 
     def to_bytes(self) -> bytes:
         return json.dumps({"format_version": FORMAT_VERSION, **asdict(self)}, indent=1).encode()

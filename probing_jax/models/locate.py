@@ -1,26 +1,20 @@
 """Finding a model's files, and the revision that stands for their content in cache keys."""
 
-import hashlib
 import importlib.util
 import json
 import os
-import warnings
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from probing_jax.activations.revisions import folder_revision
 from probing_jax.errors import InputError
-from probing_jax.support.files import StrPath, cache_root, write_atomically
+from probing_jax.support.files import StrPath
 from probing_jax.support.manifests import digest
 
 CONFIG_FILE, ADAPTER_FILE = "config.json", "adapter_config.json"
-_MODEL_FILES = (
-    *("*.json", "*.safetensors", "pytorch_model*.bin", "adapter_model.bin", "*.py"),
-    *("*.model", "*.spm", "*.codes", "*.txt", "*.tiktoken", "*.jinja", "additional_chat_templates/*"),
-)
-_REMEMBER_HASH_ABOVE = 16 << 20
 
 
 @dataclass(frozen=True)
@@ -65,11 +59,7 @@ class Location:
 
     def revision(self, cache_dir: StrPath | None) -> str:
         """A string that changes whenever the model does: a hub commit, or a hash of a folder's files."""
-        own = self.commit
-        if not own:
-            files = {file for pattern in _MODEL_FILES for file in self.folder.glob(pattern) if file.is_file()}
-            memory = cache_root(cache_dir) / "hashes"
-            own = digest({str(file.relative_to(self.folder)): _file_hash(file, memory) for file in files})
+        own = self.commit or folder_revision(self.folder, cache_dir)
         return digest([own, self.adapts.revision(cache_dir)]) if self.adapts else own
 
 
@@ -174,19 +164,3 @@ def explain_load_failure(model: str, error: BaseException, logged: Sequence[str]
         f"Cannot load the model {model!r}: {story} ({type(error).__name__}). Install what is named there, or check "
         "that the model's files are whole and that the installed transformers knows its architecture."
     )
-
-
-def _file_hash(file: Path, memory: Path) -> str:
-    # Weights take minutes to hash, so the hash is remembered until the file is touched. No program can set ctime back.
-    stat = file.stat()
-    note = memory / digest([str(file.resolve()), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns])[:32]
-    with suppress(OSError):  # not remembered
-        return note.read_text()
-    with file.open("rb") as stream:
-        value = hashlib.file_digest(stream, "sha256").hexdigest()
-    if stat.st_size > _REMEMBER_HASH_ABOVE:
-        try:
-            write_atomically(note, value.encode(), "cache_dir")
-        except InputError:
-            warnings.warn(f"{memory} cannot be written to, so every run reads all of {file} again.", stacklevel=2)
-    return value

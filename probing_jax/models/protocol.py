@@ -13,8 +13,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from probing_jax.activations.cache import API_PREFIX, Request
-from probing_jax.activations.dump import UNCACHED, Dump
+from probing_jax.activations.dump import Dump
 from probing_jax.activations.extraction import MACHINE_SETTINGS, Extraction, Output, check_texts, template_warnings
+from probing_jax.activations.revisions import UNCACHED
 from probing_jax.errors import InputError
 from probing_jax.models import gpu
 from probing_jax.models.child import run_in_child

@@ -14,6 +14,7 @@ import extract
 from probing_jax.errors import InputError
 from probing_jax.models.interventions import PatchResult
 from tests.extract.oracle import TEXTS, assert_close, one_at_a_time
+from tests.models.hub import snapshot
 from tests.tiny_models import save_tiny_model, tiny_model, tiny_t5, tiny_tokenizer
 
 
@@ -122,21 +123,38 @@ def test_the_caller_s_autocast_changes_no_number():
     assert_close(x, one_at_a_time(model, tokenizer, TEXTS))
 
 
-def test_a_reading_tells_other_weights_from_other_names(tmp_path):
-    def about(model, **options):
-        return extract.activations(model, TEXTS, **options).metadata
+def about(model, **options):
+    return extract.activations(model, TEXTS, **options).metadata
 
-    folder = save_tiny_model(tmp_path / "model")
-    load, named = transformers.AutoModelForCausalLM.from_pretrained, about(folder)
-    loaded = about(load(folder))
+
+def in_first_release(metadata):
+    return {name: value for name, value in metadata.reading.items() if name not in ("weights", "origin")}
+
+
+def test_a_reading_tells_other_weights_from_other_names(tmp_path):
+    folder, load = save_tiny_model(tmp_path / "model"), transformers.AutoModelForCausalLM.from_pretrained
+    named, loaded = about(folder), about(load(folder))
+    readings = named.reading, loaded.reading, in_first_release(named)
+    narrow, cached = about(load(folder, dtype=torch.bfloat16)), about(load(folder), cache_dir=tmp_path)
+    for same in (named, loaded, narrow, cached, about(save_tiny_model(tmp_path / "copy"))):
+        assert not any(map(same.differences_from, readings))
+    assert not named.differences_from(in_first_release(loaded))
+
     untrained = about(transformers.AutoModel.from_config(transformers.AutoConfig.from_pretrained(folder)))
-    for same in (loaded, about(load(folder, dtype=torch.bfloat16)), about(save_tiny_model(tmp_path / "copy"))):
-        assert same.differences_from(named.reading) == named.differences_from(same.reading) == []
-    revised = about(save_tiny_model(folder, seed=1))
-    first_release = {name: value for name, value in named.reading.items() if name not in ("weights", "loaded")}
-    assert named.differences_from(first_release) == [] and untrained.model == revised.model == named.model
-    for other in (untrained, revised):
-        assert all(other.differences_from(reading) for reading in (named.reading, loaded.reading, first_release))
+    assert untrained.differences_from(in_first_release(loaded))
+    save_tiny_model(folder, seed=1)
+    for other in (untrained, about(folder), about(load(folder))):
+        assert other.model == named.model and all(map(other.differences_from, readings))
+
+
+def test_a_loaded_model_is_traced_to_its_commit(hub_cache):
+    folders = [save_tiny_model(snapshot(hub_cache, str(i), str(i) * 40), seed=i) for i in (0, 1)]
+    for i, folder in enumerate(folders):
+        model = transformers.AutoModel.from_pretrained(folder)
+        model.name_or_path = "some/model"
+        loaded = about(model, tokenizer=tiny_tokenizer())
+        found = [loaded.differences_from(in_first_release(loaded) | {"revision": str(j) * 40}) for j in (i, 1 - i)]
+        assert found == [[], [f"revision was '{str(1 - i) * 40}' and is now '{str(i) * 40}'"]]
 
 
 WRONG = {

@@ -31,7 +31,7 @@ def as_first_release(entry, model, texts, ran_in="float32", **changes):
     revision = sha({file.name: sha(file.read_bytes()) for file in model.iterdir() if file.suffix != ".md"})
     content = sha("".join(f"{len(text)}:{text}" for text in texts).encode())
     key = sha([[1, revision, content, settings], ["residual", "last"]])[:24]
-    old = {name: value for name, value in about.items() if name not in ("weights", "loaded", "notes")}
+    old = {name: value for name, value in about.items() if name not in ("weights", "origin", "notes")}
     (entry / "dump.json").write_text(json.dumps({**old, "key": key, "settings": settings, "dtype": ran_in}))
     return entry.rename(entry.with_name(key + entry.name[24:]))
 

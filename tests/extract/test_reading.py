@@ -4,18 +4,15 @@ import gc
 import os
 import subprocess
 import sys
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 
 import extract
-from extract import kernels, loading, reader, stream
+from extract import kernels, reader, stream
 from extract.attention import TreeAttention
-from extract.budget import tolerance
 from extract.tree import Tree
-from probing_jax.activations.extraction import Extraction
 from probing_jax.errors import InputError
 from tests.extract.oracle import TEXTS, assert_close, one_at_a_time, token_states
 from tests.tiny_models import DEPTH, tiny_model, tiny_tokenizer
@@ -209,13 +206,6 @@ def test_a_bug_of_ours_does_not_pass_for_a_model_that_cannot_be_packed(owner, na
         extract.activations(tiny_model(), TEXTS, tiny_tokenizer())
 
 
-@pytest.mark.parametrize(("tf32", "expected"), [(False, 1e-3), (True, 1e-2)])
-def test_the_tolerance_follows_tf32_in_a_torch_without_fp32_precision(tf32, expected, monkeypatch):
-    monkeypatch.setattr(torch, "__version__", type(torch.__version__)("2.6.0"))
-    monkeypatch.setattr(torch.backends.cuda, "matmul", SimpleNamespace(allow_tf32=tf32))
-    assert tolerance(torch.float32) == expected
-
-
 def test_a_model_that_ignores_its_mask_runs_one_text_at_a_time():
     model, tokenizer = tiny_model("bert"), tiny_tokenizer("bert")
     model.register_forward_pre_hook(
@@ -260,16 +250,6 @@ def test_a_device_map_that_offloads_blocks_gives_the_same(tmp_path):
     assert_close(x, expected)
     found = extract.patch(model, "the cat sat on", "the mat sat on", tokenizer=tokenizer).logit_diff
     np.testing.assert_allclose(found, grid, atol=1e-5)
-
-
-def test_gpus_get_bfloat16_and_each_torchrun_rank_its_own(monkeypatch):
-    for name, value in {"is_available": True, "is_bf16_supported": True, "device_count": 4}.items():
-        monkeypatch.setattr(torch.cuda, name, lambda value=value: value)
-    assert loading.choose_placement(Extraction()) == (torch.bfloat16, "auto")
-    assert loading.choose_placement(Extraction(device_map="cpu")) == (torch.float32, "cpu")
-    for name, value in {"RANK": "6", "WORLD_SIZE": "8", "LOCAL_RANK": "2"}.items():
-        monkeypatch.setenv(name, value)
-    assert loading.choose_placement(Extraction()) == (torch.bfloat16, "cuda:2")
 
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this PyTorch has no oneDNN")

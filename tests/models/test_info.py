@@ -9,9 +9,10 @@ import pytest
 from huggingface_hub import errors
 
 import extract
+from probing_jax.activations import revisions
 from probing_jax.activations.extraction import Extraction
 from probing_jax.errors import InputError
-from probing_jax.models import locate, protocol
+from probing_jax.models import protocol
 from probing_jax.models.protocol import open_model
 from tests.models.hub import snapshot
 from tests.tiny_models import DEPTH, WIDTH, save_tiny_model, tiny_model, tiny_tokenizer
@@ -106,7 +107,7 @@ def test_a_hub_model_is_known_by_its_commit_without_the_network(hub_cache, tmp_p
 
 
 def test_a_remembered_hash_does_not_outlive_a_change_of_the_same_size_and_date(tmp_path, monkeypatch):
-    monkeypatch.setattr(locate, "_REMEMBER_HASH_ABOVE", 0)
+    monkeypatch.setattr(revisions, "_REMEMBER_HASH_ABOVE", 0)
     folder, weights = save_tiny_model(tmp_path / "model"), tmp_path / "model" / "model.safetensors"
     before, stat = revision_of(folder, tmp_path), weights.stat()
     assert revision_of(folder, tmp_path) == before
