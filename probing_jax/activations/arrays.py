@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -26,7 +26,7 @@ from probing_jax.support.phrases import listed, suggest
 # The usual names of arrays. The first of each goes before the others.
 _ACTIVATIONS = ("activations", "x", "hidden_states", "embeddings", "features")
 _LABELS = ("labels", "label", "y", "targets")
-_LAYER_STEM = re.compile(r".*(layer|block|hidden|resid).*|[hl]?[\W_]*", re.IGNORECASE)
+_LAYER_STEM = re.compile(r".*(layer|block|hidden|resid).*|(act|acts|activations?|[hl])?[\W_]*", re.IGNORECASE)
 
 
 @dataclass(frozen=True, eq=False)
@@ -92,7 +92,7 @@ def read_labels(
     """
     path, key = _parse_source(source)
     keys: list[Column] = []
-    doubts = []
+    doubts: list[str] = []
     if path.suffix.lower() in SUFFIXES:
         readers = open_arrays(path)
         if len(names := {key, *(label_columns or ())} - {""}) > 1:
@@ -115,15 +115,16 @@ def read_labels(
         notes = list(table.notes)
         taken = [table.find(group_column, "group_column")] if group_column else []
         labelled = [table.find(name, "label_columns") for name in label_columns or ()]
-        if text_column or columns.named_texts(table, taken + labelled):
-            text = columns.find_text_column(table, text_column, taken + labelled)
+        texts = [table.find(text_column)] if text_column else columns.named_texts(table, taken + labelled)
+        for text in texts[:1]:
             keys.append([text_key(cell) or None for cell in columns.read_text_column(table, text)])
             notes.append(f"Rows with the same {table.header[text]!r} share a fold.")
             taken += [text, *(i for i, name in enumerate(table.header) if name_key(name) in TEXT_NAMES)]
         if group_column:
             keys.append(groups := columns.read_groups(table, group_column))
-            notes.append(columns.describe_groups(group_column, groups))
-            doubts += columns.group_doubts(table, group_column, groups)
+            described = columns.describe_groups(table, group_column, groups)
+            notes += described
+            doubts += described[1:]
         chosen = columns.find_label_columns(table, labelled, [i for i in taken if i not in labelled], task)
         targets = read_targets(table, chosen, task, positive)
         notes.append(f"Labels come from {listed([table.header[i] for i in chosen])}.")
@@ -161,25 +162,32 @@ def _parse_source(source: StrPath) -> tuple[Path, str]:
 def _layer_names(path: Path, readers: Readers) -> dict[str, int]:
     """The arrays that are one layer each, with their numbers, in order. A digit alone, as in umap2d, makes no layer."""
     usual = {name.lower() for name in readers} & set(_ACTIVATIONS)
-    others = [name for name in readers if name.lower() not in (*_LABELS, "groups") and not columns.is_bookkeeping(name)]
+    if "activations" in usual:
+        return {}
     series: dict[tuple[str, str], dict[str, int]] = {}
-    for name in others:
+    for name in readers:
         if (match := re.fullmatch(r"(\D*)(\d+)(\D*)", name)) and match[1] != "arr_":
             series.setdefault((match[1], match[3]), {})[name] = int(match[2])
-    found = [
-        members
-        for (stem, ending), members in series.items()
-        if (_LAYER_STEM.fullmatch(stem) and (len(members) > 1 or not usual))
-        or (len(members) == len(others) and (len(members) > 1 or (stem[-1] in "_." and not ending)))
-    ]
-    if "activations" in usual or not found:
-        return {}
+    found = [one for (stem, _), one in series.items() if _LAYER_STEM.fullmatch(stem) and (len(one) > 1 or not usual)]
+    if series and not found and not usual:
+        # Under any other name, a series is the layers only if nothing else could be the activations.
+        matrices = {name for name in readers if name.lower() not in _LABELS and _is_matrix(readers[name])}
+        numbered = len(matrices) > 1 or any(re.search(r"[_.]\d+$", name) for name in matrices)
+        found = [one for one in series.values() if set(one) == matrices and numbered]
     if len(found) > 1:
         raise InputError(
             f"{path} holds several series of layers, such as {listed(min(members) for members in found)}. "
             f"Save one series on its own, or name one array as {path}:NAME."
         )
-    return dict(sorted(found[0].items(), key=lambda item: item[1]))
+    return dict(sorted(found[0].items(), key=lambda item: item[1])) if found else {}
+
+
+def _is_matrix(read: Callable[[], np.ndarray]) -> bool:
+    try:
+        values = read()
+    except InputError:  # Such as pickled texts, which are not wanted here.
+        return False
+    return values.ndim > 1 and values.dtype.kind in "fV"
 
 
 def _pick(path: Path, readers: Readers, key: str, usual: Sequence[str]) -> str:
@@ -189,8 +197,7 @@ def _pick(path: Path, readers: Readers, key: str, usual: Sequence[str]) -> str:
         return key
     names = [name for name in readers if name.lower() == usual[0]] or [n for n in readers if n.lower() in usual]
     if not names and len(readers) == 1:
-        other = (*_ACTIVATIONS, *_LABELS, "groups")
-        names = [name for name in readers if name.lower() not in other and not columns.is_bookkeeping(name)]
+        names = [name for name in readers if name.lower() not in ("activations", "labels")]
     if len(names) != 1:
         raise InputError(
             f"Cannot tell which array of {path} holds the {usual[0]}: {listed(names or readers)}. "

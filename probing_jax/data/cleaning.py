@@ -24,7 +24,6 @@ class Rows:
     groups: Column | None = None
     split: Column | None = None
     positions: Column | None = None  # Each row's position in the source, where that is not its own.
-    task: str | None = None  # The task that the user asked for.
     identities: Targets | None = None  # The source's own labels for identity groups, beside other targets.
     mentions: Sequence[str] | None = None  # What the lexicon reads, where that is not the text.
     notes: list[str] = field(default_factory=list)
@@ -79,14 +78,15 @@ def clean_texts(name: str, rows: Rows, *, trim: bool) -> tuple[list[str], np.nda
     if trim and (count := sum(len(text) != len(short) for text, short in kept)):
         notes.append(f"Texts trimmed of outer whitespace: {count:,}.")
     if not trim and (count := sum(text[-1].isspace() for text, _ in kept)):
-        rows.warnings.append(
+        notes.append(
             f"{count:,} of {len(kept):,} texts end in whitespace, so their last token is a space or a line break. "
             "Set trim (--trim) to remove it."
         )
+        rows.warnings.append(notes[-1])
     return trimmed if trim else list(rows.texts), filled, notes
 
 
-def to_dataset(name: str, rows: Rows, targets: Targets, *, trim: bool, deduplicate: bool) -> Dataset:
+def to_dataset(name: str, rows: Rows, targets: Targets, task: str | None, *, trim: bool, deduplicate: bool) -> Dataset:
     texts, keep, notes = clean_texts(name, rows, trim=trim)
     unlabelled = keep & np.isnan(targets.values).all(axis=1)
     notes += left_out(rows.place, unlabelled, "a missing label")
@@ -94,14 +94,10 @@ def to_dataset(name: str, rows: Rows, targets: Targets, *, trim: bool, deduplica
     first = ~pd.Index([text_key(texts[i]) for i in index], dtype=object).duplicated()
     conflicting = conflicts([texts[i] for i in index], targets.values[index]) >= 0
     if not first.all():
+        fate = "The duplicates and the conflicts were left out." if deduplicate else "All copies are kept, in one fold."
         notes.append(
             f"Duplicate rows, letter case and spacing aside: {(~first).sum():,}. "
-            f"Texts with conflicting labels: {(first & conflicting).sum():,}. "
-            + (
-                "The duplicates and the conflicts were left out."
-                if deduplicate
-                else "All copies are kept, in one fold."
-            )
+            f"Texts with conflicting labels: {(first & conflicting).sum():,}. {fate}"
         )
     if deduplicate:
         index = index[first & ~conflicting]
@@ -112,7 +108,7 @@ def to_dataset(name: str, rows: Rows, targets: Targets, *, trim: bool, deduplica
             "deduplicate (--deduplicate) leaves them out."
         )
     doubts = targets.warnings
-    targets = _remaining(name, replace(targets, values=targets.values[index]), rows.task)
+    targets = _remaining(name, replace(targets, values=targets.values[index]), task)
     rows.warnings += lone_classes(targets, lambda row: rows.place(index[row]))
 
     def take(column: Column | None) -> np.ndarray | None:
@@ -152,11 +148,9 @@ def describe(targets: Targets) -> str:
 
 def lone_classes(targets: Targets, place: Callable[[int], str]) -> list[str]:
     """A warning of classes with one example, which are often typing errors or a footer."""
-    if targets.task != "multiclass":
-        return []
     values = pd.Series(targets.values[:, 0]).dropna()
-    lone = values[~values.duplicated(keep=False)]
-    if lone.empty:
+    lone = values.drop_duplicates(keep=False)
+    if targets.task != "multiclass" or lone.empty:
         return []
     return [
         f"Classes with one example, which no probe can both learn and be tested on: "

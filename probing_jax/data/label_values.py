@@ -24,7 +24,6 @@ _ONE_PAIR: tuple[set[float | str], ...] = (
     {"true", "false", "yes", "no", 1.0},
 )
 _MISSING = frozenset({"", "na", "n/a", "nan", "null", "<na>", "#n/a", "#div/0!", "#name?", "#ref!", "#value!"})
-_APART = "To keep them apart, set task (--task) to multiclass."
 _NUMBER = re.compile(r"[+-]?(\d+([.,]\d*)?|[.,]\d+)(e[+-]?\d+)?|[+-]?inf")
 
 
@@ -75,7 +74,7 @@ def is_yes(value: float | str | None) -> bool:
 
 
 def read_column(name: str, cells: np.ndarray, as_names: bool = False) -> LabelColumn:
-    """With `as_names`, each spelling is a class, so that 1.1 and 1.10, or a and A, stay apart."""
+    """With `as_names`, 1.1 and 1.10 stay apart, as do 1, TRUE and yes."""
     if cells.dtype.kind not in "OUSbiu" and cells.dtype != np.float32:
         cells = cells.astype(np.float64)
     try:
@@ -92,33 +91,29 @@ def read_column(name: str, cells: np.ndarray, as_names: bool = False) -> LabelCo
         ]
     else:
         _refuse_thousands(name, [cell.strip() for cell in distinct if isinstance(cell, str)])
-    words = {value for value in values if value is not None}
-    mixed = not as_names and len(words) > 2 and all(map(is_flag, words)) and not {0.0, -1.0} <= words
-    plain = any(words - ({0.0} if 1.0 in words else set()) <= pair for pair in _ONE_PAIR)
     doubts = []
-    if mixed and (plain or 1 < sum(map(is_yes, words)) < len(words) - 1):
-        values = [None if value is None else float(is_yes(value)) for value in values]
-        if not plain:
-            doubts.append(f"{listed(sorted(map(_text, distinct)))} in {name!r} count as one yes and one no. {_APART}")
-    spelt = [_spell(cell, value) for cell, value in zip(distinct, values, strict=True)]
-    keys = [(isinstance(value, str), value, as_names and text) for value, text in zip(values, spelt, strict=True)]
-    merged: dict[tuple[bool, float | str, object], dict[str, None]] = {}
-    for (is_word, value, apart), text in zip(keys, spelt, strict=True):
-        if value is not None:
-            merged.setdefault((is_word, value, apart), {})[text] = None
-    order = sorted(merged)
-    position: dict[object, int] = {key: i for i, key in enumerate(order)}
-    recode = np.array([position.get(key, -1) for key in keys] + [-1])
-    levels = [value for _, value, _ in order]
-
-    if several := [texts for (_, value, _), texts in merged.items() if len(texts) > 1 and not is_flag(value)]:
-        doubts.append(f"{listed(several[0])} in {name!r} count as one class. {_APART}")
-    if alike := [text for (_, value, text), (_, before, _) in zip(order[1:], order, strict=False) if value == before]:
-        doubts.append(f"{alike[0]!r} in {name!r} is a class of its own, though another differs only in its spelling.")
-    marks = [text for text, value in zip(spelt, values, strict=True) if value is None and text.isalpha()]
-    if marks and any(isinstance(level, str) and (as_names or not is_flag(level)) for level in levels):
+    words = {value for value in values if value is not None}
+    if not as_names and len(words) > 2 and all(map(is_flag, words)) and not {0.0, -1.0} <= words:
+        plain = any(words - ({0.0} if 1.0 in words else set()) <= pair for pair in _ONE_PAIR)
+        if plain or 1 < sum(map(is_yes, words)) < len(words) - 1:
+            values = [None if value is None else float(is_yes(value)) for value in values]
+            if not plain:
+                doubts.append(
+                    f"{listed(sorted(map(_text, distinct)))} in {name!r} count as one yes and one no. To keep them "
+                    "apart, set task (--task) to multiclass."
+                )
+    spelt: dict[float | str | None, list[str]] = {}
+    for cell, value in zip(distinct, values, strict=True):
+        spelt.setdefault(value, []).append(_spell(cell, value))
+    levels = sorted((level for level in spelt if level is not None), key=lambda level: (isinstance(level, str), level))
+    names = [level for level in levels if as_names or not is_flag(level)]
+    if several := next((spelt[level] for level in names if len(set(spelt[level])) > 1), None):
+        doubts.append(f"{listed(dict.fromkeys(several))} in {name!r} count as one class. If they differ, rename one.")
+    if (marks := list(filter(str.isalpha, spelt.get(None, ())))) and any(isinstance(level, str) for level in names):
         doubts.append(f"{listed(marks)} in {name!r} is read as a missing label. If it is a class, rename it.")
-    return LabelColumn(name, recode[codes], levels, [next(iter(merged[key])) for key in order], doubts)
+    position: dict[object, int] = {level: i for i, level in enumerate(levels)}
+    recode = np.array([position.get(value, -1) for value in values] + [-1])
+    return LabelColumn(name, recode[codes], levels, [spelt[level][0] for level in levels], doubts)
 
 
 def _refuse_thousands(name: str, cells: list[str]) -> None:

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from types import UnionType
@@ -17,7 +17,7 @@ from probing_jax.data.identities import find_groups
 from probing_jax.data.label_values import Label
 from probing_jax.data.tables.formats import Source
 from probing_jax.data.tables.grid import name_key
-from probing_jax.data.tables.rows import TableReader
+from probing_jax.data.tables.rows import read_rows
 from probing_jax.data.targets import Targets
 from probing_jax.data.user_files import decode, read_bytes
 from probing_jax.errors import InputError
@@ -78,11 +78,8 @@ def load_dataset(
     >>> data.task, data.labels.tolist(), data.groups.tolist()
     ('regression', [4.5, 2.0, 3.5, 0.5], [0, 0, 1, 1])
     """
-    _require(str | None, "the name of a task", task=task)
-    _require(Label | None, "one class", positive=positive)
-    _require(
-        int | np.bool_ | None, "True or False", trim=trim, deduplicate=deduplicate, identity_groups=identity_groups
-    )
+    switches = {"trim": trim, "deduplicate": deduplicate, "identity_groups": identity_groups}
+    _require(int | np.bool_ | None, "True or False", **switches)
     _require(str | os.PathLike | None, "a path", lexicon=lexicon, data_dir=data_dir, cache_dir=cache_dir)
     text_column, group_column = _one_name("text_column", text_column), _one_name("group_column", group_column)
     label_columns, sheet = _names(label_columns), _one_name("sheet", sheet)
@@ -97,11 +94,10 @@ def load_dataset(
         name, rows = str(source), _read_built_in(str(source), data_dir, cache_dir)
         trim, deduplicate = True, deduplicate or built_in.deduplicate
     else:
-        reader = TableReader(source, sheet, text_column, label_columns, group_column)
-        if not identity_groups:
-            reader.read_labels(task, positive)
-        reader.read_groups_and_split()
-        name, rows = _name(source), reader.rows
+        name = _name(source)
+        rows = read_rows(
+            source, sheet, text_column, label_columns, group_column, task, positive, labelled=not identity_groups
+        )
 
     targets = rows.targets
     labelled_by_groups = built_in and (targets is None or targets.task == "multilabel")
@@ -109,7 +105,7 @@ def load_dataset(
         name, targets = name + _GROUPS, rows.identities
     if targets is None:
         targets = _from_lexicon(name, rows, lexicon, built_in)
-    return to_dataset(name, rows, targets, trim=trim, deduplicate=deduplicate)
+    return to_dataset(name, rows, targets, task, trim=trim, deduplicate=deduplicate)
 
 
 def load_texts(
@@ -130,7 +126,7 @@ def load_texts(
         content, _ = decode(read_bytes(Path(str(source)).expanduser()), str(source))
         rows = Rows(re.split(r"\r\n|\r|\n", content.rstrip("\r\n")), place=lambda row: f"{source}, line {row + 1}")
     else:
-        rows = TableReader(source, _one_name("sheet", sheet), _one_name("text_column", text_column)).rows
+        rows = read_rows(source, _one_name("sheet", sheet), _one_name("text_column", text_column))
     texts, filled, notes = clean_texts(name, rows, trim=trim)
     warn_of(name, rows.warnings)
     index = np.flatnonzero(filled)
@@ -165,13 +161,9 @@ def _one_name(argument: str, name: object) -> str | None:
     return None if name is None else str(name)
 
 
-def _names(label_columns: object) -> list[str]:
-    names = [] if label_columns is None else [label_columns]
-    if isinstance(label_columns, Iterable) and not isinstance(label_columns, str | bytes | Mapping):
-        names = list(label_columns)
-    for name in names:
-        _require(str | int | np.integer, "a name or a list of names", label_columns=name)
-    return list(map(str, names))
+def _names(columns: object) -> list[str]:
+    names = columns if isinstance(columns, Iterable) and not isinstance(columns, str) else [columns]
+    return [str(_one_name("label_columns", name)) for name in names if name is not None]
 
 
 def _parse_source(source: Source) -> tuple[Source, bool]:

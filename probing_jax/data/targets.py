@@ -18,7 +18,6 @@ from probing_jax.errors import InputError
 # The class that is looked for, where the two classes have names of their own.
 _SOUGHT = YES | {"toxic", "hateful", "hate", "rude", "offensive", "abusive", "spam", "correct", "unsafe", "harmful"}
 _FEW_CLASSES = 20
-_AMOUNT = re.compile(r"-?[1-9]\d{0,2}([ ,.']\d{3})+([.,]\d+)?|-?[$€£¥] ?-?[\d.,]+|-?[\d.,]+ ?[$€£¥]")
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,9 +57,9 @@ def as_targets(labels: Targets | ArrayLike, task: str | None = None, *, positive
         return as_targets(pd.DataFrame(cells, columns=list(labels.label_names)), task, positive=positive)
     columns = [read_column(name, cells, task == "multiclass") for name, cells in _split_columns(labels)]
     task = task or _infer_task(columns, positive)
-    if positive is not None and task in ("multiclass", "regression"):
-        raise InputError(f"A {task} task has no positive class. Remove positive (--positive), or set task (--task).")
     doubts = () if task == "regression" else tuple(doubt for column in columns for doubt in column.doubts)
+    if positive is not None and task in ("multiclass", "regression"):
+        doubts += (f"positive (--positive) is not used, since a {task} task has no positive class.",)
     for doubt in doubts:
         warnings.warn(doubt, stacklevel=2)
     return replace(_for_task(columns, task, positive), warnings=doubts)
@@ -136,11 +135,6 @@ def _infer_task(columns: list[LabelColumn], positive: Label | None) -> str:
         return "binary"
     _refuse_placeholder(column)
     if not column.numeric:
-        if amounts := [level for level in column.levels if isinstance(level, str) and _AMOUNT.fullmatch(level)]:
-            raise InputError(
-                f"{column.name!r} holds {amounts[0]!r}. Write numbers without a currency or a mark for thousands, or "
-                "set task (--task) to multiclass if they are classes."
-            )
         numbers = sum(isinstance(level, float) for level in column.levels)
         if numbers >= 2 and numbers > count / 2:
             stray = column.spellings[numbers]
@@ -152,7 +146,8 @@ def _infer_task(columns: list[LabelColumn], positive: Label | None) -> str:
         if count > max(_FEW_CLASSES, len(column.codes) / 2):
             raise InputError(
                 f"{column.name!r} has {count:,} different values in {len(column.codes):,} rows ({column.shown()}), too "
-                "many for classes. Name the labels with label_columns (--label_columns), or set task (--task)."
+                "many for classes. Write numbers without a currency or a mark for thousands, name the labels with "
+                "label_columns (--label_columns), or set task (--task)."
             )
         return "multiclass"
     whole = all(float(level).is_integer() for level in column.levels)

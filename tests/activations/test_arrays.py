@@ -130,13 +130,27 @@ def test_a_digit_in_a_name_decides_nothing(names):
         read_activations("a.npz")
 
 
-@pytest.mark.parametrize("name", ["is_test", "fold", "ids", "groups"])
-def test_bookkeeping_is_a_label_only_when_named(name):
-    save_file({name: Y}, "a.safetensors")
+@pytest.mark.parametrize("stem", ["emb_", "rep", "act"])
+def test_layers_under_any_name_are_found_beside_arrays_that_cannot_be_activations(stem):
+    others = {"texts": np.array(list("abcd"), object), "tokens": np.ones((4, 9), int), "lengths": X[0, :, 0]}
+    np.savez("a.npz", labels=Y, **others, **{f"{stem}{i}": X[i] for i in range(3)})
+    np.testing.assert_array_equal(read_activations("a.npz").values, X)
+
+
+@pytest.mark.parametrize("name", ["is_test", "label_ids", "groups"])
+def test_an_unusual_array_is_the_labels_only_when_alone_or_named(name):
+    save_file({name: Y}, "alone.safetensors")
+    save_file({name: Y, "activations": X}, "a.safetensors")
     with pytest.raises(InputError, match="holds the labels"):
         read_labels("a.safetensors")
-    labels = read_labels(f"a.safetensors:{name}")
-    assert (labels.targets.values[:, 0].tolist(), labels.groups) == (Y.tolist(), None)
+    for source in ("alone.safetensors", f"a.safetensors:{name}"):
+        labels = read_labels(source)
+        assert (labels.targets.values[:, 0].tolist(), labels.groups) == (Y.tolist(), None)
+
+
+def test_a_label_table_may_hold_several_columns_of_texts(write):
+    write("a.csv", "prompt,comment,rude\na,x,0\na,y,1\nb,z,1\n")
+    assert read_labels("a.csv").groups.tolist() == [0, 0, 1]
 
 
 def test_a_label_table_is_read_by_name_and_not_by_order(write):

@@ -30,7 +30,8 @@ def test_blank_duplicate_and_conflicting_rows_are_counted(write):
 def test_texts_that_end_in_whitespace_warn_unless_trimmed():
     source = {"text": [" a ", "b\n", "c"], "label": [0, 1, 1]}
     with pytest.warns(UserWarning, match="2 of 3 texts end in whitespace.*--trim"):
-        assert load_dataset(source).texts == source["text"]
+        data = load_dataset(source)
+    assert data.texts == source["text"] and "end in whitespace" in " ".join(data.notes)
     assert load_dataset(source, trim=True).texts == ["a", "b", "c"]
 
 
@@ -66,6 +67,8 @@ def test_lists_of_names_become_indicators():
         ({"text": SENTENCES, "toxic": [0, 1, 0, 1]}, {"label_columns": ["toxc"]}, "--label_columns.*mean 'toxic'"),
         ({"text": SENTENCES, "toxic": [0, 1, 0, 1]}, {"group_column": "x"}, "--group_column"),
         ({"text": SENTENCES, "toxic": [0, 1, 0, 1]}, {"positive": "yep"}, "--positive.*'0', '1'"),
+        ({"text": SENTENCES, "toxic": [0, 1, 0, 1]}, {"positive": [0, 1]}, "--positive.*'0', '1'"),
+        ({"text": SENTENCES, "toxic": [0, 1, 0, 1]}, {"task": ["binary"]}, "Unknown task"),
         ({"text": SENTENCES, "score": ["1,234", "999", "5", "7"]}, {}, "thousands or decimals"),
         ({"text": SENTENCES, "a": [1, None] * 2, "b": [None, 1] * 2}, {}, "An empty cell means unknown"),
         ({"text": SENTENCES}, {}, "no filled column of labels"),
@@ -113,8 +116,6 @@ def test_the_reference_labels_load_without_being_listed(reference_dir):
         ("label_columns", [["label"]]),
         ("label_columns", 1.5),
         ("group_column", ("a",)),
-        ("task", ["binary"]),
-        ("positive", [0, 1]),
         ("sheet", ["a"]),
         ("trim", "false"),
         ("deduplicate", "no"),

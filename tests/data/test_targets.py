@@ -84,8 +84,8 @@ def test_several_labels_may_be_missing_rare_or_empty():
         ([0, 1, -99, -99], None, "holds '-99'"),
         ([f"=B{i}>20" for i in range(40)], None, "40 different values"),
         (["1.200", "950", "12.300"], None, "thousands or decimals"),
-        (["1,200.5", "2,950.25", "12.5"], None, "mark for thousands"),
-        (["$5", "$7.50", "$9"], None, "currency"),
+        ([f"{i},200.5" for i in range(1, 30)], None, "mark for thousands"),
+        ([f"${i}.50" for i in range(30)], None, "currency"),
         ([[-1, 0], [0, 1], [1, 1]], None, "unknown"),
         ([0.5, np.inf, 1], None, "infinite in row 1"),
         (["a", "b"], "regression", "needs numbers"),
@@ -116,28 +116,10 @@ def test_three_classes_that_sound_like_yes_and_no_stay_three(names, task):
         assert [targets.classes[int(i)] for i in targets.values[:, 0]] == names.split() * 2
 
 
-@pytest.mark.filterwarnings("ignore:.*class of its own")
 @pytest.mark.parametrize("seed", range(20))
 def test_class_names_change_no_partition(seed):
     rng = np.random.default_rng(seed)
-    pool = [
-        "T",
-        "F",
-        "N",
-        "n",
-        "yes",
-        "TRUE",
-        "0",
-        "1",
-        "01",
-        "-1",
-        "1.1",
-        "1.10",
-        "US",
-        "us",
-        str(2**53),
-        str(2**53 + 1),
-    ]
+    pool = ["T", "F", "N", "y", "yes", "TRUE", "0", "1", "-1", "1.1", "1.10", "US", "$5"]
     names = rng.choice(pool, rng.integers(3, 9), replace=False)
     labels = names[rng.permutation(40) % len(names)]
     targets = as_targets(labels, "multiclass")
@@ -172,5 +154,12 @@ def test_the_positive_class_is_the_one_that_was_named():
     assert as_targets(as_targets([1, 2, 3]), positive=1).values[:, 0].tolist() == [1, 0, 0]
     assert as_targets(as_targets([1, 2, 5]), "regression").values[:, 0].tolist() == [1, 2, 5]
     assert as_targets([[1, 1], [0, 1]], positive="yes").values.tolist() == [[1, 1], [0, 1]]
-    with pytest.raises(InputError, match="no positive class"):
-        as_targets([0, 1, 2], "multiclass", positive=1)
+    with pytest.warns(UserWarning, match="no positive class"):
+        assert as_targets([0, 1, 2], "multiclass", positive=1).classes == ("0", "1", "2")
+
+
+@pytest.mark.parametrize("labels", [["Cat", "cat", "dog"], ["N", "n", "T"], ["1", "01", "2"], [2**53, 2**53 + 1, 0]])
+def test_spellings_of_one_class_are_merged_with_a_warning_in_a_multiclass_task(labels):
+    with pytest.warns(UserWarning, match="count as one class"):
+        first, second, other = as_targets(labels, "multiclass").values[:, 0]
+    assert first == second != other

@@ -11,12 +11,12 @@ from probing_jax.errors import InputError
 from probing_jax.support.phrases import listed
 
 _INDEX_NAME = re.compile(
-    r"|unnamed.*|_index_level.*|level_0|(.*[_.])?((g?u|uu)?ids?|idx|index|indices)|row(_?(number|no))?|no\.?|nr\.?"
+    r"|unnamed.*|_index_level.*|level_0|(.*[_.])?(u{0,2}id|idx|index)|row(_?(number|no))?|n[or]\.?"
 )
-_SPLIT_NAME = re.compile(
-    r"(.*[_.])?((k_?)?folds?|splits?|partition|cv)(_?(\d+|no|number|name))?|"
-    r"(.*\.|(.*[_.])?(is|in|for|split)_?)?(train(ing)?|test(ing)?|dev|eval|val(idation)?|hold_?out|held_?out)"
-    r"(_?(set|data|mask|flag|example|row|sample|test))?(?<!^val)"  # A bare "val" is a value.
+_FOLD_NAME = re.compile(r"(.*[_.])?((k_?)?folds?|splits?|partition|cv)(_?(\d+|no|number|name))?")
+_SPLIT_FLAG = re.compile(
+    r"(.*\.|(.*[_.])?(is|in|for|split)_?)?(train(ing)?|test(ing)?|dev|eval(uation)?|val(idation)?|hold_?out|held_?out)"
+    r"(_?((sub)?set|data|mask|flag|example|row|sample|test))?\??"
 )
 _SPLIT_OR_LABEL = re.compile(r"is_?valid")  # It marks the validation rows in fastai, and sound arguments elsewhere.
 _SPLITS = {"train": "train", "dev": "dev", "val": "dev", "valid": "dev", "validation": "dev", "test": "test"}
@@ -24,20 +24,23 @@ _PART_NAMES = {*_SPLITS, "training", "testing", "eval", "holdout", "heldout", "t
 _SAMPLE = 2000
 
 
-def is_bookkeeping(name: str) -> bool:
-    """Whether a name is that of ids, folds or a split, which are never guessed to be labels."""
-    keys = {name_key(name), name_key(re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name))}
-    return any(_INDEX_NAME.fullmatch(key) or _SPLIT_NAME.fullmatch(key) for key in keys)
+def is_bookkeeping(name: str, cells: Sequence[object]) -> bool:
+    """Whether a column holds ids, folds or a split, which are never guessed to be labels."""
+    words = name_key(re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name))
+    return bool(
+        _INDEX_NAME.fullmatch(name_key(name))
+        or _FOLD_NAME.fullmatch(words)
+        or (_SPLIT_FLAG.fullmatch(words) and looks_like_flags(cells))
+        or (words not in LABEL_NAMES and all(name_key(cell) in _PART_NAMES for cell in cells if not is_blank(cell)))
+    )
 
 
-def free_columns(table: Table, taken: Sequence[int], task: str | None = None) -> list[int]:
-    """The columns that are not yet used, not empty, and hold no ids, row numbers or split."""
+def free_columns(table: Table, taken: Sequence[int]) -> list[int]:
+    """The columns that are not yet used, not empty, and hold no ids or split."""
     return [
         i
         for i, (name, cells) in enumerate(zip(table.header, table.columns, strict=True))
-        if i not in taken
-        and not all(map(is_blank, cells))
-        and (name_key(name) in LABEL_NAMES or not (is_bookkeeping(name) or _counts_or_splits(cells, task)))
+        if i not in taken and not all(map(is_blank, cells)) and not is_bookkeeping(name, cells)
     ]
 
 
@@ -84,18 +87,18 @@ def read_groups(table: Table, name: str) -> list[str | None]:
     return [re.sub(r"^(\d+)\.0$", r"\1", key) or None for key in keys]
 
 
-def group_doubts(table: Table, name: str, keys: Sequence[str | None]) -> list[str]:
-    """Warnings, where what `read_groups` found ties less together than it seems to."""
+def describe_groups(table: Table, name: str, keys: Sequence[str | None]) -> list[str]:
+    """A note on what `read_groups` found, followed by a doubt if it ties less together than it seems to."""
+    count = len(set(keys) - {None})
+    notes = [f"Rows with the same {name!r} share a fold; it has {count:,} values."]
     if blank := keys.count(None):
-        return [
+        notes.append(
             f"{name!r} is empty in {blank:,} of {len(keys):,} rows (first at {table.place(keys.index(None))}), and "
             "each counts as a group of its own. If they belong to the row above, fill them in."
-        ]
-    return [f"No two rows have the same {name!r}, so it keeps nothing together."] if len(set(keys)) == len(keys) else []
-
-
-def describe_groups(name: str, keys: Sequence[str | None]) -> str:
-    return f"Rows with the same {name!r} share a fold; it has {len(set(keys) - {None}):,} values."
+        )
+    elif count == len(keys):
+        notes.append(f"No two rows of {table.name} have the same {name!r}, so it keeps nothing together.")
+    return notes
 
 
 def read_split(table: Table) -> list[str | None]:
@@ -110,18 +113,18 @@ def find_label_columns(table: Table, asked: Sequence[int], taken: Sequence[int],
         if both := [table.header[i] for i in columns if i in taken]:
             raise InputError(f"{listed(both)} cannot be a label as well as the texts or groups of {table.name}.")
         return columns
-    free = free_columns(table, taken, task)
+    free = free_columns(table, taken)
     # A task that is not about yes and no gives such columns no precedence.
     flags = [i for i in free if task not in ("multiclass", "regression") and looks_like_flags(table.columns[i])]
     varied = [i for i in flags if len({label_value(cell) for cell in set(table.columns[i])} - {None}) > 1]
     named = _named(table, free, {"label", "labels"}) or _named(table, free, LABEL_NAMES)
     if len(named) == 1 and (set(varied) <= set(named) or name_key(table.header[named[0]]).startswith("label")):
         return named
-    if not any(_SPLIT_OR_LABEL.fullmatch(name_key(table.header[i])) for i in flags):
-        if not named and (varied or len(flags) == len(free) > 0):
-            return varied if len(varied) == 1 else flags
-        if len(free) == 1:
-            return free
+    if len(free) == 1:
+        return free
+    doubtful = any(_SPLIT_OR_LABEL.fullmatch(name_key(table.header[i])) for i in flags)
+    if not named and not doubtful and (varied or len(flags) == len(free) > 0):
+        return varied if len(varied) == 1 else flags
     if not free:
         raise InputError(
             f"{table.name} has no filled column of labels among {listed(table.header)}; ids, folds and split flags "
@@ -140,20 +143,8 @@ def _named(table: Table, columns: Sequence[int], names: set[str] | frozenset[str
     return [i for i in columns if re.sub(r".*\.(?=..)", "", name_key(table.header[i])) in names]
 
 
-def _sample(cells: Sequence[object]) -> list[object]:
-    return [cell for cell in cells[:: len(cells) // _SAMPLE + 1] if not is_blank(cell)]
-
-
-def _counts_or_splits(cells: Sequence[object], task: str | None) -> bool:
-    """Whether the cells number the rows, or name the parts of a split. Ranks to regress on look like the first."""
-    counts = any(all(str(cell) == str(i) for i, cell in enumerate(cells, start)) for start in (0, 1))
-    if counts and len(cells) >= 10 and task != "regression":
-        return True
-    return all(str(cell).strip().lower() in _PART_NAMES for cell in cells if not is_blank(cell))
-
-
 def looks_like_text(cells: Sequence[object]) -> bool:
-    sample = _sample(cells)
+    sample = [cell for cell in cells[:: len(cells) // _SAMPLE + 1] if not is_blank(cell)]
     phrases = {cell for cell in sample if isinstance(cell, str) and re.search(r"[^\W\d]\S* +\S*[^\W\d]", cell[:200])}
     return len(phrases) > len(sample) / 3
 

@@ -61,7 +61,7 @@ def parse_table(name: str, data: bytes, wanted: Collection[str] = (), sheet: str
         r"\s*<(!doctype|html|\?xml)", text[:200], re.IGNORECASE
     ):
         raise InputError(f"{name} is not a table, but binary data or a web page. Save the data as {_FORMATS}.")
-    if suffix in _CONLL or re.match(r"(#.*\n)*# (sent_id|text) = |-DOCSTART-", text[:2000]):
+    if not wanted and (suffix in _CONLL or re.match(r"(#.*\n)*# (sent_id|text) = |-DOCSTART-", text[:2000])):
         raise InputError(
             f"{name} is a CoNLL file, with a label for each word of a sentence, but an example is a whole text. "
             "Save a table with a row for each word, whose text is the sentence up to it."

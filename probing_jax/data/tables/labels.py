@@ -53,8 +53,8 @@ def _refuse_stray(table: Table, column: int) -> None:
     """A typing error would turn two classes into three without a word."""
     labels = read_column(table.header[column], np.array(table.columns[column], dtype=object))
     counts = np.bincount(labels.codes[labels.codes >= 0])
-    common = [level for level, count in zip(labels.levels, counts, strict=True) if count > 1]
-    rare = [i for i in np.flatnonzero(counts == 1) if len(common) == 2 or not is_flag(labels.levels[i])]
+    rare = [i for i in np.flatnonzero(counts == 1) if not (labels.numeric and is_flag(labels.levels[i]))]
+    common = [level for i, level in enumerate(labels.levels) if i not in rare]
     if rare and (len(common) == 2 or all(map(is_flag, common))) and counts.sum() > 5 * len(rare):
         row = int(np.isin(labels.codes, rare).argmax())
         raise InputError(
@@ -81,9 +81,9 @@ def _spread(table: Table, name: str, lists: dict[int, list[object]], task: str |
             raise InputError(f"{table.place(row)}: the labels are nested too deeply. Give a flat list of names.")
     names = sorted({str(item) for items in lists.values() for item in items})
     meanings = [value for value in map(label_value, names) if value is not None]
-    if task is None and any(isinstance(value, float) and not value.is_integer() for value in meanings):
-        task = "regression" if all(isinstance(value, float) for value in meanings) else None
     even = len({len(items) for items in lists.values()}) == 1
+    if even and all(isinstance(value, float) for value in meanings) and any(float(value) % 1 for value in meanings):
+        task = task or "regression"
     if even and (task not in (None, "multilabel") or all(map(is_flag, meanings))):
         vectors = pd.DataFrame(list(lists.values()), index=list(lists)).add_prefix(f"{name}_")
         return vectors.reindex(range(len(table))), task or "multilabel"

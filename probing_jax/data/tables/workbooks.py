@@ -1,14 +1,11 @@
 """Excel workbooks. Formulas are never evaluated."""
 
 import io
-import posixpath
 import re
 import warnings
 import zipfile
 from collections.abc import Collection
-from functools import partial
 from typing import Any
-from xml.etree import ElementTree
 
 from probing_jax.data.tables.grid import HEADER_ROWS, Table, from_grid, known_names
 from probing_jax.data.user_files import check_size
@@ -19,23 +16,23 @@ _MERGED = re.compile(rb"""<(?:\w+:)?mergeCell\s+ref=["']([A-Z]{1,3})(\d+):[A-Z]{
 
 
 def read_workbook(name: str, data: bytes, wanted: Collection[str], sheet: str | None) -> Table:
-    import openpyxl
+    from openpyxl.reader.excel import ExcelReader, load_workbook
 
-    load = partial(openpyxl.load_workbook, read_only=True, keep_links=False)
     try:
         archive = zipfile.ZipFile(io.BytesIO(data))
         check_size(f"{name}, unpacked,", sum(part.file_size for part in archive.infolist()))
         with warnings.catch_warnings():
             # About styles and extensions, which we do not read.
             warnings.filterwarnings("ignore", ".*(style|extension|header or footer|print area)", module="openpyxl")
-            book = load(io.BytesIO(data))
-            title, notes = _choose_sheet(name, book, wanted, sheet)
-            cells = _cells(book[title])
-            saved = cells
+            reader = ExcelReader(io.BytesIO(data), read_only=True, keep_links=False)
+            reader.read()
+            title, notes = _choose_sheet(name, reader.wb, wanted, sheet)
+            cells = saved = _cells(reader.wb[title])
             if any(cell.data_type == "f" for row in cells for cell in row):
-                saved = _cells(load(io.BytesIO(data), data_only=True)[title])
+                saved = _cells(load_workbook(io.BytesIO(data), read_only=True, data_only=True, keep_links=False)[title])
             # openpyxl gives merged ranges only in the mode that builds every cell, and takes many times the memory.
-            merged = _MERGED.findall(archive.read(_sheet_part(archive, title)))
+            part = next(link.target for found, link in reader.parser.find_sheets() if found.name == title)
+            merged = _MERGED.findall(archive.read(part))
     except (InputError, MemoryError):
         raise
     except Exception as error:  # A damaged workbook can fail in the zip, XML or spreadsheet layer.
@@ -47,21 +44,6 @@ def read_workbook(name: str, data: bytes, wanted: Collection[str], sheet: str | 
     table = from_grid(name, list(enumerate(rows, 1)), wanted, "row")
     table.notes[:0] = notes
     return table
-
-
-def _sheet_part(archive: zipfile.ZipFile, title: str) -> str:
-    """Where a sheet lies in the archive, by the links that the format prescribes."""
-
-    def follow(part: str, attribute: str, ending: str) -> str:
-        folder, name = posixpath.split(part)
-        links = ElementTree.fromstring(archive.read(posixpath.join(folder, "_rels", f"{name}.rels")))
-        target = next(link.attrib["Target"] for link in links if f"/{link.get(attribute)}".endswith(f"/{ending}"))
-        return posixpath.normpath(posixpath.join("/", folder, target)).lstrip("/")
-
-    book = follow("", "Type", "officeDocument")
-    sheets = ElementTree.fromstring(archive.read(book)).iterfind("{*}sheets/{*}sheet")
-    sheet = next(sheet for sheet in sheets if sheet.get("name") == title)
-    return follow(book, "Id", next(value for key, value in sheet.items() if key.endswith("}id")))
 
 
 def _cells(sheet: Any) -> list[tuple[Any, ...]]:

@@ -14,9 +14,8 @@ SCORES = np.random.default_rng(0).normal(10, 3, 24).round(2)
 FLAGS = [0, 1, 1] * 8
 BOOKKEEPING = {
     **dict.fromkeys(["is_test", "isTrain", "in test set", "test", "held-out", "val_mask", "meta.is_dev"], [0, 1] * 12),
-    **dict.fromkeys(["fold", "cv_fold", "kfold", "fold_2", "pairID", "thread_id", "uuid"], [0, 0, 1] * 8),
+    **dict.fromkeys(["fold", "cv_fold", "kfold", "fold_2", "thread_id", "uuid"], [0, 0, 1] * 8),
     "part": ["train", "test"] * 12,
-    "n": range(1, 25),
 }
 
 
@@ -34,6 +33,9 @@ def test_a_name_that_only_sounds_like_a_split_is_a_label_or_asked_about():
     assert load_dataset({"text": TEXTS, "passes_test": FLAGS, "year": SCORES}).label_names == ("passes_test",)
     with pytest.raises(InputError, match="'is_valid', 'year'"):
         load_dataset({"text": TEXTS, "is_valid": FLAGS, "year": SCORES})
+    lone = {"is_valid": FLAGS, "eval": SCORES, "test": ["pass", "fail"] * 12, "rank": range(1, 25), "topicId": FLAGS}
+    for name, cells in lone.items():
+        assert load_dataset({"text": TEXTS, name: cells}).label_names == (name,)
 
 
 @pytest.mark.parametrize("task", ["regression", "multiclass"])
@@ -72,7 +74,9 @@ def test_a_class_that_deduplication_empties_is_gone():
         (SCORES, 24, [("TOTAL:", "=SUM(B2:B25)"), ("Mean score (n=24)", SCORES.mean()), ("Max", SCORES.max())]),
         (SCORES, 24, [("Whole catalogue", SCORES.sum().round(1))]),
         (SCORES, 24, [("Mean", SCORES.mean()), ("Source: a survey", None)]),
-        (SCORES, 0, [("Grand total", SCORES.sum())]),
+        (SCORES, 24, [("All books", SCORES.sum()), ("Source: a survey", None)]),
+        (SCORES, 24, [("Average rating", SCORES.mean()), ("Std. dev.", SCORES.std())]),
+        (SCORES, 0, [("Grand_Total", SCORES.sum())]),
         (SCORES, 12, [("Subtotal", SCORES[:12].sum())]),
         ([1, 2, 3] * 8, 24, [("Average", 2)]),
         (FLAGS, 24, [("Sum", 16), ("Mean", 0.67)]),
@@ -109,17 +113,18 @@ def test_a_footer_among_many_classes_is_warned_of():
         load_dataset({"text": [*TEXTS, "Exported"], "label": [*list("abc") * 8, "today"]})
 
 
+@pytest.mark.parametrize("replies", [["Paris", "Lima"], [12, 13]])
 @pytest.mark.parametrize("options", [{}, {"text_column": "prompt"}])
-def test_a_reply_that_is_not_read_is_named(options):
-    table = {"prompt": np.repeat(TEXTS[:12], 2), "reply": ["Paris", "Lima"] * 12, "label": [1, 0] * 12}
+def test_a_reply_that_is_not_read_is_named(options, replies):
+    table = {"prompt": np.repeat(TEXTS[:12], 2), "reply": replies * 12, "label": [1, 0] * 12}
     with pytest.warns(UserWarning) as caught:
         unused, conflicting = load_dataset(table, **options).warnings
-    assert "not the texts in 'reply'" in unused and "24 of 24 rows" in conflicting and len(caught) == 2
+    assert "and not 'reply'" in unused and "24 of 24 rows" in conflicting and len(caught) == 2
 
 
 def test_naming_the_texts_settles_a_doubt_about_other_texts():
     table = {"prompt": TEXTS, "reply": TEXTS[::-1], "label": FLAGS}
-    with pytest.warns(UserWarning, match="not the texts in 'reply'"):
+    with pytest.warns(UserWarning, match="and not 'reply'"):
         load_dataset(table)
     assert load_dataset(table, text_column="prompt").warnings == ()
 
@@ -132,18 +137,39 @@ TAGGED = "".join(f"A\tDET\ncat{i}\tNOUN\nsat\tVERB\n\n" for i in range(6))
     ("name", "content", "cause"),
     [
         ("a.conll", TAGGED, "CoNLL"),
-        ("a.tsv", "word\tlabel\n" + TAGGED, "without its sentence"),
         ("a.txt", "# text = Hi\n1\tHi\thi\tINTJ\n", "CoNLL"),
-        ("a.csv", pd.DataFrame({"messages": CHATS, "label": FLAGS}).to_csv(), "conversations"),
         ("a.json", json.dumps({"messages": CHATS, "label": FLAGS}), "conversation"),
         ("a.json", json.dumps({"text": ["a b a", "b"], "labels": [list("xyx"), ["y"]]}), "each word"),
         ("a.json", json.dumps({"good": TEXTS, "bad": TEXTS[::-1], "checked": FLAGS}), "'good', 'bad'"),
     ],
-    ids=range(7),
+    ids=range(5),
 )
 def test_words_conversations_and_pairs_do_not_run_as_texts(write, name, content, cause):
     with pytest.raises(InputError, match=cause):
         load_dataset(write(name, content))
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "options", "doubt"),
+    [
+        ("a.tsv", "word\tlabel\n" + TAGGED, {}, "without its sentence"),
+        ("a.conll", "word\tlabel\n" + TAGGED, {"text_column": "word"}, "without its sentence"),
+        ("a.csv", pd.DataFrame({"messages": CHATS, "label": FLAGS}).to_csv(), {}, "conversations"),
+    ],
+    ids=range(3),
+)
+def test_words_and_conversations_that_can_be_read_as_texts_are_warned_of(write, name, content, options, doubt):
+    with pytest.warns(UserWarning, match=doubt):
+        assert len(load_dataset(write(name, content), **options).warnings) == 1
+
+
+def test_lists_of_numbered_topics_are_labels():
+    assert load_dataset({"text": TEXTS, "topics": [["1.1"], ["1.2", "2.1"]] * 12}).label_names == ("1.1", "1.2", "2.1")
+
+
+def test_a_lone_class_of_minus_one_is_kept_with_a_warning():
+    with pytest.warns(UserWarning, match="one example.*'-1'"):
+        assert load_dataset({"text": TEXTS, "label": [*FLAGS[1:], -1]}).classes == ("-1", "0", "1")
 
 
 @pytest.mark.parametrize("task", [None, "regression"])
