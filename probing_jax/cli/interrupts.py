@@ -3,7 +3,6 @@
 import os
 import signal
 import sys
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -38,5 +37,3 @@ def catch_lost_interrupts() -> None:
             previous(lost)
 
     sys.unraisablehook = hook
-    # What an interrupted or failed checkpoint leaves behind in Orbax. The cause itself is reported.
-    warnings.filterwarnings("ignore", "coroutine .* was never awaited", RuntimeWarning)
