@@ -1,14 +1,9 @@
-"""The Wilcoxon signed-rank test and the paired t-test, which take their pairs as independent.
-
-They give the results of `scipy.stats`, which takes longer to import than a run's other statistics take to compute.
-"""
+"""The Wilcoxon signed-rank test and the paired t-test, which take their pairs as independent."""
 
 from dataclasses import dataclass
 
 import numpy as np
-from jaxtyping import Float
 from numpy.typing import ArrayLike
-from scipy.special import ndtr, stdtr
 
 from probing_jax.errors import InputError
 
@@ -32,7 +27,13 @@ def paired(a: ArrayLike, b: ArrayLike, test: str = "wilcoxon", alternative: str 
 
     Scores of layers, folds or seeds over the same examples are not independent, and this test then rejects far too
     often. `Result.compare` does not.
+
+    >>> import probing_jax
+    >>> probing_jax.stats.paired([0.9, 0.8, 0.7, 0.9], [0.8, 0.6, 0.4, 0.5], alternative="greater").pvalue
+    0.0625
     """
+    from scipy import stats  # Half a second to import, which a study spends while its model runs.
+
     if test not in TESTS:
         raise InputError(f"Unknown test {test!r}. Choose from {', '.join(TESTS)}.")
     if alternative not in ALTERNATIVES:
@@ -55,25 +56,9 @@ def paired(a: ArrayLike, b: ArrayLike, test: str = "wilcoxon", alternative: str 
     with np.errstate(divide="ignore"):
         effect_size = float(differences.mean() / differences.std(ddof=1))
     if test == "wilcoxon":
-        statistic, greater, less = _signed_ranks(differences, alternative)
-    else:
+        statistic, pvalue = stats.wilcoxon(differences, alternative=alternative)
+    else:  # SciPy's own warns where the differences are all alike.
         statistic = effect_size * np.sqrt(n)
-        greater, less = stdtr(n - 1, -statistic), stdtr(n - 1, statistic)
-    pvalue = {"greater": greater, "less": less, "two-sided": min(2 * greater, 2 * less, 1)}[alternative]
+        greater, less = stats.t.sf(statistic, n - 1), stats.t.cdf(statistic, n - 1)
+        pvalue = {"greater": greater, "less": less, "two-sided": 2 * min(greater, less)}[alternative]
     return PairedTest(float(statistic), float(pvalue), effect_size, n, float(differences.mean()))
-
-
-def _signed_ranks(differences: Float[np.ndarray, " pairs"], alternative: str) -> tuple[float, float, float]:
-    """The statistic, and the chances of positive ranks that sum to at least and to at most those seen."""
-    moved = differences[differences != 0]
-    _, tie, counts = np.unique(np.abs(moved), return_inverse=True, return_counts=True)
-    ranks = (2 * np.cumsum(counts) - counts + 1)[tie]  # Doubled, so that the mean rank of ties is whole.
-    seen, total = ranks[moved > 0].sum(), ranks.sum()
-    statistic = (min(seen, total - seen) if alternative == "two-sided" else seen) / 2
-    if len(differences) > (50 if len(counts) == len(differences) else 13):
-        z = (2 * seen - total) / np.linalg.norm(ranks)
-        return statistic, ndtr(-z), ndtr(z)
-    chances = np.ones(1)
-    for rank in ranks:
-        chances = (np.pad(chances, (0, rank)) + np.pad(chances, (rank, 0))) / 2
-    return statistic, chances[seen:].sum(), chances[: seen + 1].sum()

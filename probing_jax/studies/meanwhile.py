@@ -24,7 +24,7 @@ def getting_ready(plans: Sequence[Plan], width: int, layers: int, compute: Compu
         if "baselines" in plan.controls:
             tasks.append(thread.submit(baseline_scores, plan))
     if writes:
-        tasks.append(thread.submit(import_module, "probing_jax.outputs.writing"))
+        tasks += [thread.submit(import_module, name) for name in ("probing_jax.outputs.writing", "scipy.stats")]
     try:
         yield
     finally:
