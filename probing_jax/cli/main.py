@@ -6,7 +6,6 @@ import sys
 import textwrap
 import warnings
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
@@ -16,7 +15,6 @@ from probing_jax.flags.flagfiles import expand, shipped_folder
 from probing_jax.flags.parsing import from_arguments, read_studies
 from probing_jax.flags.study import Study
 from probing_jax.flags.topics import TOPICS, describe_flag
-from probing_jax.support.files import cache_root
 
 _HELP = {"help", "h", "helpshort", "helpfull", "?"}
 
@@ -52,8 +50,6 @@ def _run(study: Study, parts: Mapping[str, Study]) -> int:
         from probing_jax.studies.conduct import conduct  # Imports JAX, which --help must not wait for.
         from probing_jax.studies.together import speaker
 
-    if not (study.dry_run or study.list_cache or study.clear_cache):
-        _keep_compiled_programs(cache_root(study.cache_dir) / "compiled")
     say = speaker(True)
     result = conduct(study, parts, say, home=Path("outputs"))
     if result.message:
@@ -64,16 +60,6 @@ def _run(study: Study, parts: Mapping[str, Study]) -> int:
         scored = study.experiment == ("score",)
         say(f"Scores: {result.folder / 'predictions.csv'}" if scored else f"Report: {result.folder / 'report.html'}")
     return 0 if result.complete else 1
-
-
-def _keep_compiled_programs(folder: Path) -> None:
-    import jax
-
-    with suppress(OSError):  # A read-only cache can still serve its activations.
-        folder.mkdir(parents=True, exist_ok=True)
-    if os.access(folder, os.W_OK) and not jax.config.values["jax_compilation_cache_dir"]:
-        jax.config.update("jax_compilation_cache_dir", str(folder))
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 
 def _help() -> str:

@@ -11,6 +11,7 @@ from probing_jax.outputs.result import Result
 from probing_jax.plans.cross_validation import plan_sweep
 from probing_jax.plans.given import Given, Labels, Slab, check_names, examples_for, fit_given, origin_of
 from probing_jax.probes.base import Probe
+from probing_jax.scores.combining import NAMELESS
 from probing_jax.support.files import StrPath
 
 
@@ -81,5 +82,5 @@ def sweep(
     examples = examples_for(slabs[0][0], labels, name, task, groups, texts)
     plan = plan_sweep(examples, study)
     # The first release's folders record no name, and their examples are called "data".
-    dataset = None if examples.name == "data" else examples.name
-    return fit_given(study, [Given(plan, *slab) for slab in slabs], dataset=dataset)
+    dataset = None if examples.name == NAMELESS else examples.name
+    return fit_given(study, [Given(plan, *slab) for slab in slabs], {examples.name: labels}, dataset=dataset)

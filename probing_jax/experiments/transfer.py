@@ -68,7 +68,8 @@ def transfer(
         x = Activations(*(slabs[data.name] for data in plan.datasets), layers=layers)
         given.append(Given(plan, x, replace(origin_of(next(iter(slabs.values()))), warnings=warnings)))
     scored = {f"examples of {name}": data.fingerprint for name, data in examples.items()}
-    return fit_given(study, given, experiment="transfer", **scored)
+    labels = {name: parts[1] for name, parts in datasets.items()}
+    return fit_given(study, given, labels, experiment="transfer", **scored)
 
 
 def _check_alike(slabs: Mapping[str, Slab]) -> list[str]:

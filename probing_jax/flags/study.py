@@ -157,7 +157,7 @@ class Study(Flags):
 
     @property
     def compute(self) -> Compute:
-        return Compute(memory_gb=self.memory_gb, precision=self.precision, progress=self.progress)
+        return Compute(**self.given("memory_gb", "precision", "progress", "cache_dir"))
 
 
 def checked(name: str, value: object) -> object:

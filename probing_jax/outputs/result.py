@@ -127,9 +127,12 @@ class Result:
         return np.array(logits[..., 0] if logits.shape[-1] == 1 and e.task != "multilabel" else logits)
 
     def compare(
-        self, a: str, b: str, *, metric: str | None = None, margin: float = comparison.MARGIN
+        self, a: str, b: str, *, metric: str | None = None, margin: float | None = None
     ) -> comparison.Comparison:
-        """Whether probe `a` is better than probe `b`; by default on AUROC, or on r2 for regression."""
+        """Whether probe `a` is better than probe `b`; by default on AUROC, or on r2 for regression.
+
+        A difference within `margin` does not matter: by default 0.01, or for mse and mae 1% of a guess's error.
+        """
         return comparison.compare(self._evaluations(), a, b, metric, margin)
 
     def best_layer(self, probe: str | None = None, *, metric: str | None = None) -> selection.BestLayer:

@@ -1,6 +1,5 @@
 """Fitting a plan on one model's activations, resuming where there are checkpoints."""
 
-from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -10,7 +9,7 @@ from probing_jax.outputs.folder import FORMAT_VERSION, OutputFolder
 from probing_jax.plans.planning import with_erasure
 from probing_jax.plans.projection import project_best_layer
 from probing_jax.plans.readout import Origin, read_baselines, read_evaluations, read_online_code
-from probing_jax.scores.records import FINDINGS, Evaluation, Failure, OnlineBlock, Run
+from probing_jax.scores.records import Evaluation, Failure, OnlineBlock, Run
 from probing_jax.stats.selection import best_layer
 from probing_jax.train.compute import Compute
 from probing_jax.train.plan import SAVED_ROLES, Plan
@@ -38,14 +37,6 @@ def execute(plan: Plan, x: Activations, origin: Origin, compute: Compute, folder
         evaluations += read_baselines(plan, origin)
     failures = [Failure(f"{plan.train.name} -> {name}", reason) for name, reason in plan.unscored.items()]
     return Run(evaluations=evaluations, online=online, failures=failures)
-
-
-def joined(runs: Iterable[Run]) -> Run:
-    runs = list(runs)
-    records: dict[str, Any] = {kind: [each for run in runs for each in getattr(run, kind)] for kind in FINDINGS}
-    for kind in ("failures", "notes"):
-        records[kind] = list(dict.fromkeys(each for run in runs for each in getattr(run, kind)))
-    return Run(**records)
 
 
 def _about(plan: Plan, origin: Origin, x: Activations) -> dict[str, Any]:

@@ -18,8 +18,11 @@ from probing_jax.errors import InputError
 from probing_jax.flags.study import Study
 from probing_jax.outputs.folder import OutputFolder
 from probing_jax.outputs.result import Result
-from probing_jax.plans.execute import execute, joined
+from probing_jax.plans.execute import execute
 from probing_jax.plans.readout import Origin
+from probing_jax.report.caveats import columns_taken
+from probing_jax.scores.combining import NAMELESS, joined
+from probing_jax.scores.records import Run
 from probing_jax.support.progress import read_quietly, warn
 from probing_jax.train.plan import Plan
 
@@ -51,7 +54,7 @@ def examples_for(
         targets = read_quietly(as_targets, labels, task)
         rows = np.arange(len(targets))
         examples = Examples(
-            name="data", targets=targets, groups=rows, together=rows, rows=rows, warnings=targets.warnings
+            name=NAMELESS, targets=targets, groups=rows, together=rows, rows=rows, warnings=targets.warnings
         )
     texts = None if texts is None else check_texts(texts)
     ids = None if groups is None else np.asarray(groups)
@@ -88,7 +91,7 @@ def fingerprints(given: Sequence[Given]) -> dict[str, str]:
     return found
 
 
-def fit_given(study: Study, given: Sequence[Given], **identity: object) -> Result:
+def fit_given(study: Study, given: Sequence[Given], labels: Mapping[str, Labels], **identity: object) -> Result:
     """The rest of `sweep` and `transfer`. `identity` is what else a call must share with the one that it resumes."""
     study.require_folder_for_refit()
     plan, x, _ = given[0]
@@ -96,7 +99,8 @@ def fit_given(study: Study, given: Sequence[Given], **identity: object) -> Resul
     shown |= {"seed": str(study.seed), "repeats": str(study.repeats)}
 
     def run(folder: OutputFolder | None) -> Result:
-        return Result(replace(joined(execute(*each, study.compute, folder) for each in given), settings=shown))
+        found = [execute(*each, study.compute, folder) for each in given]
+        return Result(joined([Run(settings=shown | columns_taken(labels)), *found]))
 
     if study.output_dir is None:
         result = run(None)

@@ -1,10 +1,11 @@
 """What weakens a run's answer, as sentences. Where no probe beats chance, that comes first, with its likely causes."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
 
+from probing_jax.data.dataset import Dataset
 from probing_jax.report.words import BASELINES, METRICS, titles
 from probing_jax.scores.records import Evaluation, ProbeScores, Run
 from probing_jax.solvers.endings import Ending
@@ -16,6 +17,7 @@ from probing_jax.support.phrases import listed, listing
 
 FEW_EXAMPLES, FEW_GROUPS, FEW_OF_A_CLASS = 200, 30, 20
 _STRICT = 0.001  # The level for controls that beat chance, since a run may hold hundreds of them.
+_ON_COLUMNS = ("Texts come from", "Not used")
 
 
 def caveats(run: Run) -> list[str]:
@@ -34,6 +36,13 @@ def caveats(run: Run) -> list[str]:
     found += [f"{failure.name} was skipped: {failure.reason}" for failure in run.failures]
     found += [*run.notes, *(f"{grid.model}: {grid.warning}" for grid in run.patching if grid.warning)]
     return list(dict.fromkeys(filter(None, (*found, *training.values(), *placed.values()))))
+
+
+def columns_taken(datasets: Mapping[str, object]) -> dict[str, str]:
+    """Settings that say which columns were read of each table, since a wrong guess ends at chance."""
+    notes = {name: data.notes for name, data in datasets.items() if isinstance(data, Dataset)}
+    taken = {name: [note for note in notes[name] if note.startswith(_ON_COLUMNS)] for name in notes}
+    return {f"columns of {name}": " ".join(said) for name, said in taken.items() if said}
 
 
 def decoding_probe(e: Evaluation) -> str | None:
@@ -61,13 +70,12 @@ def _at_chance(run: Run, lost: Sequence[Evaluation], causes: int) -> str:
     read = f"The label{'s were' if len(labels) > 1 else ' was'} {listed(labels, 4)}"
     if len({tuple(e.classes) for e in lost}) == 1 and lost[0].classes:
         read += f" (classes {listed(lost[0].classes, 4)})"
-    if column := run.settings.get("text_column"):
-        read += f", and the texts came from {column!r}"
+    columns = dict.fromkeys(filter(None, (run.settings.get(f"columns of {e.eval}") for e in lost)))
     if causes:
         why = f"The {causes} likely causes that this run saw follow." if causes > 1 else "The likely cause follows."
     else:
         why = "This run saw no likely cause: the activations may not hold the concept."
-    return f"No probe clearly beats chance{where}. {read}. {why}"
+    return " ".join([f"No probe clearly beats chance{where}. {read}.", *list(columns)[:3], why])
 
 
 def _hindrances(run: Run, e: Evaluation) -> Iterator[str]:

@@ -1,57 +1,64 @@
 """Several runs as one."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from probing_jax.errors import InputError
-from probing_jax.scores import records
-from probing_jax.scores.records import FINDINGS, Run
+from probing_jax.scores.records import FINDINGS, Evaluation, Run
 from probing_jax.scores.storage import load_run
 from probing_jax.support.files import StrPath
+
+NAMELESS = "data"  # What examples are called that come without a name.
+
+
+def joined(runs: Iterable[Run]) -> Run:
+    """All their records, each once. A setting on which they differ lists its values."""
+    runs = list(runs)
+    records: dict[str, Any] = {kind: [each for run in runs for each in getattr(run, kind)] for kind in FINDINGS}
+    for kind in ("failures", "notes"):
+        records[kind] = list(dict.fromkeys(each for run in runs for each in getattr(run, kind)))
+    names = dict.fromkeys(name for run in runs for name in run.settings)
+    return Run(**records, settings={name: " | ".join(_values(runs, name)) for name in names})
 
 
 def load_runs(folders: Sequence[StrPath]) -> Run:
     """The runs in these output folders as one. A result that two of them hold would count twice, and is refused."""
     if not folders:
         raise InputError("Give at least one output folder.")
-    runs = [load_run(folder) for folder in folders]
+    runs = _told_apart([load_run(folder) for folder in folders], folders)
     owners: dict[str, int] = {}
     for position, run in enumerate(runs):
         for content in _contents(run):
             if (owner := owners.setdefault(content, position)) != position:
                 raise InputError(
-                    f"{folders[owner]} and {folders[position]} both hold {content}. Leave one of them out."
+                    f"{folders[owner]} and {folders[position]} both hold {content}. Leave one of them out; or, if "
+                    "their examples differ, give each sweep a name."
                 )
-    values: dict[str, dict[str, None]] = {}
-    for run in runs:
-        for name, value in run.settings.items():
-            values.setdefault(name, {})[str(value)] = None
-    notes = [note for run in runs for note in run.notes]
-    if len(values.get("recipe", ())) > 1:
-        notes.append(f"The combined runs used different recipes: {', '.join(values['recipe'])}.")
-    return Run(
-        evaluations=[e for run in runs for e in run.evaluations],
-        online=[block for run in runs for block in run.online],
-        patching=_distinct([grid for run in runs for grid in run.patching]),
-        interventions=[effect for run in runs for effect in run.interventions],
-        failures=list(dict.fromkeys(failure for run in runs for failure in run.failures)),
-        settings={name: " | ".join(seen) for name, seen in values.items()},
-        notes=list(dict.fromkeys(notes)),
-    )
+    if len(recipes := _values(runs, "recipe")) > 1:
+        runs.append(Run(notes=[f"The combined runs used different recipes: {', '.join(recipes)}."]))
+    whole = joined(runs)
+    # Runs that choose layers by patching each hold the model's grid, which no test counts.
+    grids = {(grid.model, tuple(grid.tokens), grid.grid.round(2).tobytes()): grid for grid in whole.patching}
+    return replace(whole, patching=list(grids.values()))
 
 
 def with_earlier(run: Run, earlier: Run) -> Run:
     """Keeps what an earlier attempt found and this one, having skipped a model or dataset, did not."""
-    merged: dict[str, Any] = {}
+    missing: dict[str, Any] = {}
     for kind in FINDINGS:
-        records = getattr(run, kind)
-        have = set(map(_origin, records))
-        merged[kind] = [*records, *(record for record in getattr(earlier, kind) if _origin(record) not in have)]
-    return replace(run, **merged)
+        have = set(map(_origin, getattr(run, kind)))
+        missing[kind] = [record for record in getattr(earlier, kind) if _origin(record) not in have]
+    return joined([run, Run(**missing)])
 
 
-def _origin(record: Any) -> tuple[str, ...]:
+def _values(runs: Sequence[Run], setting: str) -> list[str]:
+    return list(dict.fromkeys(run.settings[setting] for run in runs if setting in run.settings))
+
+
+def _origin(record: object) -> tuple[str, ...]:
     return tuple(getattr(record, name, "") for name in ("experiment", "model", "train", "eval"))
 
 
@@ -63,6 +70,25 @@ def _contents(run: Run) -> list[str]:
     ]
 
 
-def _distinct(grids: list[records.PatchingGrid]) -> list[records.PatchingGrid]:
-    """Runs that choose layers by patching each hold the model's grid, which no test counts."""
-    return list({(grid.model, tuple(grid.tokens), grid.grid.round(2).tobytes()): grid for grid in grids}.values())
+def _told_apart(runs: list[Run], folders: Sequence[StrPath]) -> list[Run]:
+    """Where "data" stands for different examples, each set is named after the first folder that holds it."""
+    own = {i: e for i, run in enumerate(runs) for e in run.real if e.eval == NAMELESS}
+    first = {i: next(j for j, other in own.items() if _agree(e, other)) for i, e in own.items()}
+    if len(set(first.values())) < 2:
+        return runs
+    return [_renamed(run, f"{NAMELESS} ({folders[first[i]]})") if i in own else run for i, run in enumerate(runs)]
+
+
+def _agree(a: Evaluation, b: Evaluation) -> bool:
+    """On the rows that both scored."""
+    _, ours, theirs = np.intersect1d(a.rows, b.rows, return_indices=True)
+    texts = not (a.texts and b.texts) or all(a.texts[i] == b.texts[j] for i, j in zip(ours, theirs, strict=True))
+    return texts and np.array_equal(a.labels[ours], b.labels[theirs], equal_nan=True)
+
+
+def _renamed(run: Run, name: str) -> Run:
+    def rename(record: Any) -> Any:
+        return replace(record, **{role: name for role in ("train", "eval") if getattr(record, role, "") == NAMELESS})
+
+    records: dict[str, Any] = {kind: list(map(rename, getattr(run, kind))) for kind in FINDINGS}
+    return replace(run, **records)

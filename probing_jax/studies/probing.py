@@ -21,6 +21,7 @@ from probing_jax.models.info import ModelInfo
 from probing_jax.models.protocol import Model, open_model
 from probing_jax.outputs.folder import OutputFolder, Work
 from probing_jax.plans.planning import left_undone, probe_fingerprints
+from probing_jax.scores.combining import joined
 from probing_jax.scores.records import Failure, Run
 from probing_jax.studies.forecast import describe_plan, size
 from probing_jax.studies.meanwhile import getting_ready
@@ -125,7 +126,7 @@ class _Models:
             self.read(folder)
 
         from probing_jax.outputs.result import Result  # These are slow to import, and no model should wait for them.
-        from probing_jax.plans.execute import joined
+        from probing_jax.report.caveats import columns_taken
 
         if self.plans:
             announce_backend(self.say)
@@ -136,7 +137,8 @@ class _Models:
             self._for_each(lambda name: self._fit(self.probed[name], folder), skips=not several_hosts())
             if steers and folder:
                 self._for_each(lambda name: self._steer(self.probed[name], folder))
-        return Result(joined([Run(failures=self.failures), *self.found]), complete=not self.failures)
+        known = Run(failures=self.failures, settings=columns_taken(self.planned.datasets))
+        return Result(joined([known, *self.found]), complete=not self.failures)
 
     def _count_layers(self, probed: _Probed) -> int:
         return min(len(probed.layers), len(SLOTS)) if self.study.layers == "patching" else len(probed.layers)

@@ -156,15 +156,14 @@ def _examples(data: Dataset, study: Study) -> Examples:
 
 
 def _match(datasets: list[Dataset], study: Study, say: Say) -> list[Dataset]:
-    """Multi-label datasets with different labels go by the table of identity groups."""
+    """Multi-label datasets with different labels go by the table of identity groups, and else by the labels' names."""
     if any(data.task != "multilabel" for data in datasets) or len({frozenset(d.label_names) for d in datasets}) == 1:
         return datasets
-    matched = [matched_groups(data, study.group_table) for data in datasets]
-    for data in matched:
-        if not data.label_names:
-            raise InputError(
-                f"The datasets have different labels, and none of {data.name}'s is in the table that matches them. "
-                "Give the same label columns in every file, or a table of your own (--group_table)."
-            )
+    known = {data.name: found for data in datasets if (found := matched_groups(data, study.group_table)).label_names}
+    if len(known) < 2:
+        if study.group_table:
+            raise InputError(f"{study.group_table} (--group_table) lists the labels of fewer than two of the datasets.")
+        return datasets
+    for data in known.values():
         say(f"{data.name} takes part in the transfer with: {', '.join(data.label_names)}.")
-    return matched
+    return [known.get(data.name, data) for data in datasets]

@@ -176,7 +176,8 @@ def test_ctrl_c_during_a_garbage_collection_still_ends_the_run(tmp_path):
         "import gc, signal, sys; from probing_jax.cli import main;"
         "signal.signal(signal.SIGINT, signal.default_int_handler);"
         "interrupt = lambda *_: signal.raise_signal(signal.SIGINT);"
-        "main._keep_compiled_programs = lambda _: (gc.callbacks.append(interrupt), gc.collect(), gc.callbacks.pop());"
+        "from probing_jax.studies import conduct;"
+        "conduct.start_hosts = lambda _: (gc.callbacks.append(interrupt), gc.collect(), gc.callbacks.pop());"
         "sys.exit(main.main(['--datasets=demo']))"
     )
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, cwd=tmp_path)

@@ -1,3 +1,6 @@
+import signal as signals
+import threading
+
 import numpy as np
 import pytest
 from sklearn.feature_extraction.text import TfidfVectorizer
@@ -142,6 +145,43 @@ def test_a_full_disk_gives_advice_and_the_run_resumes(tmp_path, monkeypatch):
         sweep(X, Y, ["mass_mean"], output_dir=tmp_path)
     assert sweep(X, Y, ["mass_mean"], output_dir=tmp_path).table.equals(sweep(X, Y, ["mass_mean"]).table)
     assert len(calls) == 4
+
+
+def test_ctrl_c_lets_the_checkpoint_under_way_finish(tmp_path, monkeypatch):
+    from orbax.checkpoint import v1 as orbax
+
+    save, seen = orbax.save, threading.Event()
+
+    def interrupt(*_):
+        seen.set()
+        raise KeyboardInterrupt
+
+    def interrupted_save(*arguments):
+        while not seen.wait(0.2):
+            signals.pthread_kill(threading.main_thread().ident, signals.SIGINT)
+        save(*arguments)
+
+    monkeypatch.setattr(orbax, "save", interrupted_save)
+    previous = signals.signal(signals.SIGINT, interrupt)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            sweep(X, Y, ["mass_mean"], output_dir=tmp_path)
+    finally:
+        signals.signal(signals.SIGINT, previous)
+    assert {path.name for path in tmp_path.glob("probes/*/*")} == {"plan.json", "layer_000"}
+
+
+def test_sweeps_of_different_examples_without_names_load_together(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for folder, labels in {"a": Y, "b": X[0, :, 1] > 5}.items():
+        sweep(X, labels, ["mass_mean"], output_dir=folder)
+    assert set(load_results("a", "b").table.train) == {"data (a)", "data (b)"}
+
+
+def test_at_chance_the_warning_names_the_columns_that_were_guessed():
+    data = load_dataset({"id": range(180), "sentence": [f"Text number {i}" for i in range(180)], "rude": Y})
+    with pytest.warns(ProbingWarning, match="label was 'rude'.*Texts come from 'sentence'. Not used: 'id'"):
+        sweep(np.ones_like(X), data, ["mass_mean"])
 
 
 def test_a_rare_class_does_not_pass_for_success_in_the_closing_table():

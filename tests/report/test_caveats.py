@@ -51,7 +51,7 @@ def test_a_missing_score_is_put_down_to_how_the_fit_ended():
 
 
 def test_at_chance_with_no_cause_in_sight_the_run_says_so_and_what_it_read():
-    run = Run(evaluations=[noise(classes=["no", "yes"])], settings={"text_column": "name"})
+    run = Run(evaluations=[noise(classes=["no", "yes"])], settings={"columns of data": "Texts come from 'name'."})
     (said,) = caveats(run)
     assert said.startswith("No probe clearly beats chance. The label was 'is_test' (classes 'no', 'yes')")
     assert "from 'name'" in said and "saw no likely cause" in said and said in closing_table(run)

@@ -10,7 +10,6 @@ import pytest
 
 from probing_jax.errors import InputError
 from probing_jax.scores import storage
-from probing_jax.scores.combining import load_runs
 from probing_jax.scores.csv_files import write_csv
 from probing_jax.scores.records import Run
 from probing_jax.scores.tables import results_table
@@ -76,19 +75,6 @@ def test_a_pickled_entry_is_not_loaded(tmp_path):
     np.savez(tmp_path / storage.SCORES_FILE, index=np.array([{}], object))
     with pytest.raises(InputError, match="damaged"):
         storage.load_run(tmp_path)
-
-
-def test_folders_combine_unless_they_clash(tmp_path):
-    for name, model, recipe in (("a", "one", "default"), ("b", "two", "toxicity"), ("c", "one", "default")):
-        storage.save_run(replace(full_run(model=model, n=20), settings={"recipe": recipe}), tmp_path / name)
-    run = load_runs([tmp_path / "a", tmp_path / "b"])
-    assert [e.model for e in run.real] == ["one", "two"]
-    assert "different recipes: default, toxicity" in run.notes[0]
-    for second in "ac":
-        with pytest.raises(InputError, match="both hold the sweep of one"):
-            load_runs([tmp_path / "a", tmp_path / second])
-    with pytest.raises(InputError, match=r"holds no scores\.npz"):
-        load_runs([tmp_path])
 
 
 def test_a_full_disk_leaves_the_earlier_file(tmp_path, monkeypatch):

@@ -44,6 +44,16 @@ def test_tables_and_models_without_names_are_told_apart(loaded):
     assert table[["model", "train", "eval"]].to_numpy().tolist() == [["mine", "a", "a"], ["mine", "a", "b"]]
 
 
+def test_a_transfer_matches_a_users_labels_by_name_and_lists_a_pair_with_too_few(loaded):
+    def table(opening, names):
+        labels = {name: np.random.default_rng(i).integers(2, size=100) for i, name in enumerate(names)}
+        return load_dataset({"text": opening + TABLE.text, **labels}, label_columns=list(names))
+
+    others = {"two": table("So. ", "abd"), "one": table("Well. ", "axy")}
+    result = study(**loaded, datasets=table("", "abc"), eval_datasets=others, experiment="transfer", layers=0)
+    assert list(result.select(eval="two").table.label) == ["a", "b"] and list(result.failures.name) == ["data -> one"]
+
+
 def test_patching_intervention_and_further_parts_need_no_folder(loaded, tmp_path):
     (tmp_path / "again.flags").write_text("--experiment=sweep\n--seed=1")
     pairs = [("the tests are fine", "the tests are wrong")]

@@ -1,0 +1,32 @@
+from dataclasses import replace
+
+import pytest
+
+from probing_jax.errors import InputError
+from probing_jax.scores import storage
+from probing_jax.scores.combining import load_runs
+from probing_jax.scores.records import Run
+from tests.scores.examples import evaluation, full_run
+
+
+def test_folders_combine_unless_they_clash(tmp_path):
+    for name, model, recipe in (("a", "one", "default"), ("b", "two", "toxicity"), ("c", "one", "default")):
+        storage.save_run(replace(full_run(model=model, n=20), settings={"recipe": recipe}), tmp_path / name)
+    run = load_runs([tmp_path / "a", tmp_path / "b"])
+    assert [e.model for e in run.real] == ["one", "two"]
+    assert "different recipes: default, toxicity" in run.notes[0]
+    for second in "ac":
+        with pytest.raises(InputError, match="both hold the sweep of one"):
+            load_runs([tmp_path / "a", tmp_path / second])
+    with pytest.raises(InputError, match=r"holds no scores\.npz"):
+        load_runs([tmp_path])
+
+
+def test_nameless_datasets_are_named_after_their_folders_only_where_they_differ(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    e = replace(evaluation(), train="data", eval="data")
+    others = replace(e, labels=1 - e.labels), replace(e, model="another"), replace(e, train="code", eval="code")
+    for folder, each in zip("abcd", (e, *others), strict=True):
+        storage.save_run(Run(evaluations=[each]), tmp_path / folder)
+    assert [e.train for e in load_runs("acd").real] == ["data", "data", "code"]
+    assert [e.eval for e in load_runs("abcd").real] == ["data (a)", "data (b)", "data (a)", "code"]
