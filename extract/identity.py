@@ -8,6 +8,7 @@ import json
 import os
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import torch
 from huggingface_hub import constants
@@ -18,12 +19,21 @@ from transformers.modeling_utils import load_state_dict
 
 from extract.adapters import adapter_state
 from extract.anatomy import UNUSED_WEIGHTS, text_stack
+from extract.loading import load_tokenizer
+from probing_jax.activations.extraction import Extraction
 from probing_jax.activations.revisions import UNSAVED
 from probing_jax.errors import InputError
 from probing_jax.models.locate import Location
+from probing_jax.models.protocol import TokenizerSource
 from probing_jax.support.manifests import digest
 
 _SAMPLED = 1024  # numbers of each weight
+
+
+def hashes(model: Any, tokenizer: TokenizerSource, settings: Extraction) -> dict[str, str | None]:
+    """Of the tokenizer, and of a loaded model's weights."""
+    weights = None if isinstance(model, str) else weights_hash(model)
+    return {"weights": weights, "tokenizer": _tokenizer_hash(load_tokenizer(model, tokenizer, settings))}
 
 
 def weights_hash(model: PreTrainedModel) -> str:
@@ -37,8 +47,10 @@ def weights_hash(model: PreTrainedModel) -> str:
     unusual = adapter_state(model)
     # Casting a model also rounds its rotary frequencies, which loading it in that dtype does not.
     unusual += [name for name, x in model.named_buffers() if "freq" in name and x.element_size() < 4]
-    if model._supports_sdpa and model.config._attn_implementation != "sdpa":
-        unusual.append(str(model.config._attn_implementation))
+    # Eager attention and sdpa differ only in rounding, but for a soft cap, which sdpa leaves out.
+    attention, config = model.config._attn_implementation, model.config.get_text_config()
+    if attention != "sdpa" and (attention != "eager" or getattr(config, "attn_logit_softcapping", None)):
+        unusual.append(str(attention))
     content.update("".join(unusual).encode())
     return content.hexdigest()
 
@@ -74,7 +86,7 @@ def origin(model: PreTrainedModel) -> str:
     return UNSAVED
 
 
-def tokenizer_hash(tokenizer: PreTrainedTokenizerBase) -> str:
+def _tokenizer_hash(tokenizer: PreTrainedTokenizerBase) -> str:
     """Leaves out the padding and truncation that its last call left behind."""
     if hasattr(tokenizer, "backend_tokenizer"):
         rules = {**json.loads(tokenizer.backend_tokenizer.to_str()), "padding": None, "truncation": None}

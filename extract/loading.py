@@ -13,10 +13,12 @@ import transformers
 from transformers import PretrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from extract.adapters import apply_adapter, base_alone, base_class, unwrapped
-from extract.anatomy import UNUSED_WEIGHTS
+from extract.anatomy import UNUSED_WEIGHTS, max_positions, named_blocks, text_stack
 from extract.placement import choose_placement
+from extract.prompts import Prompter
 from probing_jax.activations.extraction import Extraction
 from probing_jax.errors import InputError
+from probing_jax.models.info import Size
 from probing_jax.models.locate import Location, explain_load_failure, locate
 from probing_jax.models.protocol import ModelSource, TokenizerSource
 
@@ -40,7 +42,7 @@ def load_config(name: str, settings: Extraction) -> PretrainedConfig:
     return _from_pretrained(transformers.AutoConfig, locate(name, settings.revision).base, settings)
 
 
-def skeleton(name: str, settings: Extraction) -> PreTrainedModel:
+def _skeleton(name: str, settings: Extraction) -> PreTrainedModel:
     """The model as it was saved, but without weights, which takes no memory and no download."""
     config = load_config(name, settings)
     is_causal = any(kind.endswith(("CausalLM", "LMHeadModel")) for kind in config.architectures or ())
@@ -52,7 +54,20 @@ def skeleton(name: str, settings: Extraction) -> PreTrainedModel:
 def placed(name: str, settings: Extraction) -> Extraction:
     """The settings with the dtype and the device that the model will get."""
     in_bfloat16 = locate(name, settings.revision).stored_dtype() == "bfloat16"
-    return choose_placement(settings, in_bfloat16, lambda: skeleton(name, settings).num_parameters())
+    return choose_placement(settings, in_bfloat16, lambda: _skeleton(name, settings).num_parameters())
+
+
+def measure(model: ModelSource, tokenizer: TokenizerSource, settings: Extraction) -> Size:
+    """The model's size, once it has passed those of a run's checks that need no weights."""
+    built = unwrapped(model) if isinstance(model, torch.nn.Module) else _skeleton(os.fspath(model), settings)
+    stack = text_stack(built)
+    if settings.blocks:
+        named_blocks(built, settings.blocks)
+    # A tokenizer is downloaded only where its chat template is in question.
+    if settings.chat or not isinstance(model, str) or locate(model, settings.revision).base.weights():
+        Prompter(load_tokenizer(model, tokenizer, settings), settings, max_positions(stack))
+    config = stack.config.get_text_config()
+    return Size(config.num_hidden_layers, config.hidden_size, built.num_parameters())
 
 
 def load_tokenizer(model: ModelSource, tokenizer: TokenizerSource, settings: Extraction) -> PreTrainedTokenizerBase:
@@ -63,8 +78,8 @@ def load_tokenizer(model: ModelSource, tokenizer: TokenizerSource, settings: Ext
             found = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=settings.trust_remote_code)
     else:
         found = _own_tokenizer(model, settings) if tokenizer is None else tokenizer
-    ids = found(_PHRASE, add_special_tokens=False)["input_ids"]
-    if found.unk_token_id not in ids and len((decoded := str(found.decode(ids))).split()) == 1:
+    decoded = str(found.decode(found.encode(_PHRASE, add_special_tokens=False)))
+    if decoded.strip() == _PHRASE.replace(" ", ""):
         raise InputError(
             f"The tokenizer of {found.name_or_path or 'this model'} drops spaces: {_PHRASE!r} comes back as "
             f"{decoded!r}, so the model would read other texts than yours. Some versions of transformers (this is "

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import numpy as np
 import torch
@@ -17,13 +16,18 @@ from extract.tree import shared_length
 from probing_jax.activations.extraction import Extraction
 from probing_jax.errors import InputError
 from probing_jax.models.interventions import PatchResult
+from probing_jax.models.protocol import ModelSource, TokenizerSource
 from probing_jax.support.progress import progress_bar
 
 _ROW_TOKENS = 96  # a token attends over its whole row, so rows are short and batches tall
 
 
 def patch_pairs(
-    model: Any, tokenizer: Any, pairs: Sequence[Sequence[str]], answers: Sequence[str], settings: Extraction
+    model: ModelSource,
+    tokenizer: TokenizerSource,
+    settings: Extraction,
+    pairs: Sequence[Sequence[str]],
+    answers: Sequence[str],
 ) -> PatchResult:
     """The grid of one (clean, corrupted) pair, or the mean of several."""
     with opened(model, tokenizer, settings, head=True) as (loaded, tokenizer):

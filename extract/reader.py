@@ -54,6 +54,9 @@ class Reader:
         self._hardware = "cpu" if anatomy.device.type == "cpu" else "accelerator"
         self._budgets = {name: Budget(settings.batch_tokens or size) for name, size in _TOKENS[self._hardware].items()}
         self._budgets["single"] = Budget(1)
+        # LongRoPE takes other frequencies for a whole pass once a text in it is longer than this.
+        rope = getattr(anatomy.config, "rope_parameters", None) or {}
+        self._short = rope.get("original_max_position_embeddings", 0) if rope.get("rope_type") == "longrope" else 0
         self._checked_length: dict[str, int] = {}
 
     def start(self, texts: Sequence[str]) -> None:
@@ -144,20 +147,22 @@ class Reader:
 
     def _run(self, method: str, prompts: Sequence[Prompt], outputs: Sequence[Output], progress: Progress) -> Vectors:
         wanted = {site: set(self._layers[site]) for site, _ in outputs}
-        step: Step
-        if method == "packed":
-            order = sorted(range(len(prompts)), key=lambda i: prompts[i].ids)
-            step = _PackedPasses(self._anatomy, wanted, outputs)
-        else:
-            order = sorted(range(len(prompts)), key=lambda i: -len(prompts[i].ids))  # running out of memory comes early
-            step = partial(self._padded_pass, wanted, outputs)
         vectors = {o: np.empty((len(wanted[o[0]]), len(prompts), self.width(o[0])), np.float32) for o in outputs}
-        while order:
-            count, part = self._budgets[method].run(partial(step, [prompts[i] for i in order]))
-            for output in outputs:
-                vectors[output][:, order[:count]] = part[output]
-            order = order[count:]
-            progress(count)
+        for is_long in (False, True):
+            order = [i for i, prompt in enumerate(prompts) if (len(prompt.ids) > self._short) == is_long]
+            step: Step
+            if method == "packed":
+                order.sort(key=lambda i: prompts[i].ids)
+                step = _PackedPasses(self._anatomy, wanted, outputs)
+            else:
+                order.sort(key=lambda i: -len(prompts[i].ids))  # running out of memory comes early
+                step = partial(self._padded_pass, wanted, outputs)
+            while order:
+                count, part = self._budgets[method].run(partial(step, [prompts[i] for i in order]))
+                for output in outputs:
+                    vectors[output][:, order[:count]] = part[output]
+                order = order[count:]
+                progress(count)
         return vectors
 
     def _padded_pass(

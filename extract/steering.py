@@ -16,6 +16,7 @@ from extract.replay import Branches, Recording, in_rows
 from probing_jax.activations.extraction import PLACEHOLDER, Extraction, resolve_layers
 from probing_jax.errors import InputError
 from probing_jax.models.interventions import Steering, SteerResult
+from probing_jax.models.protocol import ModelSource, TokenizerSource
 from probing_jax.support.progress import progress_bar
 
 _ROW_TOKENS = 96  # recomputed for each condition
@@ -30,8 +31,9 @@ class _Question:
     truncated: bool
 
 
-def steer_texts(model: Any, tokenizer: Any, steering: Steering, settings: Extraction) -> SteerResult:
-    """Runs every condition on every text."""
+def steer_texts(model: ModelSource, tokenizer: TokenizerSource, settings: Extraction, **fields: Any) -> SteerResult:
+    """Runs every condition on every text, given the fields of a `Steering`."""
+    steering = Steering(**fields)
     with opened(model, tokenizer, settings, head=True) as (loaded, tokenizer):
         language_model = LanguageModel(loaded, tokenizer, settings)
         run = _Run(language_model, steering, settings.max_length)

@@ -10,7 +10,7 @@ import warnings
 from importlib import import_module
 from pathlib import Path
 
-from extract.tasks import TASKS
+from extract.tasks import run
 from probing_jax.activations.cache import API_PREFIX
 from probing_jax.activations.extraction import Extraction
 from probing_jax.errors import InputError
@@ -35,7 +35,7 @@ def main(folder: str, warnings_pipe: int) -> None:
         # The collector has been off, since these imports make millions of objects that all stay.
         gc.freeze()
         gc.enable()
-        reply = TASKS[name](model, None, settings, **task)
+        reply = run(name, model, None, settings, **task)
     except InputError as error:
         reply = {"error": str(error)}
     except Exception as error:

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from probing_jax.activations.dump import ARRAY_FILE, DTYPE, DamagedDumpError, Dump, Metadata
-from probing_jax.activations.extraction import Extraction, Output, check_texts
+from probing_jax.activations.extraction import Extraction, Output
 from probing_jax.activations.writer import PARTIAL_FILE
 from probing_jax.errors import InputError
 from probing_jax.support.files import StrPath, cache_root, writing_to
@@ -47,9 +47,7 @@ class Request:
     ) -> None:
         """`misread` says that the first release got such a request wrong, so that its dump is not served."""
         self.model, self.revision, self.settings = model, revision, settings
-        self.texts = check_texts(texts)
-        if settings.trim:
-            self.texts = [text.strip() for text in self.texts]
+        self.texts = [text.strip() if settings.trim else text for text in texts]
         self.folder = cache_root(cache_dir) / "dumps"
         defaults = vars(type(settings)())
         self.recorded: dict[str, Any] = {

@@ -22,6 +22,7 @@ PLACEHOLDER = "{text}"
 # run remote code nor name the server that gets the user's texts and key.
 MACHINE_SETTINGS = ("trust_remote_code", "api_base_url", "device_map", "batch_tokens", "pack")
 
+_FIELD = r"""\{ *\w[^{}"',:\n]*(?::[^{}\s]*)?\}"""  # as in str.format or Jinja, but not JSON
 _SWITCHES = ("chat", "trim", "skip_first", "skip_special", "trust_remote_code", "pack")
 _TYPES: dict[str, tuple[type | UnionType, str]] = {
     **dict.fromkeys(_SWITCHES, (int | np.bool_ | None, "True or False")),
@@ -143,7 +144,7 @@ def check_template(template: str) -> None:
 
 def template_warnings(template: str) -> list[str]:
     """A sentence on what looks like the name of a column, but is not filled in."""
-    if not (fields := re.findall(r"\{\w[\w .-]*\}", template.replace(PLACEHOLDER, ""))):
+    if not (fields := re.findall(_FIELD, template.replace(PLACEHOLDER, ""))):
         return []
     return [
         f"The template's {listing(dict.fromkeys(fields))} reaches the model as it stands, since only {PLACEHOLDER} is "

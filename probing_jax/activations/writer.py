@@ -91,13 +91,8 @@ class DumpWriter:
             if self._finished():
                 Dump(self.folder)
                 return True
-            begun = Metadata.read(self.folder)
+            Metadata.read(self.folder)
             array_start(self._partial, self.metadata.shape)
-            if begun.dtype != self.metadata.dtype:
-                raise InputError(
-                    f"The dump in {self.folder} was begun in {begun.dtype}, but this machine would go on in "
-                    f"{self.metadata.dtype}. Finish it where it was begun, remove it, or name a dtype (--dtype)."
-                )
             return len(self._states()) == self.metadata.examples
         return False
 

@@ -65,8 +65,8 @@ class ModelInfo:
         return resolve_layers(layers, self.depth, self.name)
 
     def checked(self, settings: Extraction) -> "ModelInfo":
-        """Itself, once it is known to have the layers that the settings ask for."""
-        if settings.layers != "all" and set(settings.sites) & set(BLOCK_SITES):
+        """Itself, once it is known to have the layers asked for. The config does not count the caller's `blocks`."""
+        if settings.layers != "all" and not settings.blocks and set(settings.sites) & set(BLOCK_SITES):
             self.resolve_layers(settings.layers)
         return self
 

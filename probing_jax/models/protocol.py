@@ -77,7 +77,7 @@ class Model(ABC):
         self._check_runnable(settings)
         for message in template_warnings(steering.template):
             warnings.warn(message, stacklevel=2)
-        return SteerResult(**self._run("steer", settings, steering=vars(steering)))
+        return SteerResult(**self._run("steer", settings, **vars(steering)))
 
     @abstractmethod
     def _check_runnable(self, settings: Extraction) -> None:

@@ -31,6 +31,13 @@ def describe_api(model: str, settings: Extraction) -> ModelInfo:
         raise InputError(f"{model} has no chat template. Turn chat (--chat) off.")
     if room_for_text(settings) < 4:
         raise InputError(f"The template leaves no room for a text in the {MAX_INPUT_TOKENS} bytes sent. Shorten it.")
-    if not importlib.util.find_spec("openai"):
-        warnings.warn(f"The OpenAI client is not installed, which {model} needs unless it is cached.", stacklevel=2)
-    return ModelInfo(model, {"model_type": "openai"}, lambda: Size(1, 3072 if model.endswith("-3-large") else 1536, 0))
+    size = Size(1, 3072 if model.endswith("-3-large") else 1536, 0)
+
+    def measure() -> Size:
+        if not importlib.util.find_spec("openai"):
+            warnings.warn(f"The OpenAI client is not installed, which {model} needs unless it is cached.", stacklevel=2)
+        if not os.environ.get("OPENAI_API_KEY", "").strip():
+            warnings.warn(f"OPENAI_API_KEY is not set, which {model} needs unless it is cached.", stacklevel=2)
+        return size
+
+    return ModelInfo(model, {"model_type": "openai", "num_layers": size.depth, "dim": size.width}, measure)

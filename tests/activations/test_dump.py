@@ -165,12 +165,6 @@ def test_a_read_only_cache_serves_what_it_has_and_refuses_more(tmp_path, monkeyp
         writer_in(tmp_path, "another")
 
 
-def test_a_dump_is_not_resumed_in_another_dtype(tmp_path):
-    writer_in(tmp_path, dtype="bfloat16")
-    with pytest.raises(InputError, match="begun in bfloat16"):
-        writer_in(tmp_path)
-
-
 def test_entries_are_listed_and_removed(tmp_path):
     assert list_cache(tmp_path) == []
     first, _ = (write_all(writer_in(tmp_path, model)) for model in ("one", "two"))

@@ -50,6 +50,7 @@ def test_blocks_are_never_taken_from_another_part_of_the_model():
         ("llama", {"pooling": "first"}, "is causal.*identical vectors"),
         ("bloom", {"pooling": "first"}, "is causal"),
         ("qwen3", {"template": "Q: {question} A: {text}"}, r"\{question\} reaches the model.*text_format"),
+        ("qwen3", {"template": "{{ a }} {b!r} {c:.2f} {d[e]} {text}"}, r"\{ a \}.*b!r.*c:.2f.*d\[e\]"),
         ("qwen3", {"chat": True, "chat_options": {"enable_thinkng": False}}, "option 'enable_thinkng'"),
         ("bert", {"pooling": "first"}, None),
         ("xlnet", {"pooling": "first"}, None),
@@ -104,6 +105,12 @@ def test_a_tokenizer_that_drops_spaces_is_refused():
     tokenizer.backend_tokenizer.decoder = decoders.Fuse()
     with pytest.raises(InputError, match=r"drops spaces.*'thecatsatonthemat'"):
         extract.activations(tiny_model("llama"), TEXTS, tokenizer)
+
+
+def test_a_tokenizer_that_only_shows_spaces_otherwise_is_not_refused():
+    model, tokenizer = tiny_model("llama"), tiny_tokenizer("llama")
+    tokenizer.backend_tokenizer.decoder = decoders.Fuse()
+    assert_close(extract.activations(model, TEXTS, tokenizer), one_at_a_time(model, tokenizer, TEXTS))
 
 
 def test_a_failure_to_load_tells_what_transformers_logged(tmp_path, monkeypatch):

@@ -51,9 +51,18 @@ def test_an_entry_keyed_by_auto_serves_only_the_dtype_that_ran(ran_in, is_served
 
 
 @pytest.mark.parametrize(
-    ("texts", "is_served"), [(["<s>the cat", "no"], False), (["<p>the cat</p>", "[a] <s> b"], True)]
+    ("family", "text", "is_served"),
+    [
+        ("llama", "<s>the cat", False),
+        ("bert", "the cat</s>", False),
+        ("llama", "the cat</s>", True),
+        ("gpt2", "<s>the cat", True),
+        ("llama", "[a] <s> b", True),
+    ],
 )
-def test_a_dump_with_two_bos_tokens_is_not_served(texts, is_served, folder):
+def test_a_dump_with_a_doubled_special_token_is_not_served(family, text, is_served, tmp_path):
+    save_tiny_model(folder := tmp_path / "model", family)
+    texts = [text, "no"]
     old = as_first_release(extract.activations(folder, texts).path, folder, texts)
     assert (extract.activations(folder, texts).path == old) == is_served
 
@@ -117,10 +126,16 @@ def test_the_key_of_a_loaded_model_covers_what_its_weights_do_not(folder, tmp_pa
     def load(**options):
         return transformers.AutoModel.from_pretrained(folder, **options)
 
+    def soft_cap():
+        config = transformers.AutoConfig.from_pretrained(folder)
+        config.attn_logit_softcapping = 0.5
+        return config
+
     cast, narrow = load().to(torch.bfloat16), load(dtype=torch.bfloat16)
     cast.config.dtype = narrow.config.dtype
-    paths = [path(load()), path(load(attn_implementation="eager")), path(load(), split_special_tokens=True)]
-    assert len({*paths, path(cast), path(narrow)}) == 5 and path(load()) == paths[0]
+    capped = [path(load(attn_implementation=kind, config=soft_cap())) for kind in ("eager", "sdpa")]
+    paths = [path(load()), path(load(), split_special_tokens=True), path(cast), path(narrow), *capped]
+    assert len(set(paths)) == 6 and path(load(attn_implementation="eager")) == paths[0]
 
 
 def test_the_key_of_a_folder_covers_its_other_chat_templates(folder):

@@ -1,5 +1,7 @@
 """The prefix tree, and attention over it in blocks."""
 
+from unittest.mock import Mock
+
 import numpy as np
 import pytest
 import torch
@@ -8,7 +10,7 @@ import extract
 from extract import attention, stream
 from extract.tree import grow
 from tests import tiny_models
-from tests.extract.oracle import TEXTS, assert_close, one_at_a_time
+from tests.extract.oracle import TEXTS, assert_close, one_at_a_time, pooled, token_states
 from tests.tiny_models import CAUSAL, tiny_model, tiny_tokenizer
 
 DEVICES = ["cpu", *(["cuda"] if torch.cuda.is_available() else [])]
@@ -17,6 +19,11 @@ _SIZE = CAUSAL["llama"][1]
 UNUSUAL = {
     "gemma2": {**_SIZE, "sliding_window": 6, "attn_logit_softcapping": 0.5, "query_pre_attn_scalar": 2},
     "gpt_oss": {**_SIZE, "sliding_window": 6, "num_local_experts": 3, "num_experts_per_tok": 2},
+    "phi3": {
+        **CAUSAL["pythia"][1],
+        "original_max_position_embeddings": 6,
+        "rope_parameters": {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [4.0] * 4},
+    },
     "diffllama": _SIZE,
     "phimoe": {**_SIZE, "sliding_window": 6, "num_local_experts": 3},
     "qwen2_moe": {
@@ -83,3 +90,22 @@ def test_an_accelerator_packs_many_texts_only_if_they_share_enough(template, dev
     texts = [f"{i}{' the cat sat' * 10}" for i in range(300)]
     x = extract.activations(tiny_model().to(device), texts, tiny_tokenizer(), template=template)
     assert x.metadata.method == ("sorted" if (device, template) == ("cuda", "{text}") else "packed")
+
+
+@pytest.mark.parametrize("pooling", ["last", "mean"])
+def test_the_sublayers_of_the_deepest_block_are_whole_where_they_are_read(pooling):
+    model, tokenizer, paths = tiny_model("gemma3"), tiny_tokenizer("gemma3"), {"attention": "self_attn", "mlp": "mlp"}
+    states = [token_states(model, tokenizer(text, return_tensors="pt"), paths) for text in TEXTS]
+    dumps = extract.activations(model, TEXTS, tokenizer, [1], list(paths), [pooling], batch_tokens=5)
+    for output, x in dumps.items():
+        assert x.metadata.method == "packed"
+        assert_close(x, pooled(states, *output)[1:2])
+
+
+def test_an_interrupted_pass_leaves_the_model_as_it_was(monkeypatch):
+    model = tiny_model()
+    monkeypatch.setattr(attention, "_gather", Mock(side_effect=KeyboardInterrupt))
+    with pytest.raises(KeyboardInterrupt):
+        extract.activations(model, TEXTS, tiny_tokenizer())
+    assert model.config._attn_implementation == "sdpa"
+    assert not any("forward" in vars(module) or module._forward_hooks for module in model.modules())

@@ -2,16 +2,20 @@ import numpy as np
 import pytest
 import torch
 
-from extract.steering import steer_texts
 from probing_jax.activations.extraction import Extraction
 from probing_jax.errors import InputError
 from probing_jax.models.interventions import Steering
+from probing_jax.models.protocol import open_model
 from tests.extract.oracle import blocks_of
 from tests.tiny_models import WIDTH, tiny_model, tiny_tokenizer
 
 BEFORE, AFTER = "the cat is fine. Tone: healthy\nComment:", "\nTone:"
 TEXTS = [" this is a good change.", " no", " that is a stupid patch and you are wrong", " no", " this is a patch"]
 ANSWERS = (" healthy", " toxic")
+
+
+def steer_texts(model, tokenizer, steering, settings):
+    return open_model(model, tokenizer).steer(steering, settings)
 
 
 @torch.no_grad()

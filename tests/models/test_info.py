@@ -148,9 +148,14 @@ def test_a_broken_folder_is_named(tmp_path):
         describe(str(tmp_path))
 
 
-def test_without_its_client_an_api_model_is_warned_of_and_refused_only_when_it_has_to_run(monkeypatch):
-    monkeypatch.setitem(sys.modules, "openai", None)
-    with pytest.warns(UserWarning, match="client is not installed"):
-        assert describe("openai:some").depth == 1
-        with pytest.raises(InputError, match="needs the OpenAI client"):
-            extract.activations("openai:some", ["a"])
+@pytest.mark.parametrize("lacking", ["OpenAI client", "OPENAI_API_KEY"])
+def test_what_an_api_model_lacks_is_warned_of_on_measuring_and_refused_only_when_it_has_to_run(lacking, monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", "" if lacking == "OPENAI_API_KEY" else "made-up")
+    if lacking == "OpenAI client":
+        monkeypatch.setitem(sys.modules, "openai", None)
+    else:
+        pytest.importorskip("openai")
+    with pytest.warns(UserWarning, match=lacking):
+        assert describe("openai:some").size.depth == 1
+    with pytest.raises(InputError, match=lacking):
+        extract.activations("openai:some", ["a"])
