@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from huggingface_hub import constants
 from safetensors import SafetensorError
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from transformers.modeling_utils import load_state_dict
 
@@ -67,12 +67,12 @@ def weights_sample(model: PreTrainedModel) -> str | None:
     return content.hexdigest()[:16]
 
 
-def origin(model: PreTrainedModel) -> str:
+def origin(model: nn.Module) -> str:
     """The folder or hub commit of the model's name that has its weights, going by the embeddings; "" without files.
 
     A model does not say which commit it was loaded from, and one built from a config has the name all the same.
     """
-    name, table = model.name_or_path, text_stack(model).get_input_embeddings().weight
+    name, table = getattr(model, "name_or_path", ""), text_stack(model).get_input_embeddings().weight
     snapshots = Path(constants.HF_HUB_CACHE, f"models--{name.replace('/', '--')}").glob("snapshots/*")
     folders = {os.path.abspath(name): Path(name)} if os.path.isdir(name) else {path.name: path for path in snapshots}
     if not folders or table.is_meta:

@@ -4,6 +4,7 @@ PyTorch and transformers take seconds to import, so a task's module is imported 
 """
 
 import gc
+import os
 import pkgutil
 import sys
 from collections.abc import Iterator, Mapping, Sequence
@@ -89,7 +90,7 @@ def _source(
         from extract.loading import opened
         from extract.reader import Reader
 
-        came_from = None if isinstance(model, str) else origin(model)
+        came_from = None if isinstance(model, str | os.PathLike) else origin(model)
         with opened(model, tokenizer, settings) as (loaded, tokenizer):
             reader, notes = Reader(loaded, tokenizer, settings), cautions(loaded, tokenizer, name, settings)
             yield reader, Findings(weights_sample(loaded), came_from, notes)
