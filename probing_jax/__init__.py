@@ -7,27 +7,29 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from probing_jax import stats
-    from probing_jax.activations.dump import Dump
-    from probing_jax.data.dataset import Dataset
-    from probing_jax.data.loading import load_dataset
-    from probing_jax.errors import InputError, ProbingWarning
-    from probing_jax.experiments.sweep import sweep
-    from probing_jax.experiments.transfer import transfer
-    from probing_jax.outputs.result import Result, load_results
-    from probing_jax.outputs.saved import load_probe
-    from probing_jax.probes.base import Probe
-    from probing_jax.probes.custom import Custom
-    from probing_jax.probes.fitted import FittedProbe
-    from probing_jax.probes.lda import LDA
-    from probing_jax.probes.linear import Linear
-    from probing_jax.probes.logistic import Logistic
-    from probing_jax.probes.mass_mean import MassMean
-    from probing_jax.probes.mlp import MLP
-    from probing_jax.probes.ridge import Ridge
-    from probing_jax.solvers.salsa import salsa
-    from probing_jax.studies.keywords import study
-    from probing_jax.train.classifier import ProbeClassifier
+    from probing_jax import stats as stats
+    from probing_jax.activations.dump import Dump as Dump
+    from probing_jax.data.dataset import Dataset as Dataset
+    from probing_jax.data.loading import load_dataset as load_dataset
+    from probing_jax.errors import InputError as InputError
+    from probing_jax.errors import ProbingWarning as ProbingWarning
+    from probing_jax.experiments.sweep import sweep as sweep
+    from probing_jax.experiments.transfer import transfer as transfer
+    from probing_jax.outputs.result import Result as Result
+    from probing_jax.outputs.result import load_results as load_results
+    from probing_jax.outputs.saved import load_probe as load_probe
+    from probing_jax.probes.base import Probe as Probe
+    from probing_jax.probes.custom import Custom as Custom
+    from probing_jax.probes.fitted import FittedProbe as FittedProbe
+    from probing_jax.probes.lda import LDA as LDA
+    from probing_jax.probes.linear import Linear as Linear
+    from probing_jax.probes.logistic import Logistic as Logistic
+    from probing_jax.probes.mass_mean import MassMean as MassMean
+    from probing_jax.probes.mlp import MLP as MLP
+    from probing_jax.probes.ridge import Ridge as Ridge
+    from probing_jax.solvers.salsa import salsa as salsa
+    from probing_jax.studies.keywords import study as study
+    from probing_jax.train.classifier import ProbeClassifier as ProbeClassifier
 
 _HOMES = {
     "Custom": "probes.custom",
@@ -53,32 +55,7 @@ _HOMES = {
     "sweep": "experiments.sweep",
     "transfer": "experiments.transfer",
 }
-
-__all__ = [
-    "LDA",
-    "MLP",
-    "Custom",
-    "Dataset",
-    "Dump",
-    "FittedProbe",
-    "InputError",
-    "Linear",
-    "Logistic",
-    "MassMean",
-    "Probe",
-    "ProbeClassifier",
-    "ProbingWarning",
-    "Result",
-    "Ridge",
-    "load_dataset",
-    "load_probe",
-    "load_results",
-    "salsa",
-    "stats",
-    "study",
-    "sweep",
-    "transfer",
-]
+__all__ = [*_HOMES, "stats"]
 
 
 def __getattr__(name: str) -> Any:

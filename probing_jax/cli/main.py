@@ -15,6 +15,7 @@ from probing_jax.flags.flagfiles import expand, shipped_folder
 from probing_jax.flags.parsing import from_arguments, read_studies
 from probing_jax.flags.study import Study
 from probing_jax.flags.topics import TOPICS, describe_flag
+from probing_jax.studies.housekeeping import manage_cache
 
 _HELP = {"help", "h", "helpshort", "helpfull", "?"}
 
@@ -43,6 +44,9 @@ def main(argv: Sequence[str]) -> int:
 
 
 def _run(study: Study, parts: Mapping[str, Study]) -> int:
+    if study.list_cache or study.clear_cache:
+        print(manage_cache(study))
+        return 0
     # JAX would take most of each GPU at its start, and leave none for the model of an intervention.
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     interrupts.catch_lost_interrupts()

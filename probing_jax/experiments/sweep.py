@@ -1,6 +1,7 @@
 """The sweep: cross-validation on every layer."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from numpy.typing import ArrayLike
 
@@ -69,10 +70,10 @@ def sweep(
     1
     """
     refuse_folds_with_holdout(folds, holdout)
-    splits = {"folds": folds, "holdout": holdout, "seed": seed, "repeats": repeats}
-    fits = {"probes": probes, "recipe": recipe, "controls": controls, "refit": refit}
-    machine = {"output_dir": output_dir, "memory_gb": memory_gb, "precision": precision, "progress": progress}
-    study = Study.of(**splits, **fits, **machine)
+    flags: dict[str, Any] = {"folds": folds, "holdout": holdout, "seed": seed, "repeats": repeats}
+    flags |= {"probes": probes, "recipe": recipe, "controls": controls, "refit": refit}
+    flags |= {"output_dir": output_dir, "memory_gb": memory_gb, "precision": precision, "progress": progress}
+    study = Study(**flags)
     if isinstance(x, Mapping):
         check_names(x, "x")
     named: Mapping = x if isinstance(x, Mapping) else {None: x}

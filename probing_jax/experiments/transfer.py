@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 from numpy.typing import ArrayLike
 
@@ -50,10 +51,10 @@ def transfer(
     >>> bool(result.select(train="a", eval="b").table.auroc.item() > 0.9)
     True
     """
-    splits = {"holdout": holdout, "eval_rows": eval_rows, "seed": seed, "repeats": repeats}
-    fits = {"probes": probes, "recipe": recipe, "controls": controls, "refit": refit}
-    machine = {"output_dir": output_dir, "memory_gb": memory_gb, "precision": precision, "progress": progress}
-    study = Study.of(**splits, **fits, **machine)
+    flags: dict[str, Any] = {"holdout": holdout, "eval_rows": eval_rows, "seed": seed, "repeats": repeats}
+    flags |= {"probes": probes, "recipe": recipe, "controls": controls, "refit": refit}
+    flags |= {"output_dir": output_dir, "memory_gb": memory_gb, "precision": precision, "progress": progress}
+    study = Study(**flags)
     check_names(datasets, "datasets")
     slabs, examples = {}, {}
     for name, parts in datasets.items():

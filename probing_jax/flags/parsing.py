@@ -86,7 +86,7 @@ def _parse(argument: Argument) -> tuple[str, object]:
     if name not in FLAGS:
         hint = suggest(name, FLAGS)
         raise InputError(f"{argument.origin}: unknown flag --{argument.name}.{hint} --help lists the flags.")
-    kind, _, default = FLAGS[name]
+    kind, _, default, _ = FLAGS[name]
     if text is None and kind is not SWITCH:
         raise InputError(f"{argument.origin}: --{name} needs a value. Write --{name}=VALUE.")
     if text == "" and default is None:

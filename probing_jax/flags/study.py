@@ -56,11 +56,6 @@ class Study(Flags):
         if len(self.answers) != 2:
             raise InputError(f"--answers takes two answers, for class 0 and class 1, not {list(self.answers)}.")
 
-    @classmethod
-    def of(cls, **values: Any) -> "Study":
-        """From values in any form that their flags take."""
-        return cls(**values)
-
     def require_folder_for_refit(self) -> None:
         if self.refit and self.output_dir is None:
             raise InputError("refit fits a probe for load_probe, which needs a place to save it. Give an output_dir.")
@@ -162,7 +157,7 @@ class Study(Flags):
 
 def checked(name: str, value: object) -> object:
     """A flag's value in its one form. None stands for its default, but for no controls."""
-    kind, _, default = FLAGS[name]
+    kind, _, default, _ = FLAGS[name]
     if value is None:
         return () if name == "controls" else default
     try:

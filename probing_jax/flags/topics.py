@@ -2,8 +2,9 @@
 
 # ruff: noqa: RUF009  (`_flag` makes a dataclass field.)
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
+from itertools import groupby
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -26,14 +27,21 @@ class Flag(NamedTuple):
     kind: k.Kind
     meaning: str
     default: object  # None leaves the matter to the recipe or the library.
+    topic: str
 
 
-def _flag(kind: k.Kind, meaning: str, default: object = None) -> Any:
-    return field(default=default, metadata={"flag": Flag(kind, meaning, default)})
+def _under(topic: str) -> Callable[..., Any]:
+    """What makes the fields of this topic."""
+
+    def flag(kind: k.Kind, meaning: str, default: object = None) -> Any:
+        return field(default=default, metadata={"flag": Flag(kind, meaning, default, topic)})
+
+    return flag
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class _Experiment:
+class Flags:
+    _flag = _under("Experiment")
     experiment: Sequence[str] = _flag(k.TEXTS, f"What to run, in order: {', '.join(EXPERIMENTS)}.", ("sweep",))
     recipe: str = _flag(
         k.choice("default", "toxicity", "concepts"), "A named set of settings, which flags override.", "default"
@@ -56,9 +64,7 @@ class _Experiment:
         k.TEXTS, "Flagfiles that each run afterwards on top of these flags, into a subfolder.", ()
     )
 
-
-@dataclass(frozen=True, kw_only=True, eq=False)
-class _Files:
+    _flag = _under("Your files")
     text_column: str | None = _flag(k.NAME, "The column of texts, where it is not obvious.")
     label_columns: Sequence[str] = _flag(k.NAMES, "The columns of labels, where they are not obvious.", ())
     group_column: str | None = _flag(k.NAME, "Rows with the same value in this column share a fold.")
@@ -74,9 +80,7 @@ class _Files:
     lexicon: str | None = _flag(k.TEXT, "Identity groups and their terms, in place of the shipped lexicon.")
     group_table: str | None = _flag(k.TEXT, "Matches identity groups across datasets, in place of the shipped table.")
 
-
-@dataclass(frozen=True, kw_only=True, eq=False)
-class _Splits:
+    _flag = _under("Splits")
     folds: int | np.ndarray | None = _flag(k.FOLDS, "Folds of a sweep; by default the recipe's.")
     holdout: float | None = _flag(
         k.NUMBER, "Score one held-out share, in place of folds. A transfer's is 0.2 by default."
@@ -90,9 +94,7 @@ class _Splits:
     seed: int = _flag(k.INTEGER, "For subsampling, splits and training.", 0)
     repeats: int = _flag(k.INTEGER, "How many seeds to train with, on the same folds.", 1)
 
-
-@dataclass(frozen=True, kw_only=True, eq=False)
-class _Training:
+    _flag = _under("Probes")
     solver: str | None = _flag(
         k.choice("exact", "gradient"), "Solve the logistic probe to its optimum, or train it like the MLP."
     )
@@ -124,9 +126,7 @@ class _Training:
     min_delta: float | None = _flag(k.NUMBER, "The fall in validation loss that counts as a gain.")
     keep_best: bool | None = _flag(k.SWITCH, "Keep the best epoch's weights, not the last.")
 
-
-@dataclass(frozen=True, kw_only=True, eq=False)
-class _Reading:
+    _flag = _under("Extraction")
     site: str | None = _flag(k.choice(*SITES), "What is read from the model.")
     pooling: str | None = _flag(k.choice(*POOLINGS), "How a text's tokens become one vector.")
     template: str = _flag(k.TEXT, "A prompt, with {text} where the text goes.", "{text}")
@@ -140,9 +140,7 @@ class _Reading:
     blocks: str | None = _flag(k.TEXT, "The path of the module list that holds the blocks, where it cannot be found.")
     api_base_url: str | None = _flag(k.TEXT, "The server of openai: models.")
 
-
-@dataclass(frozen=True, kw_only=True, eq=False)
-class _Causal:
+    _flag = _under("Patching and intervention")
     patch_pairs: object = _flag(k.DATA, "A table of prompts with the columns clean and corrupted.")
     answers: Sequence[str] = _flag(
         k.TEXTS, "The answers for class 0 (clean) and class 1 (corrupted).", ("healthy", "toxic")
@@ -157,9 +155,7 @@ class _Causal:
     )
     random_directions: int = _flag(k.INTEGER, "Random directions of equal norm to compare with.", 3)
 
-
-@dataclass(frozen=True, kw_only=True, eq=False)
-class _Folders:
+    _flag = _under("Folders")
     output_dir: str | None = _flag(k.TEXT, "By default under outputs/: a new folder, or this command's unfinished one.")
     data_dir: str | None = _flag(k.TEXT, "Where the built-in datasets lie; missing ones are downloaded.")
     cache_dir: str | None = _flag(k.TEXT, "For activations and programs; by default $PROBING_JAX_CACHE, or the user's.")
@@ -167,9 +163,7 @@ class _Folders:
     list_cache: bool = _flag(k.SWITCH, "List the cached activations, and stop.", False)
     clear_cache: Sequence[str] = _flag(k.TEXTS, "Remove cached activations by entry, by model, or all; and stop.", ())
 
-
-@dataclass(frozen=True, kw_only=True, eq=False)
-class _Machine:
+    _flag = _under("Machine")
     memory_gb: float | None = _flag(
         k.NUMBER, "What the trainer's arrays may take on each device; by default half its memory."
     )
@@ -184,23 +178,8 @@ class _Machine:
     process_id: int | None = _flag(k.INTEGER, "This process's number, with --coordinator.")
 
 
-@dataclass(frozen=True, kw_only=True, eq=False)
-class Flags(_Machine, _Folders, _Causal, _Reading, _Training, _Splits, _Files, _Experiment):
-    """All of them. A dataclass lists the fields of its last base first."""
-
-
 FLAGS: dict[str, Flag] = {each.name: each.metadata["flag"] for each in fields(Flags)}
-_CLASSES = {
-    "Experiment": _Experiment,
-    "Your files": _Files,
-    "Splits": _Splits,
-    "Probes": _Training,
-    "Extraction": _Reading,
-    "Patching and intervention": _Causal,
-    "Folders": _Folders,
-    "Machine": _Machine,
-}
-TOPICS = {title: [each.name for each in fields(topic)] for title, topic in _CLASSES.items()}
+TOPICS = {topic: list(names) for topic, names in groupby(FLAGS, lambda name: FLAGS[name].topic)}
 
 # These say where and how a run is carried out, and not what it finds. So they may change when it resumes.
 LOCAL = {*TOPICS["Folders"], *TOPICS["Machine"], "also"} - {"precision"}
@@ -208,7 +187,7 @@ LOCAL = {*TOPICS["Folders"], *TOPICS["Machine"], "also"} - {"precision"}
 
 def describe_flag(name: str) -> tuple[str, str]:
     """How a flag is written, and what it does."""
-    kind, meaning, default = FLAGS[name]
+    kind, meaning, default, _ = FLAGS[name]
     shown = ",".join(default) if isinstance(default, tuple) else default
     suffix = "" if shown is None or shown is False or shown == "" else f" Default: {'on' if shown is True else shown}."
     return f"--[no]{name}" if kind is k.SWITCH else f"--{name}={kind.usage}", meaning + suffix

@@ -11,12 +11,13 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from importlib import metadata
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import filelock
 
 from probing_jax.errors import InputError
 from probing_jax.outputs.checkpoints import Checkpoints
+from probing_jax.outputs.result import Result
 from probing_jax.scores.combining import with_earlier
 from probing_jax.scores.records import Failure
 from probing_jax.scores.storage import SCORES_FILE, load_run
@@ -25,9 +26,6 @@ from probing_jax.support.manifests import differences, digest, read_versioned, r
 from probing_jax.train.devices import is_primary, wait_for_hosts
 from probing_jax.train.outcomes import LayerOutcome
 from probing_jax.train.plan import Plan
-
-if TYPE_CHECKING:
-    from probing_jax.outputs.result import Result
 
 FORMAT_VERSION = 2  # The same fields as 1, whose runs finish with the first release's default probes.
 RUN_FILE = "run.json"
@@ -49,7 +47,7 @@ class Work:
         assist: the part that the other ranks of torchrun share.
     """
 
-    run: Callable[["OutputFolder | None"], "Result"]
+    run: Callable[["OutputFolder | None"], Result]
     fingerprints: Callable[[], Identity]
     forecast: Callable[[Counter[str]], Iterable[str]] = lambda _: ["The input is sound."]
     warnings: Sequence[str] = ()
@@ -106,7 +104,7 @@ class OutputFolder:
                 "overwritten. Give a new or empty folder (--output_dir)."
             )
 
-    def fill(self, fingerprints: Identity, run: Callable[["OutputFolder"], "Result"]) -> "Result":
+    def fill(self, fingerprints: Identity, run: Callable[["OutputFolder"], Result]) -> Result:
         """Claims the folder, runs, and writes the result unless the folder is finished. Only the first host writes."""
         self.check(fingerprints)
         wait_for_hosts("checked the folder")

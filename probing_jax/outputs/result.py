@@ -18,7 +18,7 @@ from probing_jax.scores import tables
 from probing_jax.scores.combining import load_runs
 from probing_jax.scores.csv_files import write_csv
 from probing_jax.scores.records import FINDINGS, Evaluation, Run
-from probing_jax.scores.storage import SCORES_FILE
+from probing_jax.scores.storage import SCORES_FILE, save_run
 from probing_jax.stats import comparison, selection
 from probing_jax.stats.comparison_table import comparisons_table, reference_probe
 from probing_jax.stats.estimates import check_request
@@ -194,12 +194,21 @@ class Result:
         return fragment(self._run) if not self.message and self._predictions is None else None
 
     def _write(self, folder: Path) -> Path:
+        """Each file appears whole or not at all. The scores come first, since the rest can be made again from them."""
         if self._predictions is not None:
             write_csv(self._predictions, folder / _PREDICTIONS_FILE)
             return folder / _PREDICTIONS_FILE
-        from probing_jax.outputs.writing import write_output
+        from probing_jax.report.page import write_report
 
-        return write_output(self._run, folder)
+        save_run(self._run, folder)
+        write_csv(self.table, folder / "results.csv")
+        write_csv(self.comparisons, folder / "comparisons.csv")
+        for name in ("controls", "description_length", "learning_curve", "patching", "intervention", "failures"):
+            if len(table := getattr(self, name)):
+                write_csv(table, folder / f"{name}.csv")
+        if not self._run.failures:  # An earlier attempt's have been made good.
+            (folder / "failures.csv").unlink(missing_ok=True)
+        return write_report(self._run, self.table, self.comparisons, folder)
 
     def _evaluations(self) -> list[Evaluation]:
         if not self._run.real:

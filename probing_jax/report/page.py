@@ -2,6 +2,7 @@
 
 import base64
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import jinja2
@@ -11,7 +12,8 @@ from scipy.special import softmax
 
 from probing_jax.report.answer import answer
 from probing_jax.report.caveats import caveats
-from probing_jax.report.figures.charts import KINDS, Chart
+from probing_jax.report.figures.canvas import render
+from probing_jax.report.figures.charts import KINDS, Chart, charts
 from probing_jax.report.figures.evidence_plots import class_name, shown_label
 from probing_jax.report.summary import footnotes, summary_table
 from probing_jax.report.template import FRAGMENT, MACROS, PAGE
@@ -19,6 +21,7 @@ from probing_jax.report.words import METRICS, plain, short_names, titles
 from probing_jax.scores.records import Evaluation, Run
 from probing_jax.stats.comparison_table import group_by, reference_probe
 from probing_jax.stats.selection import at_best_layers
+from probing_jax.support.files import write_atomically
 from probing_jax.support.phrases import listing
 
 _EXAMPLES, _DATASETS = 5, 8
@@ -34,6 +37,18 @@ def _render(template: str, run: Run, **values: Any) -> str:
 def fragment(run: Run) -> str:
     """The answer and its table, for a notebook."""
     return _render(FRAGMENT, run)
+
+
+def write_report(run: Run, results: pd.DataFrame, comparisons: pd.DataFrame, folder: Path) -> Path:
+    """Writes the figures and the page, and returns the page's path."""
+    images = []
+    for chart in charts(run, results):
+        files = render(chart.draw(), ["png", "pdf"])
+        for suffix, content in files.items():
+            write_atomically(folder / "figures" / f"{chart.name}.{suffix}", content)
+        images.append((chart, files["png"]))
+    write_atomically(folder / "report.html", page(run, comparisons, images).encode(errors="replace"))
+    return folder / "report.html"
 
 
 def page(run: Run, comparisons: pd.DataFrame, images: Sequence[tuple[Chart, bytes]]) -> str:

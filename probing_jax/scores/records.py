@@ -1,8 +1,4 @@
-"""What experiments hand over: plain frozen records, from which every table, test and figure is derived.
-
-`probing_jax.outputs.result.Result(run)` wraps a run for Python users, `probing_jax.outputs.writing.write_output(run,
-folder)` writes it, and `probing_jax.scores.storage.load_run(folder)` reads it back.
-"""
+"""What experiments hand over: plain frozen records, from which every table, test and figure is derived."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field

@@ -5,29 +5,30 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
-from probing_jax.activations.cache import list_cache, remove_from_cache
 from probing_jax.data.builtin.downloads import DatasetUnavailable
 from probing_jax.errors import InputError
+from probing_jax.experiments.combine import check_combining
+from probing_jax.experiments.score import check_scoring, find_scorers
 from probing_jax.flags.parsing import as_flagfile
 from probing_jax.flags.relevance import unused_flags
 from probing_jax.flags.study import Study
 from probing_jax.models.ranks import is_rank_zero
 from probing_jax.outputs.folder import FORMAT_VERSION, Identity, OutputFolder, Work
+from probing_jax.outputs.result import Result
 from probing_jax.scores.records import Failure, Run
 from probing_jax.scores.storage import load_run
 from probing_jax.studies.forecast import describe_needs
+from probing_jax.studies.housekeeping import manage_cache
 from probing_jax.studies.probing import check_models
 from probing_jax.studies.sources import texts_to_score
+from probing_jax.studies.stored import check_stored
 from probing_jax.studies.together import start_hosts
 from probing_jax.support.files import cache_root, write_atomically
 from probing_jax.support.manifests import digest
 from probing_jax.support.progress import Say, warn
 from probing_jax.train.devices import is_primary
-
-if TYPE_CHECKING:
-    from probing_jax.outputs.result import Result
 
 
 class _Checked(NamedTuple):
@@ -37,10 +38,10 @@ class _Checked(NamedTuple):
     fingerprints: Identity
 
 
-def conduct(study: Study, parts: Mapping[str, Study], say: Say, home: Path | None = None) -> "Result":
+def conduct(study: Study, parts: Mapping[str, Study], say: Say, home: Path | None = None) -> Result:
     """Runs a study, and then its further parts into subfolders. With no `output_dir`, a folder is chosen in `home`."""
     if study.list_cache or study.clear_cache:
-        return _result(Run(), message=_manage_cache(study))
+        return Result(Run(), message=manage_cache(study))
     start_hosts(study)
     if cache_root(study.cache_dir).is_file():
         raise InputError(
@@ -93,20 +94,12 @@ def _check(
 
 
 def _work(study: Study, say: Say) -> Work:
-    """Each kind of study imports what it needs, so that a model waits for none of the others' libraries."""
     if not {"score", "combine"} & set(study.experiment):
         if study.runs:
             raise InputError("--runs is for --experiment=score or --experiment=combine. Add one, or remove it.")
-        if study.activations is None and study.labels is None:
-            return check_models(study, say)
-        from probing_jax.studies.stored import check_stored
-
-        return check_stored(study, say)
+        return check_stored(study, say) if study.given("activations", "labels") else check_models(study, say)
     if len(study.experiment) > 1 or not study.runs:
         raise InputError("--experiment=score and combine each run alone, on the output folders given by --runs.")
-    from probing_jax.experiments.combine import check_combining
-    from probing_jax.experiments.score import check_scoring, find_scorers
-
     if study.experiment == ("combine",):
         return check_combining(study)
     scorers = find_scorers(study)
@@ -114,21 +107,21 @@ def _work(study: Study, say: Say) -> Work:
     return check_scoring(study, scorers, texts_to_score(study, trim, say))
 
 
-def _run(checked: _Checked, say: Say, needs: Counter[str]) -> "Result":
+def _run(checked: _Checked, say: Say, needs: Counter[str]) -> Result:
     study, work, folder, fingerprints = checked
     if study.dry_run:
         lines = [*work.forecast(needs), *([f"Output folder: {folder.path}"] if folder else [])]
         known = Run(notes=work.warnings, failures=work.failures)
-        return _result(known, message="\n".join(lines), complete=not work.failures)
+        return Result(known, message="\n".join(lines), complete=not work.failures)
     if not is_rank_zero():
         work.assist()
-        return _result(Run())
+        return Result(Run())
 
-    def run(folder: OutputFolder | None) -> "Result":
+    def run(folder: OutputFolder | None) -> Result:
         if folder and folder.finished:
             say(f"{folder.path} already holds this run, finished. Nothing was overwritten.")
             if study.experiment != ("score",):  # Whose CSV holds texts escaped, and no warnings.
-                return _result(load_run(folder.path))
+                return Result(load_run(folder.path))
         elif folder and is_primary() and not study.holds_objects:
             write_atomically(folder.path / "run.flags", as_flagfile(study).encode())
         result = work.run(folder)
@@ -149,18 +142,3 @@ def _open_folder(study: Study, fingerprints: Identity, home: Path) -> Path:
         return not all(folder.finished for folder in folders) and folders[0].agrees(fingerprints)
 
     return next(filter(open_to_us, (home / (f"{name}-{n}" if n > 1 else name) for n in itertools.count(1))))
-
-
-def _manage_cache(study: Study) -> str:
-    if study.clear_cache and study.dry_run:
-        raise InputError("--clear_cache has no dry run. --list_cache shows what the cache holds.")
-    lines = [f"Removed {entry}" for entry in remove_from_cache(study.clear_cache, study.cache_dir)]
-    if study.list_cache:
-        lines += list(map(str, list_cache(study.cache_dir))) or ["The cache holds no activations."]
-    return "\n".join(lines) or "The cache holds no activations."
-
-
-def _result(run: Run, message: str = "", complete: bool = True) -> "Result":
-    from probing_jax.outputs.result import Result  # Slow to import, and no model should wait for it.
-
-    return Result(run, message=message, complete=complete)

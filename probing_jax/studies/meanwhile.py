@@ -18,13 +18,13 @@ def getting_ready(plans: Sequence[Plan], width: int, layers: int, compute: Compu
     """Works in a thread for as long as the body lasts. The run itself does what is left."""
     thread = ThreadPoolExecutor(1)
     # First, so that a cache hit, which ends the body at once, compiles nothing that a resumed run may not need.
-    tasks: list[Future] = [thread.submit(import_module, "orbax.checkpoint" if writes else "probing_jax.plans.execute")]
+    tasks: list[Future] = [thread.submit(import_module, "orbax.checkpoint")] if writes else []
     for plan in plans:
         tasks.append(thread.submit(compile_ahead, plan, [len(data) for data in plan.datasets], width, layers, compute))
         if "baselines" in plan.controls:
             tasks.append(thread.submit(baseline_scores, plan))
     if writes:
-        tasks += [thread.submit(import_module, name) for name in ("probing_jax.outputs.writing", "scipy.stats")]
+        tasks += [thread.submit(import_module, name) for name in ("probing_jax.report.page", "scipy.stats")]
     try:
         yield
     finally:

@@ -6,7 +6,6 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING
 
 from probing_jax.activations.cache import API_PREFIX
 from probing_jax.activations.dump import Dump
@@ -20,7 +19,11 @@ from probing_jax.flags.study import LAYER_RULES, Study
 from probing_jax.models.info import ModelInfo
 from probing_jax.models.protocol import Model, open_model
 from probing_jax.outputs.folder import OutputFolder, Work
+from probing_jax.outputs.result import Result
+from probing_jax.plans.execute import execute
 from probing_jax.plans.planning import left_undone, probe_fingerprints
+from probing_jax.plans.readout import Origin
+from probing_jax.report.caveats import columns_taken
 from probing_jax.scores.combining import joined
 from probing_jax.scores.records import Failure, Run
 from probing_jax.studies.forecast import describe_plan, size
@@ -31,9 +34,6 @@ from probing_jax.support.manifests import digest
 from probing_jax.support.phrases import listing
 from probing_jax.support.progress import Say, warn
 from probing_jax.train.devices import is_primary
-
-if TYPE_CHECKING:
-    from probing_jax.outputs.result import Result
 
 
 @dataclass
@@ -119,14 +119,11 @@ class _Models:
         """Every model's activations come first, since JAX would keep the GPU memory that the next model needs."""
         self._for_each(lambda name: self._read(self.probed[name], folder))
 
-    def run(self, folder: OutputFolder | None) -> "Result":
+    def run(self, folder: OutputFolder | None) -> Result:
         first = self.probed[next(iter(self.models))]
         ahead = getting_ready(self.plans, first.info.width, self._count_layers(first), self.compute, bool(folder))
         with ahead if self.plans and not self.loaded else nullcontext():  # A loaded model leaves no idle time.
             self.read(folder)
-
-        from probing_jax.outputs.result import Result  # These are slow to import, and no model should wait for them.
-        from probing_jax.report.caveats import columns_taken
 
         if self.plans:
             announce_backend(self.say)
@@ -173,9 +170,6 @@ class _Models:
             probed.dumps = {data: dump for data, outputs in dumps.items() for dump in outputs.values()}
 
     def _fit(self, probed: _Probed, folder: OutputFolder | None) -> None:
-        from probing_jax.plans.execute import execute
-        from probing_jax.plans.readout import Origin
-
         for plan in self.plans:
             dumps = {data.name: probed.dumps[data.name] for data in plan.datasets}
             origin = Origin(

@@ -10,7 +10,7 @@ import matplotlib as mpl
 import numpy as np
 import pytest
 
-from probing_jax.outputs.writing import write_output
+from probing_jax.outputs.result import Result
 from probing_jax.report.figures.canvas import render
 from probing_jax.report.figures.charts import charts
 from probing_jax.report.figures.fonts import drawable
@@ -40,7 +40,7 @@ document.querySelector('pre').textContent = JSON.stringify(seen);
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("parent") / "out"
     settings = mpl.rcParams.copy()
-    write_output(full_run(name=AWKWARD, model=AWKWARD), folder)
+    Result(full_run(name=AWKWARD, model=AWKWARD)).save(folder)
     assert all(mpl.rcParams[name] == settings[name] for name in settings if name != "backend")
     return folder
 
@@ -102,12 +102,12 @@ def test_a_run_in_which_every_fit_diverged_says_so(tmp_path):
         for array in (scores.logits, scores.inner_loss, scores.directions):
             if array is not None:
                 array[:] = np.nan
-    page = write_output(Run(evaluations=[e]), tmp_path).read_text(encoding="utf-8")
+    page = Result(Run(evaluations=[e])).save(tmp_path).read_text(encoding="utf-8")
     assert "This run cannot tell" in page and "diverged" in page
 
 
 def test_a_run_without_probes_has_a_report(tmp_path):
-    page = write_output(Run(patching=full_run().patching), tmp_path).read_text(encoding="utf-8")
+    page = Result(Run(patching=full_run().patching)).save(tmp_path).read_text(encoding="utf-8")
     assert "Chosen layers: a = 0" in page and "decodable" not in page
 
 
