@@ -63,6 +63,12 @@ def transfer(
         x = Activations(parts[0], layers=layers)
         slabs[name] = parts[0].select(x.layers) if isinstance(parts[0], Dump) else parts[0]
         examples[name] = examples_for(x, parts[1], name, task, *parts[2:])
+    unnamed = {name: len(names) for name, e in examples.items() if (names := e.targets.label_names)[0] == "label_0"}
+    if len(set(unnamed.values())) > 1:
+        raise InputError(
+            f"The labels have no names, and their numbers of columns differ: {unnamed}. Give them as DataFrames, in "
+            "which those that match have one name."
+        )
     warnings, given = _check_alike(slabs), []
     for source in examples.values():
         plan = plan_transfer(source, [other for other in examples.values() if other is not source], study)

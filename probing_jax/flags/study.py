@@ -53,8 +53,8 @@ class Study(Flags):
         for name, least in _LEAST.items():
             if not least <= (value := getattr(self, name)) < 2**32:
                 raise InputError(f"{name} (--{name}) must be a whole number from {least} to 2**32 - 1, not {value}.")
-        if len(self.answers) != 2:
-            raise InputError(f"--answers takes two answers, for class 0 and class 1, not {list(self.answers)}.")
+        if len(self.answers) != 2 or self.answers[0] == self.answers[1]:
+            raise InputError(f"--answers takes two different answers, for classes 0 and 1, not {list(self.answers)}.")
 
     def require_folder_for_refit(self) -> None:
         if self.refit and self.output_dir is None:

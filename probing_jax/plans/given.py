@@ -46,6 +46,8 @@ def examples_for(
     texts: Iterable[str] | None = None,
 ) -> Examples:
     """A Dataset brings its own name, task and texts, and `groups` add to its groups."""
+    if not isinstance(name, str | None):
+        raise InputError(f"name must be a string, not {name!r}.")
     if isinstance(labels, Dataset):
         if task not in (None, labels.task):
             raise InputError(f"task is {task!r}, but {labels.name} was read as {labels.task}. Give it to load_dataset.")

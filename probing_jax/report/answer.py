@@ -10,7 +10,7 @@ from probing_jax.report.summary import intervention_findings, patching_findings,
 from probing_jax.report.words import METRICS, short_names, with_interval
 from probing_jax.scores.records import Evaluation, Run
 from probing_jax.stats.comparison import Comparison, compare, failure_note, fitting_note, unfitted_layers
-from probing_jax.stats.comparison_table import group_by, reference_probe, studies
+from probing_jax.stats.comparison_table import comparable, group_by, reference_probe
 from probing_jax.stats.estimates import chance, default_metric, estimate, headline_metric
 from probing_jax.stats.selection import at_best_layers, best_layer, chosen_honestly
 from probing_jax.support.phrases import listing
@@ -24,7 +24,7 @@ def answer(run: Run) -> dict[str, list[str]]:
     experiments = group_by(run.real, lambda e: e.experiment)
     for name, evaluations in experiments.items():
         own = [*(_one(evaluations[0]) if len(evaluations) == 1 else _many(evaluations))]
-        for (experiment, a, b, _), members in studies(run).items():
+        for (experiment, a, b, _), members in comparable(run).items():
             if experiment == name and not members[0].probes[a].linear:
                 own.append((f"Does the {a} probe add anything?", _non_linearity(members, a, b)))
         own += _erasure(run, evaluations)

@@ -88,6 +88,8 @@ def _hindrances(run: Run, e: Evaluation) -> Iterator[str]:
         counts = {e.classes[k] if e.classes else str(k): size for k, size in zip(values, sizes, strict=True)}
     if rare := [name for name, count in counts.items() if count < FEW_OF_A_CLASS]:
         yield f"A rare class, with fewer than {FEW_OF_A_CLASS} examples scored: {listed(rare, 6)}."
+    if e.task == "binary" and e.train != e.eval and estimate(e, reference_probe(e), "auroc").mean().interval()[1] < 0.5:
+        yield "The probes score below chance. Check that the positive class means the same in both datasets."
     if baseline := run.control(e, "baseline"):
         for name in baseline.probes:
             if estimate(baseline, name, default_metric(baseline)).interval(_STRICT)[0][0] > chance(baseline):

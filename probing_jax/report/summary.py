@@ -7,7 +7,7 @@ from probing_jax.report.caveats import caveats
 from probing_jax.report.words import METRICS, data_name, plain, short_names, with_interval
 from probing_jax.scores.records import Evaluation, Run
 from probing_jax.stats.comparison import Comparison, compare, unfitted_layers
-from probing_jax.stats.comparison_table import probe_pairs, studies
+from probing_jax.stats.comparison_table import comparable, probe_pairs
 from probing_jax.stats.estimates import default_metric
 from probing_jax.stats.selection import best_layer
 
@@ -76,7 +76,7 @@ def closing_table(run: Run) -> str:
         if len(table) > len(shown):
             lines.append(f"... and {len(table) - len(shown)} more rows in the report")
         lines += footnotes(run)
-    for (experiment, a, b, metric), evaluations in studies(run).items():
+    for (experiment, a, b, metric), evaluations in comparable(run).items():
         if len(evaluations) > 1:
             c = compare(evaluations, a, b)
             difference = with_interval(c.difference, c.interval, "+")

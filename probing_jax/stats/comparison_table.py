@@ -43,7 +43,7 @@ def probe_pairs(e: Evaluation) -> list[tuple[str, str]]:
     return [(probe, reference) for probe in sorted(e.probes, key=lambda p: e.probes[p].linear) if probe != reference]
 
 
-def studies(run: Run) -> dict[tuple[str, str, str, str], list[Evaluation]]:
+def comparable(run: Run) -> dict[tuple[str, str, str, str], list[Evaluation]]:
     """The evaluations that can be averaged, by (experiment, a, b, metric)."""
     found: dict[tuple[str, str, str, str], list[Evaluation]] = {}
     for e in run.real:
@@ -54,7 +54,7 @@ def studies(run: Run) -> dict[tuple[str, str, str, str], list[Evaluation]]:
 
 def comparisons_table(run: Run, results: pd.DataFrame) -> pd.DataFrame:
     calibrated, classical = [], []
-    for (experiment, a, b, metric), evaluations in studies(run).items():
+    for (experiment, a, b, metric), evaluations in comparable(run).items():
         shared = {"experiment": experiment, "a": a, "b": b}
         calibrated += [{**shared, **row} for row in _calibrated_rows(evaluations, a, b)]
         keys = pd.MultiIndex.from_frame(results[["experiment", "model", "train", "eval"]])

@@ -35,6 +35,8 @@ from probing_jax.support.phrases import listing
 from probing_jax.support.progress import Say, warn
 from probing_jax.train.devices import is_primary
 
+_NOT_FOR_AN_API = ("layers", "site", "pooling", "max_length", "skip_first", "skip_special", "dtype", "blocks")
+
 
 @dataclass
 class _Probed:
@@ -145,11 +147,10 @@ class _Models:
         if model.name.startswith(API_PREFIX):
             if study.patches or "intervene" in study.experiment:
                 raise InputError(f"{name} is an embedding API, which cannot be patched or steered. Use a sweep.")
-            if not os.environ.get("OPENAI_API_KEY"):
-                warn(f"OPENAI_API_KEY is not set, which {name} needs unless its embeddings are cached.")
-            if unused := [f"--{flag}" for flag in ("layers", "site", "pooling") if flag in study.changed]:
+            if unused := [f"--{flag}" for flag in _NOT_FOR_AN_API if flag in study.changed]:
                 warn(f"{listing(unused)} will not be used for {name}, which gives one vector for each text.")
             settings = replace(settings, layers="all")
+            _ = model.describe(settings).size  # Warns of a missing client or key before the other models run.
         probed = self.probed[name] = _Probed(name, model, model.describe(settings), settings)
         if study.layers == "paper":
             probed.choose(paper_layers(model.name))

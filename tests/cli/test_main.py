@@ -121,6 +121,7 @@ def test_runs_combine(tmp_path, monkeypatch):
         ("--alpha=1", "applies to none of the chosen probes"),
         ("--C=-1", "must be above 0"),
         ("--experiment=intervene --layers=0 --intervene_layers=2", "Add them to --layers"),
+        ("--experiment=intervene --answers=a,a", "two different answers"),
         ("--experiment=score", "--runs"),
         ("--clear_cache=all", "no dry run"),
         ("--holdout=0", "--holdout"),

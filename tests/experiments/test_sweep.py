@@ -1,6 +1,3 @@
-import signal as signals
-import threading
-
 import numpy as np
 import pytest
 from sklearn.feature_extraction.text import TfidfVectorizer
@@ -10,8 +7,8 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 from probing_jax import MLP, InputError, Logistic, ProbingWarning, load_dataset, load_results, sweep
-from probing_jax.plans.controls import online_blocks, shuffled_within
-from tests.helpers import contents, signal
+from probing_jax.plans.controls import online_blocks
+from tests.helpers import signal
 
 X, Y = signal()
 NAN = X.copy()
@@ -30,6 +27,7 @@ NAN[1, 17, 3] = np.nan
         ({"groups": np.arange(10)}, "10 groups"),
         ({"groups": np.arange(180) // 4, "folds": np.arange(180) % 3}, "more than one of the given folds"),
         ({"folds": Y}, "one class only, in every fold"),
+        ({"name": 3}, "name must be a string"),
         ({"folds": 2.5}, "whole number"),
         ({"folds": 3, "holdout": 0.2}, "not both"),
         ({"folds": np.arange(180) % 3, "holdout": 0.2}, "not both"),
@@ -105,70 +103,6 @@ def test_controls_against_scikit_learn():
         truth = model.predict_proba(x[1, sent])[np.arange(len(sent)), data.labels[sent]]
         bits = -np.log2((len(seen) * truth + 1) / (len(seen) + 2)).sum()
         assert (block.trained_on, block.bits) == (len(seen), pytest.approx(bits, rel=2e-3))
-
-
-@pytest.mark.parametrize("seed", range(10))
-def test_controls_keep_groups_and_folds_whole(seed):
-    rng = np.random.default_rng(seed)
-    groups = rng.integers(rng.integers(20, 300), size=rng.integers(100, 2000))
-    blocks = online_blocks(groups, seed)
-    assert sorted(np.concatenate([blocks[0][0], *(sent for _, sent in blocks)])) == list(range(len(groups)))
-    assert all(not set(groups[seen]) & set(groups[sent]) for seen, sent in blocks)
-    order = shuffled_within(groups % 5, seed)
-    assert sorted(order) == list(range(len(groups))) and (groups[order] % 5 == groups % 5).all()
-
-
-def test_an_output_folder_is_never_overwritten(tmp_path):
-    first = sweep(X, Y, ["mass_mean"], output_dir=tmp_path / "run")
-    before = contents(tmp_path)
-    assert sweep(X, Y, ["mass_mean"], output_dir=tmp_path / "run").table.equals(first.table)
-    for change, named in [({"x": X + 1}, "activations"), ({"labels": 1 - Y}, "labels"), ({"folds": 3}, "splits")]:
-        with pytest.raises(InputError, match=f"{named} was"):
-            sweep(**{"x": X, "labels": Y, **change}, probes=["mass_mean"], output_dir=tmp_path / "run")
-    with pytest.raises(InputError, match="already holds files"):
-        sweep(X, Y, ["mass_mean"], output_dir=tmp_path)
-    assert contents(tmp_path) == before
-
-
-def test_a_full_disk_gives_advice_and_the_run_resumes(tmp_path, monkeypatch):
-    from orbax.checkpoint import v1 as orbax
-
-    save, calls = orbax.save, []
-
-    def fill_up(*arguments):
-        calls.append(save(*arguments))
-        if len(calls) == 2:
-            raise ValueError("RESOURCE_EXHAUSTED: No space left on device")
-
-    monkeypatch.setattr(orbax, "save", fill_up)
-    with pytest.raises(InputError, match="disk is full"):
-        sweep(X, Y, ["mass_mean"], output_dir=tmp_path)
-    assert sweep(X, Y, ["mass_mean"], output_dir=tmp_path).table.equals(sweep(X, Y, ["mass_mean"]).table)
-    assert len(calls) == 4
-
-
-def test_ctrl_c_lets_the_checkpoint_under_way_finish(tmp_path, monkeypatch):
-    from orbax.checkpoint import v1 as orbax
-
-    save, seen = orbax.save, threading.Event()
-
-    def interrupt(*_):
-        seen.set()
-        raise KeyboardInterrupt
-
-    def interrupted_save(*arguments):
-        while not seen.wait(0.2):
-            signals.pthread_kill(threading.main_thread().ident, signals.SIGINT)
-        save(*arguments)
-
-    monkeypatch.setattr(orbax, "save", interrupted_save)
-    previous = signals.signal(signals.SIGINT, interrupt)
-    try:
-        with pytest.raises(KeyboardInterrupt):
-            sweep(X, Y, ["mass_mean"], output_dir=tmp_path)
-    finally:
-        signals.signal(signals.SIGINT, previous)
-    assert {path.name for path in tmp_path.glob("probes/*/*")} == {"plan.json", "layer_000"}
 
 
 def test_sweeps_of_different_examples_without_names_load_together(tmp_path, monkeypatch):

@@ -75,6 +75,12 @@ def test_datasets_that_one_probe_cannot_read_are_refused(other, message):
         transfer({"a": (X[0], X[0, :, 0] > 0), "b": other})
 
 
+def test_unnamed_labels_of_different_numbers_are_not_matched_by_position():
+    y = X[0, :, :3] > 0
+    with pytest.raises(InputError, match="numbers of columns differ"):
+        transfer({"a": (X, y), "b": (X, y[:, 1:])})
+
+
 def test_official_splits_are_used_and_held_out_parts_match_between_directions():
     y = np.arange(60) % 2
     a, b = (

@@ -62,6 +62,11 @@ def rare_class():
     return [replace(e, labels=(np.arange(300) < 12)[:, None].astype(float))]
 
 
+def classes_are_swapped():
+    e = evaluation()
+    return [replace(e, eval="other", labels=1 - e.labels)]
+
+
 def words_do_better():
     return [noise(), evaluation(control="baseline", layers=[BASELINE_LAYER], skill={"majority": 0, "bag_of_words": 2})]
 
@@ -74,6 +79,7 @@ def words_do_better():
         (lambda: [noise(group_size=25)], "only 12 independent groups"),
         (lambda: [with_scores(noise(), "logistic", converged=np.array(False))], "9 of 9 logistic fits did not"),
         (rare_class, "fewer than 20 examples scored: 'yes'"),
+        (classes_are_swapped, "positive class means the same"),
         (words_do_better, "bag of words baseline does beat chance"),
     ],
 )
