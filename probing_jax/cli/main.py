@@ -9,6 +9,8 @@ from collections.abc import Mapping, Sequence
 from functools import cache
 from pathlib import Path
 
+from absl import logging
+
 from probing_jax.cli import interrupts
 from probing_jax.errors import InputError
 from probing_jax.flags.flagfiles import expand, shipped_folder
@@ -49,6 +51,8 @@ def _run(study: Study, parts: Mapping[str, Study]) -> int:
         return 0
     # JAX would take most of each GPU at its start, and leave none for the model of an intervention.
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    # Orbax logs the traceback of a failed write before it raises the error, which is then reported with advice.
+    logging.get_absl_logger().addFilter(lambda record: "raised an exception" not in str(record.msg))
     interrupts.catch_lost_interrupts()
     with interrupts.ending_at_once():
         from probing_jax.studies.conduct import conduct  # Imports JAX, which --help must not wait for.

@@ -13,7 +13,7 @@ import pytest
 from probing_jax import load_dataset, load_probe, load_results
 from probing_jax.cli.main import main
 from probing_jax.flags.topics import TOPICS
-from tests.helpers import run, signal
+from tests.helpers import COMMAND, run, signal
 from tests.tiny_models import save_tiny_model
 
 SMALL = ["--hidden=8", "--epochs=3"]
@@ -183,6 +183,15 @@ def test_ctrl_c_during_a_garbage_collection_still_ends_the_run(tmp_path):
     )
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, cwd=tmp_path)
     assert (done.returncode, done.stderr.split()[0]) == (130, "Interrupted.")
+
+
+def test_a_checkpoint_that_cannot_be_written_ends_without_a_traceback(tmp_path):
+    for name, array in zip("xy", signal(), strict=True):
+        np.save(tmp_path / f"{name}.npy", array)
+    limited = ["bash", "-c", 'ulimit -f 2; exec "$@"', "-", *COMMAND, "--cache_dir=cache"]
+    flags = ["--activations=x.npy", "--labels=y.npy", "--probes=mass_mean", "--controls=none"]
+    done = subprocess.run([*limited, *flags], capture_output=True, text=True, cwd=tmp_path)
+    assert done.returncode == 2 and "disk is full" in done.stderr and "Traceback" not in done.stderr
 
 
 def test_labels_that_the_terminal_cannot_encode_are_escaped(tmp_path):
