@@ -107,6 +107,11 @@ class Probe:
         return False
 
     @property
+    def needs_halves(self) -> bool:
+        """Whether it cross-validates on two halves of its training rows."""
+        return False
+
+    @property
     def fixed_steps(self) -> bool:
         return False
 
@@ -115,8 +120,9 @@ class Probe:
         return False
 
     def _require(self, setting: str, holds: bool, wanted: str) -> None:
-        if not holds:
-            value = getattr(self, setting)
+        """None passes where it is the default, and stands for a value that is chosen later."""
+        value = getattr(self, setting)
+        if not holds and not (value is None and getattr(type(self), setting, self) is None):
             raise InputError(f"{setting} (--{setting}) of the {self.kind} probe must be {wanted}, but it is {value!r}.")
 
     def _require_choice(self, setting: str, *choices: Any) -> None:

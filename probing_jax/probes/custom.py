@@ -53,14 +53,14 @@ class Custom(GradientProbe, by_name=False):
 
     builder: Builder
     _: KW_ONLY
-    optimizer: str | optax.GradientTransformation = "adamw"  # type: ignore[assignment]
-    loss: str | Callable[[Array, Array], Array] = "standard"  # type: ignore[assignment]
+    optimizer: str | optax.GradientTransformation | None = None  # type: ignore[assignment]
+    loss: str | Callable[[Array, Array], Array] | None = None  # type: ignore[assignment]
 
     def _check_optimizer_and_loss(self) -> None:
         function = callable(self.builder) and not isinstance(self.builder, nnx.Module)
         self._require("builder", function, "a function that makes the module from (width, outputs, rngs)")
         if not isinstance(self.optimizer, optax.GradientTransformation):
-            self._require("optimizer", self.optimizer in ("adamw", "salsa"), "'adamw', 'salsa' or as in optax.sgd(0.1)")
+            self._require("optimizer", self.optimizer in (None, "adamw", "salsa"), "'adamw', 'salsa' or as in optax.sgd(0.1)")
         elif self.learning_rate is not None or self.weight_decay is not None:
             raise InputError("An Optax optimizer has its own learning_rate and weight_decay. Give them to it alone.")
         if not callable(self.loss):
@@ -116,7 +116,7 @@ class Custom(GradientProbe, by_name=False):
         """Functions have no stable name, so what they compute stands for them. Tracing it also checks them."""
 
         def trial(key: Array, x: Array, y: Array) -> Any:
-            graph, *start = nnx.split(self.module(width, task.outputs, key), nnx.Param, ...)
+            graph, params, rest = nnx.split(self.module(width, task.outputs, key), nnx.Param, ...)
 
             def loss(model: Model, _: None, key: Array | None) -> tuple[Array, Any]:
                 module = nnx.merge(graph, *model, copy=True)
@@ -126,8 +126,8 @@ class Custom(GradientProbe, by_name=False):
                 return losses.mean(), nnx.split(module, nnx.Param, ...)[2]
 
             optimizer = self._optimizer(width, task.outputs, 1)
-            state = jax.tree.map(lambda a: a + key[0].astype(a.dtype), optimizer.init(start[0]))  # Any step's.
-            trained = step(loss, optimizer, Training(Model(*start), state), None, key)
+            state = jax.tree.map(lambda a: a + key[0].astype(a.dtype), optimizer.init(params))  # Any step's.
+            trained = step(loss, optimizer, Training(Model(params, rest), state), None, key)
             return trained, loss(trained.model, None, None)[0]
 
         shapes = [((2,), jnp.uint32), ((_ROWS, width), jnp.float32), ((task.labels, _ROWS), jnp.float32)]
@@ -153,18 +153,18 @@ class Custom(GradientProbe, by_name=False):
         parameters = sum(math.prod(array.shape) for array in few.out_avals)
         small, large = (sum(math.prod(v.aval.shape) for e in t.eqns for v in e.outvars) for t in (few, more))
         # A gradient keeps every intermediate of a batch. Scoring lets go of most, and the compiler fuses others.
-        rows = max(2 * (self.batch_size or examples), examples // 4)
+        rows = max(2 * (self.settings.batch_size or examples), examples // 4)
         return 0, 2 * examples * width + 10 * parameters + rows * (large - small)
 
     def _optimizer(self, width: int, outputs: int, batches: Array | int) -> optax.GradientTransformation:
-        if not isinstance(self.optimizer, str):
+        if isinstance(self.optimizer, optax.GradientTransformation):
             return self.optimizer
         decay = 0.01 if self.weight_decay is None else self.weight_decay
         usual = replace(self, learning_rate=self.learning_rate or 1e-3, weight_decay=decay)
         return GradientProbe._optimizer(usual, width, outputs, batches)
 
     def _example_loss(self, task: Task, logits: Array, y: Array) -> Array:
-        if isinstance(self.loss, str):
+        if not callable(self.loss):
             return super()._example_loss(task, logits, y)
         loss, z, targets = self.loss, logits.reshape(task.outputs, -1).T, jnp.nan_to_num(y).T
         if task.kind == "multiclass":

@@ -43,6 +43,10 @@ class Erased(Probe):
     def linear(self) -> bool:  # type: ignore[override]
         return self.probe.linear
 
+    @property
+    def needs_halves(self) -> bool:
+        return self.probe.needs_halves
+
     def one_per_core(self, shape: Shape) -> bool:
         return True
 

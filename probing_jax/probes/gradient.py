@@ -1,8 +1,8 @@
 """The settings and the objective of probes that are Flax modules, trained by gradient steps."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, Self
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -24,9 +24,8 @@ from probing_jax.solvers.salsa import salsa
 from probing_jax.solvers.streams import derive
 
 
-@dataclass(frozen=True, kw_only=True)
-class GradientProbe(Probe):
-    """One head for all labels, trained with Optax.
+class Settings(NamedTuple):
+    """The training settings, with the values of those that are not given.
 
     Attributes:
         scaling: "standardise" by the training rows; "centre" each dataset, held-out rows included, on its own mean;
@@ -34,8 +33,7 @@ class GradientProbe(Probe):
         optimizer: "adamw", or "salsa", which finds its own step size and takes only the weight decay's rate from
             `learning_rate`.
         learning_rate: by default 2.5 / width, and at most 0.005.
-        weight_decay: by default such that the weights forget in two epochs, and in no fewer than 40 steps. Decay this
-            strong is what lets an MLP find a few useful dimensions among many before it memorises the rest.
+        weight_decay: by default such that the weights forget in two epochs, and in no fewer than 40 steps.
             Several outputs need more memory, and lengthen it by the square root of their number.
         epochs: the most passes over the training rows.
         batch_size: zero takes all training rows in each step.
@@ -43,13 +41,8 @@ class GradientProbe(Probe):
             Zero trains for all `epochs`, on all training rows.
         keep_best: return the weights with the lowest loss on the inner split, not the last.
         loss: "standard" (cross-entropy, or squared error), or "double_sigmoid", which takes probabilities for logits.
-        class_weight: None; "balanced" as in scikit-learn; or "folds", which weighs positives by negatives / positives,
-            averaged over the training folds, where a fold with under 5 positives counts as zero.
         schedule: "constant", or "cosine", which anneals the learning rate to zero over all `epochs`.
     """
-
-    exact = False
-    optimal = False
 
     scaling: str = "standardise"
     optimizer: str = "adamw"
@@ -61,18 +54,40 @@ class GradientProbe(Probe):
     min_delta: float = 1e-4
     keep_best: bool = True
     loss: str = "standard"
+    schedule: str = "constant"
+
+
+@dataclass(frozen=True, kw_only=True)
+class GradientProbe(Probe):
+    """One head for all labels, trained with Optax as its `Settings` say.
+
+    `class_weight` is None; "balanced" as in scikit-learn; or "folds", which weighs positives by negatives / positives,
+    averaged over the training folds, where a fold with under 5 positives counts as zero.
+    """
+
+    exact = False
+    optimal = False
+
+    scaling: str | None = None
+    optimizer: str | None = None
+    learning_rate: float | None = None
+    weight_decay: float | None = None
+    epochs: int | None = None
+    batch_size: int | None = None
+    patience: int | None = None
+    min_delta: float | None = None
+    keep_best: bool | None = None
+    loss: str | None = None
     class_weight: str | None = None
-    schedule: str = added("constant", was="constant")
+    schedule: str | None = added(None, was="constant")
 
     def __post_init__(self) -> None:
         self._require_choice("scaling", "standardise", "centre", "none")
         self._require_choice("class_weight", None, "balanced", "folds")
         self._require_choice("schedule", "constant", "cosine")
         self._check_optimizer_and_loss()
-        if self.learning_rate is not None:
-            self._require_between("learning_rate", 0)
-        if self.weight_decay is not None:
-            self._require_between("weight_decay", 0, or_low=True)
+        self._require_between("learning_rate", 0)
+        self._require_between("weight_decay", 0, or_low=True)
         self._require_between("min_delta", 0, or_low=True)
         for setting, least in (("epochs", 1), ("batch_size", 0), ("patience", 0)):
             self._require_count(setting, least)
@@ -80,6 +95,13 @@ class GradientProbe(Probe):
     def _check_optimizer_and_loss(self) -> None:
         self._require_choice("optimizer", "adamw", "salsa")
         self._require_choice("loss", "standard", "double_sigmoid")
+
+    @property
+    def settings(self) -> Settings:
+        return Settings(**{name: value for name in Settings._fields if (value := getattr(self, name)) is not None})
+
+    def identity(self, width: int, task: Task) -> str:
+        return Probe.identity(replace(self, **self.settings._asdict()), width, task)
 
     def module(self, width: int, outputs: int, key: Array) -> nnx.Module:
         """The untrained module."""
@@ -95,29 +117,29 @@ class GradientProbe(Probe):
 
     def check_task(self, kind: str) -> None:
         super().check_task(kind)
-        binary_only = self.loss == "double_sigmoid" or self.class_weight == "folds"
+        binary_only = self.settings.loss == "double_sigmoid" or self.class_weight == "folds"
         if (binary_only and kind != "binary") or (self.class_weight and kind == "regression"):
             raise InputError(
-                f"loss={self.loss!r} with class_weight={self.class_weight!r} does not apply to {kind} targets. "
+                f"loss={self.settings.loss!r} with class_weight={self.class_weight!r} does not apply to {kind} targets. "
                 "Use the default recipe, or --loss=standard --class_weight=none."
             )
 
     @property
     def centring(self) -> str:
         # A shared centre would let held-out rows change the rounding, which a long training can amplify.
-        return {"standardise": "own", "centre": "dataset", "none": "none"}[self.scaling]
+        return {"standardise": "own", "centre": "dataset", "none": "none"}[self.settings.scaling]
 
     @property
     def needs_validation(self) -> bool:
-        return self.patience > 0
+        return self.settings.patience > 0
 
     @property
     def fixed_steps(self) -> bool:
-        return self.patience == 0
+        return self.settings.patience == 0
 
     def one_per_core(self, shape: Shape) -> bool:
         # Batches differ between fits, so a wide vmap shares no reads and only drives the weights out of the cache.
-        return self.batch_size > 0
+        return self.settings.batch_size > 0
 
     @classmethod
     def fit_layer(cls, probes: Sequence[Self], x: Features, fits: Fits) -> list[Fitted]:
@@ -127,28 +149,28 @@ class GradientProbe(Probe):
         rate = self.learning_rate or min(5e-3, 2.5 / width)
         memory = jnp.float32(jnp.maximum(2 * batches, 40)) * outputs**0.5
         decay = 1 / (rate * memory) if self.weight_decay is None else self.weight_decay
-        if self.optimizer == "adamw":
+        if self.settings.optimizer == "adamw":
             return optax.adamw(rate, weight_decay=decay)
         return optax.chain(salsa(), optax.add_decayed_weights(-rate * decay))
 
     def _example_loss(self, task: Task, logits: Float[Array, "labels classes rows"], y: Array) -> Array:
-        return example_loss(task, jax.nn.sigmoid(logits) if self.loss == "double_sigmoid" else logits, y)
+        return example_loss(task, jax.nn.sigmoid(logits) if self.settings.loss == "double_sigmoid" else logits, y)
 
     def _rows_to_read(self, batch: Array | None, rows: Array, examples: int) -> tuple[Array | None, Array | None]:
         """The rows of a batch as they are labelled, and as they are read. None is the whole layer, under a mask."""
         return batch, batch
 
     def _fit_one(self, x: Features, fit: Fits) -> Fitted:
-        task, (examples, width) = fit.task, x.shape
+        how, task, (examples, width) = self.settings, fit.task, x.shape
         train = row_mask(fit.train, examples)
         scale = None
-        if self.scaling == "standardise":
+        if how.scaling == "standardise":
             origin = x.take(fit.train[:1])
             scale = Dense(x.take() - origin).scaling(train)
             scale = scale._replace(mean=scale.mean + origin[0])
-        rows = fit.inner if self.patience else fit.train
+        rows = fit.inner if how.patience else fit.train
         weight, counted = self._example_weights(fit, train), row_mask(rows, examples)[None] * known(fit.y)
-        graph, *start = nnx.split(self.module(width, task.outputs, derive(fit.key, 0)), nnx.Param, ...)
+        graph, params, state = nnx.split(self.module(width, task.outputs, derive(fit.key, 0)), nnx.Param, ...)
 
         def logits(model: Model, read: Array | None, key: Array | None) -> tuple[Array, Any]:
             module = nnx.merge(graph, *model, copy=True)
@@ -163,30 +185,30 @@ class GradientProbe(Probe):
             weights = mask * (weight if batch is None else jnp.take(weight, batch, axis=1, mode="clip"))
             return (weights * self._example_loss(task, z, labels)).sum() / jnp.maximum(mask.sum(), 1), state
 
-        batches = -(-(rows < examples).sum(dtype=jnp.int32) // self.batch_size) if self.batch_size else 1
+        batches = -(-(rows < examples).sum(dtype=jnp.int32) // how.batch_size) if how.batch_size else 1
         optimizer = self._optimizer(width, task.outputs, batches)
-        if self.schedule == "cosine":
-            steps = jnp.float32(self.epochs) * batches
+        if how.schedule == "cosine":
+            steps = jnp.float32(how.epochs) * batches
             optimizer = optax.chain(optimizer, optax.scale_by_schedule(lambda i: (1 + jnp.cos(jnp.pi * i / steps)) / 2))
-        epoch = descent.epoch_function(loss, optimizer, rows, examples, self.batch_size, derive(fit.key, 1))
-        training = descent.Training(Model(*start), optimizer.init(start[0]))
+        epoch = descent.epoch_function(loss, optimizer, rows, examples, how.batch_size, derive(fit.key, 1))
+        training = descent.Training(Model(params, state), optimizer.init(params))
         inner_loss = undefined = jnp.full(task.labels, jnp.nan, jnp.float32)
-        if self.patience:
+        if how.patience:
             model, ended, epochs = descent.train_until_stale(
-                self.epochs,
+                how.epochs,
                 epoch,
                 training,
                 lambda model: loss(model, fit.validation, None)[0],
-                patience=self.patience,
-                min_delta=self.min_delta,
-                keep_best=self.keep_best,
+                patience=how.patience,
+                min_delta=how.min_delta,
+                keep_best=how.keep_best,
             )
             labels = take_labels(fit.y, fit.validation)
             inner_loss = mean_loss(task, logits(model, fit.validation, None)[0], labels, known(labels))
         else:
-            model, ended, epochs = descent.train_for(self.epochs, epoch, training, lambda m: loss(m, None, None)[0])
-        if self.schedule == "cosine":
-            ended = jnp.where((ended != Ending.DIVERGED) & (epochs == self.epochs), Ending.SCHEDULE_DONE, ended)
+            model, ended, epochs = descent.train_for(how.epochs, epoch, training, lambda m: loss(m, None, None)[0])
+        if how.schedule == "cosine":
+            ended = jnp.where((ended != Ending.DIVERGED) & (epochs == how.epochs), Ending.SCHEDULE_DONE, ended)
         ended, steps = (jnp.full(task.labels, value, jnp.int32) for value in (ended, epochs * batches))
         weights = self.weights(nnx.merge(graph, *model), scale)
         return Fitted(weights, ended, steps, inner_loss, undefined, None if scale is None else scale.mean)

@@ -27,8 +27,7 @@ class LDA(ClosedForm):
     shrinkage: float | None = None
 
     def __post_init__(self) -> None:
-        if self.shrinkage is not None:
-            self._require_between("shrinkage", 0, 1)
+        self._require_between("shrinkage", 0, 1)
 
     @property
     def penalties(self) -> tuple[float, ...]:

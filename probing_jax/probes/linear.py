@@ -29,7 +29,7 @@ class _Head(nnx.Module):
 class Linear(GradientProbe):
     """`x @ w + b`, or `x @ w` without `bias`, trained by gradient steps. `Logistic` reaches the optimum, and sooner.
 
-    It takes the training settings of `MLP`.
+    It takes the training settings of `MLP`, and is always trained plainly.
 
     >>> import probing_jax
     >>> probe = probing_jax.Linear(bias=False, learning_rate=1e-3, epochs=100, patience=0)
@@ -53,5 +53,5 @@ class Linear(GradientProbe):
 
     def floats(self, shape: Shape) -> tuple[int, int]:
         examples, width, outputs = shape
-        copies = 2 if self.scaling == "standardise" else 0.25  # For the variances, or for the validation rows.
+        copies = 2 if self.settings.scaling == "standardise" else 0.25  # For the variances, or for the validation rows.
         return 0, int(copies * examples * width) + 8 * outputs * (examples + width)

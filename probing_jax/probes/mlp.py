@@ -2,51 +2,26 @@
 
 from dataclasses import KW_ONLY, dataclass
 
-import jax
-import jax.numpy as jnp
-import numpy as np
-from flax import nnx
 from jax import Array
-from jaxtyping import Float
 
-from probing_jax.probes.base import Layers, Shape
-from probing_jax.probes.gradient import GradientProbe
+from probing_jax.probes.annealed import fit_annealed
+from probing_jax.probes.base import Layers, Probe, Shape
+from probing_jax.probes.gradient import GradientProbe, Settings
+from probing_jax.probes.network import Network
 from probing_jax.solvers.features import Features, Scaling
-from probing_jax.solvers.fits import Weights
-from probing_jax.solvers.streams import bits, derive, uniform
-
-
-class Network(nnx.Module):
-    """Also runs on NumPy arrays, in their precision, so that a saved probe needs no device."""
-
-    def __init__(self, hidden_kernel: Array, hidden_bias: Array, kernel: Array, bias: Array) -> None:
-        self.hidden_kernel, self.hidden_bias = nnx.Param(hidden_kernel), nnx.Param(hidden_bias)
-        self.kernel, self.bias = nnx.Param(kernel), nnx.Param(bias)
-
-    @classmethod
-    def drawn(cls, width: int, hidden: int, outputs: int, key: Array) -> "Network":
-        """Starts as PyTorch's layers do, uniform within 1 / sqrt(inputs)."""
-        sizes = enumerate([(width, hidden), (hidden, outputs)])
-        parts = [(i, j, size[j:], size[0] ** -0.5) for i, size in sizes for j in (0, 1)]
-        return cls(*(uniform(derive(derive(key, i), j), shape, bound) for i, j, shape, bound in parts))
-
-    def __call__(self, x: Float[Array, "rows width"], dropout: float = 0, key: Array | None = None) -> Array:
-        hidden = x @ self.hidden_kernel[...] + self.hidden_bias[...][None]
-        hidden = hidden.clip(0) if isinstance(hidden, np.ndarray) else jax.nn.relu(hidden)
-        if dropout and key is not None:
-            hidden = jnp.where(bits(key, hidden.shape) >= jnp.uint32(dropout * 2**32), hidden / (1 - dropout), 0)
-        return hidden @ self.kernel[...] + self.bias[...][None]
+from probing_jax.solvers.fits import Fits, Fitted, Task, Weights, row_mask
 
 
 @dataclass(frozen=True)
 class MLP(GradientProbe):
     """A ReLU layer of `hidden` units (zero: as many as the activations are wide), `dropout`, and a linear layer.
 
-    The training settings are keywords: `scaling`, `optimizer`, `learning_rate`, `weight_decay`, `epochs`,
-    `batch_size`, `patience`, `min_delta`, `keep_best`, `loss`, `class_weight` and `schedule`.
+    By default its training is short, annealed, and safe against outliers, faint directions and missing a linear
+    concept. Giving any of `scaling`, `optimizer`, `learning_rate`, `weight_decay`, `epochs`, `batch_size`, `patience`,
+    `min_delta`, `keep_best`, `loss` or `schedule` trains it plainly, as they say. `class_weight` applies to both.
 
     >>> import probing_jax
-    >>> probe = probing_jax.MLP(64, dropout=0.1, epochs=50)
+    >>> wide, plain = probing_jax.MLP(512), probing_jax.MLP(64, dropout=0.1, epochs=50)
     """
 
     kind = "mlp"
@@ -61,6 +36,23 @@ class MLP(GradientProbe):
         self._require_count("hidden", 0)
         self._require_between("dropout", 0, 1, or_low=True)
 
+    @property
+    def annealed(self) -> bool:
+        return all(getattr(self, name) is None for name in Settings._fields)
+
+    @property
+    def needs_halves(self) -> bool:
+        return self.annealed
+
+    def identity(self, width: int, task: Task) -> str:
+        return Probe.identity(self, width, task) if self.annealed else super().identity(width, task)
+
+    def _fit_one(self, x: Features, fit: Fits) -> Fitted:
+        if not self.annealed:
+            return super()._fit_one(x, fit)
+        weights = self._example_weights(fit, row_mask(fit.train, x.shape[0]))
+        return fit_annealed(x, fit, weights, self.hidden or x.shape[1], self.dropout)
+
     def module(self, width: int, outputs: int, key: Array) -> Network:
         return Network.drawn(width, self.hidden or width, outputs, key)
 
@@ -68,7 +60,7 @@ class MLP(GradientProbe):
         return module(x.take() if scale is None else scale(x.take()), self.dropout, key).T
 
     def weights(self, module: Network, scale: Scaling | None) -> Weights:
-        weights = nnx.to_pure_dict(nnx.state(module))
+        weights = module.weights()
         if scale is not None:
             weights["hidden_kernel"] *= scale.inverse[:, None]
         return weights
@@ -83,5 +75,5 @@ class MLP(GradientProbe):
     def floats(self, shape: Shape) -> tuple[int, int]:
         examples, width, outputs = shape
         hidden = self.hidden or width
-        activations = examples * (2 * width + hidden * (1 if self.batch_size else 4) + 6 * outputs)
+        activations = examples * (2 * width + hidden * (1 if self.settings.batch_size else 4) + 16 * outputs)
         return 0, activations + 8 * hidden * (width + outputs)

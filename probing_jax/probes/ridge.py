@@ -27,8 +27,7 @@ class Ridge(ClosedForm):
     alpha: float | None = None
 
     def __post_init__(self) -> None:
-        if self.alpha is not None:
-            self._require_between("alpha", 0)
+        self._require_between("alpha", 0)
 
     @property
     def penalties(self) -> tuple[float, ...]:

@@ -38,6 +38,7 @@ class Fits:
     train: Int[Array, "*fits rows"]
     inner: Int[Array, "*fits inner_rows"]  # `train` without `validation`
     validation: Int[Array, "*fits validation_rows"]  # All padding where a fit has no inner split.
+    half: Int[Array, "*fits half_rows"]  # Of `train`, in whole groups; all padding unless a probe `needs_halves`.
     positive_weight: Float[Array, "*fits labels"]
     key: UInt32[Array, "*fits 2"]
     task: Task = field(metadata={"static": True})

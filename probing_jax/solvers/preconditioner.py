@@ -81,17 +81,21 @@ def sharpen(shared: Spectrum, curvature: Array, strength: Array, wanted: Array) 
         penalty = (strength / shared.values).at[-1].set(0)
         return hessian + identity * (even + penalty + 1e-20)[None]
 
-    def invert(hessian: Array) -> Array:
-        root = solve_triangular(jnp.linalg.cholesky(hessian), identity * unwhiten[None], lower=True)
-        return root.T @ root
-
     def one_by_one() -> Array:
-        return lax.map(
-            lambda a: lax.cond(a[0], lambda *b: in_turn(invert)(one(*b)), lambda *_: identity, *a[1:]),
-            (wanted, curvature, strength),
-        )
+        def if_wanted(problem: tuple[Array, ...]) -> Array:
+            return lax.cond(problem[0], lambda: in_turn(_invert)(one(*problem[1:]), unwhiten), lambda: identity)
 
-    return lax.platform_dependent(cpu=one_by_one, default=lambda: jax.vmap(invert)(jax.vmap(one)(curvature, strength)))
+        return lax.map(if_wanted, (wanted, curvature, strength))
+
+    def together() -> Array:
+        return jax.vmap(lambda *problem: _invert(one(*problem), unwhiten))(curvature, strength)
+
+    return lax.platform_dependent(cpu=one_by_one, default=together)
+
+
+def _invert(hessian: Array, unwhiten: Array) -> Array:
+    root = solve_triangular(jnp.linalg.cholesky(hessian), jnp.diag(unwhiten), lower=True)
+    return root.T @ root
 
 
 def precondition(

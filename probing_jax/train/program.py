@@ -49,6 +49,7 @@ class Program:
             train=each["train"],
             inner=each["inner"],
             validation=each["validation"],
+            half=each["half"],
             positive_weight=each["positive_weight"],
             key=batched(lambda identity: _stream(first, layer["number"], *identity), each["identity"]),
             task=self.task,

@@ -22,6 +22,7 @@ from probing_jax.train import devices
 from probing_jax.train.chunks import Chunks, Machine, plan_chunks
 from probing_jax.train.compiling import compiled
 from probing_jax.train.compute import Compute
+from probing_jax.train.halves import halves
 from probing_jax.train.outcomes import LayerOutcome, Units, finish
 from probing_jax.train.plan import Plan
 from probing_jax.train.program import Arrays, Outcome, Program
@@ -98,7 +99,7 @@ class Calls:
         rows = plan.training_rows
         targets = np.ascontiguousarray(self.units.targets[:, rows].swapaxes(1, 2))
         self.shared = {"rows": rows.astype(np.int32), "targets": targets}
-        self.each = plan.arrays | {"target": self.units.index}
+        self.each = plan.arrays | {"target": self.units.index, "half": halves(plan)}
 
     def shapes(self, group: int) -> tuple[Arrays, Arrays, Arrays]:
         """The arguments of a group's program, without their values."""

@@ -20,7 +20,7 @@ from tests.helpers import contents, signal
 
 X, Y = signal()
 X[:, :, 1] *= 1000
-STORED = Path(__file__).parent / "formats" / "output_v1"
+STORED = Path(__file__).parents[1] / "formats" / "output_v1"
 
 
 @pytest.fixture(scope="module")

@@ -1,0 +1,37 @@
+"""The network of the MLP probe."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax import Array
+from jaxtyping import Float
+
+from probing_jax.solvers.fits import Weights
+from probing_jax.solvers.streams import bits, derive, uniform
+
+
+class Network(nnx.Module):
+    """Also runs on NumPy arrays, in their precision, so that a saved probe needs no device."""
+
+    def __init__(self, hidden_kernel: Array, hidden_bias: Array, kernel: Array, bias: Array) -> None:
+        self.hidden_kernel, self.hidden_bias = nnx.Param(hidden_kernel), nnx.Param(hidden_bias)
+        self.kernel, self.bias = nnx.Param(kernel), nnx.Param(bias)
+
+    @classmethod
+    def drawn(cls, width: int, hidden: int, outputs: int, key: Array) -> "Network":
+        """Starts as PyTorch's layers do, uniform within 1 / sqrt(inputs)."""
+        sizes = enumerate([(width, hidden), (hidden, outputs)])
+        parts = [(i, j, size[j:], size[0] ** -0.5) for i, size in sizes for j in (0, 1)]
+        return cls(*(uniform(derive(derive(key, i), j), shape, bound) for i, j, shape, bound in parts))
+
+    def __call__(self, x: Float[Array, "rows width"], dropout: float = 0, key: Array | None = None) -> Array:
+        hidden = x @ self.hidden_kernel[...] + self.hidden_bias[...][None]
+        hidden = hidden.clip(0) if isinstance(hidden, np.ndarray) else jax.nn.relu(hidden)
+        if dropout and key is not None:
+            hidden = jnp.where(bits(key, hidden.shape) >= jnp.uint32(dropout * 2**32), hidden / (1 - dropout), 0)
+        return hidden @ self.kernel[...] + self.bias[...][None]
+
+    def weights(self) -> Weights:
+        """The arguments that make it again."""
+        return nnx.to_pure_dict(nnx.state(self))

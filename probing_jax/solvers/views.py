@@ -1,0 +1,69 @@
+"""The training rows as a network learns best from them. Every step but the clipping is linear, and folds into it."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jaxtyping import Float
+
+from probing_jax.solvers.features import Dense, Scaling
+from probing_jax.solvers.ops import in_turn
+
+NARROW = 128  # Up to this width every direction is rescaled, and beyond it the leading few.
+_LEADING = 32
+_FAR = 5.0  # Times the usual distance from the mean. Under 4% of the rows can lie so far.
+_ROUNDS = 4
+_LOUD = 15.0  # A direction with more variance than this many features is turned down to about that.
+
+
+class View(NamedTuple):
+    """Multiplies rows by `rest * I + directions @ diag(gains - rest) @ directions.T`."""
+
+    directions: Float[Array, "width rank"]
+    gains: Float[Array, " rank"]
+    rest: Float[Array, ""]
+
+    def __call__(self, x: Float[Array, "rows width"]) -> Float[Array, "rows width"]:
+        return self.rest * x + (x @ self.directions * (self.gains - self.rest)[None]) @ self.directions.T
+
+
+def without_outliers(x: Float[Array, "rows width"], mask: Float[Array, " rows"]) -> tuple[Array, Scaling]:
+    """The rows standardised by all but the far ones, which are drawn in. A few would otherwise set every scale."""
+    origin = jnp.median(x[:5], axis=0)  # Near the rows, which gives the sums their digits.
+    x = x - origin[None]
+
+    def trim(state: tuple[Array, ...]) -> tuple[Array, ...]:
+        count, _, kept, *_ = state
+        scale = Dense(x).scaling(kept)
+        distance = jnp.sqrt(jnp.square(scale(x)).sum(1) / jnp.maximum((scale.inverse > 0).sum(), 1))
+        near = kept * (distance <= _FAR)
+        return count + 1, (near != kept).any(), near, distance, *scale
+
+    start = jnp.int32(0), jnp.array(True), mask, mask, origin, origin
+    *_, distance, mean, inverse = lax.while_loop(lambda state: state[1] & (state[0] < _ROUNDS), trim, start)
+    shrink = mask * jnp.minimum(1, _FAR / distance)
+    return Scaling(mean, inverse)(x) * shrink[:, None], Scaling(mean + origin, inverse)
+
+
+def balanced_view(x: Float[Array, "rows width"], count: Array) -> View:
+    """For `count` standardised rows, padded with zeros. Turns the loudest directions down, and the faintest up.
+
+    Whitening alone loses where a concept lies in the loud directions, as it mostly does. So the whitened rows are
+    added to the others, and only as far as there are rows enough to tell a faint direction from noise.
+    """
+    width = x.shape[1]
+    if width <= NARROW:
+        variances, directions = in_turn(jnp.linalg.eigh)(x.T @ x / count)
+        whitening = jnp.minimum(count / (16 * width), 1.5) ** 3.4
+    else:
+        # Rows serve as the random test matrix, since they lie in the range that is sought.
+        sketch = x.T @ (x @ x[jnp.arange(_LEADING) * count.astype(jnp.int32) // _LEADING].T) / count
+        lengths, rotation = in_turn(jnp.linalg.eigh)(sketch.T @ sketch)
+        basis = sketch @ (rotation * jnp.where(lengths > 1e-6 * lengths[-1], lax.rsqrt(lengths), 0)[None])
+        projected = x @ basis
+        variances, rotation = in_turn(jnp.linalg.eigh)(projected.T @ projected / count)
+        directions, whitening = basis @ rotation, jnp.float32(0)
+    variances = jnp.maximum(variances, 0)
+    power = _LOUD / (variances + _LOUD) + whitening / (variances + 1e-5)
+    total = jnp.maximum((power * variances).sum() + jnp.maximum(jnp.square(x).sum() / count - variances.sum(), 0), 1)
+    return View(directions, jnp.sqrt(power * width / total), jnp.sqrt(width / total) * (width > NARROW))
