@@ -39,7 +39,9 @@ class _Rows(NamedTuple):
     count: Array
 
 
-def fit_annealed(x: Features, fit: Fits, weight: Float[Array, "labels examples"], hidden: int, dropout: float) -> Fitted:
+def fit_annealed(
+    x: Features, fit: Fits, weight: Float[Array, "labels examples"], hidden: int, dropout: float
+) -> Fitted:
     task, (examples, width) = fit.task, x.shape
     real, y = (fit.train < examples).astype(jnp.float32), take_labels(fit.y, fit.train)
     standard, scale = without_outliers(x.take(fit.train), real)
@@ -61,11 +63,13 @@ def fit_annealed(x: Features, fit: Fits, weight: Float[Array, "labels examples"]
     if carried:
         kernel, offset, crossed = _linear(task, rows, row_mask(fit.half, examples)[fit.train] * real)
         crossed = jnp.take(crossed, held, axis=1, mode="clip")
-        # Each mixture counts by its likelihood, tempered since rows are seldom independent.
+        # Each mixture counts by its likelihood, tempered since rows are seldom independent. The network must earn its
+        # part, the more so the fewer rows it has for its width.
         shares = jnp.linspace(0, 1, 9, dtype=jnp.float32)
         losses = jax.vmap(lambda share: jnp.nansum(inner_loss(logits + share * (crossed - logits))))(shares)
         evidence = (held < len(real)).sum(dtype=jnp.float32) / 4
-        share = shares @ jax.nn.softmax(-evidence * jnp.log(losses + 1e-6))
+        doubt = 1 + 12 * jnp.minimum(width / rows.count, 1)
+        share = shares @ jax.nn.softmax(doubt * shares - evidence * jnp.log(losses + 1e-6))
         logits += share * (crossed - logits)
         first = jnp.concatenate([first, kernel.T], axis=1)
         first_bias = jnp.concatenate([first_bias, jnp.full(carried, _ALWAYS_ON, jnp.float32)])

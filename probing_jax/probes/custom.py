@@ -60,7 +60,9 @@ class Custom(GradientProbe, by_name=False):
         function = callable(self.builder) and not isinstance(self.builder, nnx.Module)
         self._require("builder", function, "a function that makes the module from (width, outputs, rngs)")
         if not isinstance(self.optimizer, optax.GradientTransformation):
-            self._require("optimizer", self.optimizer in (None, "adamw", "salsa"), "'adamw', 'salsa' or as in optax.sgd(0.1)")
+            self._require(
+                "optimizer", self.optimizer in (None, "adamw", "salsa"), "'adamw', 'salsa' or as in optax.sgd(0.1)"
+            )
         elif self.learning_rate is not None or self.weight_decay is not None:
             raise InputError("An Optax optimizer has its own learning_rate and weight_decay. Give them to it alone.")
         if not callable(self.loss):

@@ -18,8 +18,9 @@ from probing_jax.solvers.features import Features, Scaling
 from probing_jax.solvers.fits import Task
 from probing_jax.solvers.losses import one_hot
 from probing_jax.solvers.ops import select
-from probing_jax.solvers.preconditioner import Spectrum, precondition, sharpen
+from probing_jax.solvers.preconditioner import Spectrum, precondition, recentre, sharpen
 
+MANY_CLASSES = 16
 _LINE_SEARCH_STEPS = 40
 
 
@@ -128,7 +129,11 @@ def solve(
         state, until = carry
         state = lax.while_loop(lambda state: state.active.any() & (state.steps.max() < until), step, state)
         each = (jnp.broadcast_to(a[..., None], start.b.shape).ravel() for a in (problems.strength, state.active))
-        inverses = sharpen(shared, curvatures(state).reshape(-1, x.shape[0]), *each)
+        arguments = shared, curvatures(state).reshape(-1, x.shape[0]), *each
+        if task.classes >= MANY_CLASSES:
+            inverses = lax.cond(until < 27, lambda: recentre(*arguments[:3]), lambda: sharpen(*arguments))
+        else:
+            inverses = sharpen(*arguments)
         return state._replace(direction=zero, sharp=jnp.array(True), inverses=inverses), 3 * until
 
     logits, zero = logits_of(start), jax.tree.map(jnp.zeros_like, start)
@@ -196,20 +201,28 @@ def _residual(task: Task, logits: Array, y: Array) -> Array:
     if task.kind == "binary":
         sign = jnp.where(y == 1, -1.0, 1.0).astype(logits.dtype)[..., None, :]
         return sign * jax.nn.sigmoid(sign * logits)
-    truth = one_hot(task, y)
-    others = jax.nn.softmax(logits, axis=-2) * (1 - truth)
-    return others - truth * others.sum(-2, keepdims=True)
+    truth, top = one_hot(task, y) > 0, logits.max(-2, keepdims=True)
+    others = jnp.where(truth, 0, jnp.exp(logits - top))
+    rest = others.sum(-2, keepdims=True)
+    own = jnp.exp(jnp.take_along_axis(logits, _classes(y, logits), axis=-2, mode="promise_in_bounds") - top)
+    return jnp.where(truth, -rest, others) * (1 / (rest + own))
+
+
+def _classes(y: Array, logits: Array) -> Array:
+    """Each example's class, as an index into its logits."""
+    return jnp.broadcast_to(jnp.nan_to_num(y).astype(jnp.int32)[..., None, :], logits[..., :1, :].shape)
 
 
 def _line_search(task: Task, problems: Problems, line: _Line, residual: Array, active: Array) -> tuple[Array, Array]:
     """Newton's method on the step length, bisecting where it would leave the bracket. One pass is usually enough."""
     change = line.change
     if task.kind == "multiclass":
-        change -= (one_hot(task, problems.y) * change).sum(-2, keepdims=True)
+        change -= jnp.take_along_axis(change, _classes(problems.y, change), axis=-2, mode="promise_in_bounds")
 
     def refine(state: tuple[Array, ...]) -> tuple[Array, ...]:
         count, searching, length, low, high, slope, residual = state
-        bend = (jnp.abs(residual) * jnp.square(change)).sum(-2) - jnp.square((residual * change).sum(-2))
+        pull = residual * change
+        bend = (jnp.abs(pull * change)).sum(-2) - jnp.square(pull.sum(-2))
         curvature = (problems.weight * bend).sum(-1) + line.penalty_curvature
         newton = length - slope / jnp.maximum(curvature, 1e-6 * jnp.abs(line.slope))
         length = jnp.where(searching, jnp.where((low < newton) & (newton < high), newton, (low + high) / 2), length)

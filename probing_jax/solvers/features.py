@@ -86,6 +86,8 @@ class Dense(NamedTuple):
 
 @jax.custom_batching.custom_vmap
 def _thin_product(weights: Array, x: Array) -> Array:
+    if len(weights) >= x.shape[1]:  # Not thin at all, and transposing so many results would cost more than they do.
+        return weights @ x.T
     padded = jnp.pad(weights, ((0, -len(weights) % 8), (0, 0)))  # Whole vector registers are faster than parts of one.
     return lax.optimization_barrier(x @ padded.T).T[: len(weights)]
 

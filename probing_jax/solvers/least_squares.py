@@ -33,12 +33,17 @@ class _State(NamedTuple):
 
 
 def stopped_early(
-    x: Features, targets: Float[Array, "outputs rows"], weights: Float[Array, "outputs rows"], half: Float[Array, " rows"]
+    x: Features,
+    targets: Float[Array, "outputs rows"],
+    weights: Float[Array, "outputs rows"],
+    half: Float[Array, " rows"],
 ) -> LinearFit:
     """`x` and `targets` are centred, so there is no bias. `half` is one for the rows of the first half."""
     outputs, (rows, width) = len(targets), x.shape
     parts = jnp.stack([jnp.ones_like(half), half, 1 - half])[:, None] * weights[None]
     spread = jnp.maximum((weights * jnp.square(targets)).sum(1), 1e-30)
+
+    worthwhile = 8 / jnp.maximum(weights.sum(1).mean(), 80) / outputs**0.5  # A smaller gain is likely to be chance.
 
     def advance(state: _State) -> _State:
         gradient = x.accumulate((parts * (targets[None] - state.scores)).reshape(-1, rows)).reshape(3, outputs, width)
@@ -53,7 +58,7 @@ def stopped_early(
         fit = jnp.maximum((weights * crossed * targets).sum(1), 0)
         loss = 1 - (jnp.square(fit) / jnp.maximum((weights * jnp.square(crossed)).sum(1), 1e-20) / spread).mean()
         now = LinearFit(kernel[0], crossed, loss, state.step + 1)
-        best = select(loss < state.best.loss - 1e-4, now, state.best)
+        best = select(loss < state.best.loss * (1 - worthwhile), now, state.best)
         return _State(state.step + 1, kernel, scores, direction, size, best)
 
     zero, kernel = jnp.int32(0), jnp.zeros((3, outputs, width), jnp.float32)

@@ -14,7 +14,7 @@ from jax import Array, lax
 from jaxtyping import Bool, Float
 
 from probing_jax.solvers import conjugate
-from probing_jax.solvers.conjugate import Point, Problems, Solution
+from probing_jax.solvers.conjugate import MANY_CLASSES, Point, Problems, Solution
 from probing_jax.solvers.features import Features, Scaling
 from probing_jax.solvers.fits import Fits, row_mask
 from probing_jax.solvers.losses import balanced_weights, known, mean_loss, one_hot
@@ -23,9 +23,10 @@ from probing_jax.solvers.preconditioner import spectrum
 
 GRID = np.logspace(-4, 3, 15, dtype=np.float32)
 _USUAL, _ONE = 5, 8  # Places in the grid: C = 0.03, near which real activations do best, and C = 1.
+_FOUND = -4.0  # An error of about 5%, below which little can be hidden.
 _FEWEST_TO_CHOOSE = 10  # Examples of a class.
 # A rougher solve would let the preconditioner, and so held-out rows, pick C.
-_TOLERANCE, _SEARCH_TOLERANCE = 1e-4, 1e-3
+_TOLERANCE, _SEARCH_TOLERANCE = 1e-4, 5e-3
 
 Masks = Float[Array, "fits parts labels examples"]
 Choice = tuple[Solution, Array, Array]
@@ -64,9 +65,10 @@ class Regressions:
             Problems(self.y, self.weigh(mask, mask) / count[..., None], self.scale, 1 / (c * count)),
             start,
             wanted=wanted,
-            tolerance=jnp.where(last, jnp.float32(_TOLERANCE), rough),
+            tolerance=jnp.where(last, jnp.float32(_TOLERANCE), jnp.minimum(rough, 3 * c)),
             max_steps=self.max_steps,
-            sharpen_at=jnp.where(last, 9, 27),  # It costs ten steps, which a stage of the search seldom wins back.
+            # It costs ten steps, which a stage of the search seldom wins back; with many classes, under one.
+            sharpen_at=3 if self.task.classes >= MANY_CLASSES else jnp.where(last, 9, 27),
         )
 
 
@@ -89,12 +91,14 @@ def search_halves(batch: Regressions) -> Choice:
     """
     half = batch.mask(batch.fits.half)
     parts, held = jnp.concatenate([half, batch.train - half], axis=1), batch.weigh(batch.train, batch.train)
+    if batch.task.classes >= MANY_CLASSES:  # They share one penalty, so half the rows are evidence enough.
+        parts, held = half, held * (1 - half)
     possible = batch.has_two_classes(parts, 1).all(1, keepdims=True)
     enough = possible & batch.has_two_classes(batch.train, _FEWEST_TO_CHOOSE)
     places = jnp.arange(len(GRID))
 
     def judge(walk: _Walk, solution: Solution) -> _Walk:
-        crossed = jnp.where(half[..., None, :] > 0, solution.logits[:, 1:], solution.logits[:, :1])
+        crossed = jnp.where(half[..., None, :] > 0, solution.logits[:, -1:], solution.logits[:, :1])
         loss, stage = mean_loss(batch.task, crossed, batch.y, held), walk.stage
         # A slight pull towards the usual C settles what the evidence leaves open.
         error = _ranking_error(batch, crossed, held) + 0.15 * jnp.log(loss)
@@ -106,7 +110,8 @@ def search_halves(batch: Regressions) -> Choice:
         )
         point = select(better, jax.tree.map(lambda a: a.mean(1, keepdims=True), solution.point), walk.point)
         # A loss that is merely flat proves nothing: while loud directions hide the concept, it stays flat for decades.
-        hopeful = enough & (better | (loss < 1.05 * losses.min(-1))) & (stage < len(GRID) - 1)
+        hidden = (loss < 1.05 * losses.min(-1)) & (errors.min(-1) > _FOUND)
+        hopeful = enough & (hidden | (error < walk.errors.min(-1) - 0.03)) & (stage < len(GRID) - 1)
         walking = walk.walking & (hopeful | (stage < _USUAL))
         return _Walk(stage + 2, walking, jnp.where(enough, _lowest(errors), _USUAL), point, losses, errors)
 

@@ -93,6 +93,21 @@ def sharpen(shared: Spectrum, curvature: Array, strength: Array, wanted: Array) 
     return lax.platform_dependent(cpu=one_by_one, default=together)
 
 
+def recentre(shared: Spectrum, curvature: Array, strength: Array) -> Array:
+    """A cheap first step towards `sharpen`, for many classes. Each one's curvature lies on rows around its own mean.
+
+    Taking them as spread evenly about that mean gives the inverse in closed form, from one product for all classes.
+    """
+    total = jnp.maximum(curvature.sum(1, keepdims=True), 1e-20)
+    mean = (curvature @ shared.whitened / total)[:, :-1]
+    inverse = 1 / (total + strength[:, None] / shared.values[None, :-1])
+    edge = -inverse * mean
+    top = jnp.concatenate([jax.vmap(jnp.diag)(inverse), edge[:, :, None]], axis=2)
+    bottom = jnp.concatenate([edge, 1 / total - (edge * mean).sum(1, keepdims=True)], axis=1)
+    unwhiten = lax.rsqrt(shared.values)
+    return jnp.concatenate([top, bottom[:, None]], axis=1) * jnp.outer(unwhiten, unwhiten)[None]
+
+
 def _invert(hessian: Array, unwhiten: Array) -> Array:
     root = solve_triangular(jnp.linalg.cholesky(hessian), jnp.diag(unwhiten), lower=True)
     return root.T @ root

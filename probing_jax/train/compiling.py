@@ -21,10 +21,11 @@ from probing_jax.train.program import Program
 _KEPT = 16
 _CPU_OPTIONS = {
     "xla_cpu_prefer_vector_width": 512,
+    "xla_backend_optimization_level": 1,  # A fifth less time to compile, and no slower to run.
     # YNNPACK has the fastest products, but its sums over a batch of logits take longer than those products.
     "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
 }
-# The older code generator takes half the time. It runs as fast, except for Adam's update of an MLP.
+# The older code generator takes half the time. Its elementwise loops are slow, but a few logits need little of them.
 _QUICK_TO_COMPILE = {"xla_cpu_use_fusion_emitters": False}
 
 _programs: OrderedDict[Hashable, Future[Any]] = OrderedDict()
@@ -64,7 +65,8 @@ def forget() -> None:
 def lower(program: Program, mesh: Mesh, arguments: Any) -> jax.stages.Lowered:
     """Through a function that nothing else refers to, so that JAX's own caches let go of it when we do."""
     on_cpu = mesh.devices.flat[0].platform == "cpu"
-    wanted = _CPU_OPTIONS | (_QUICK_TO_COMPILE if all(probe.linear for probe in program.probes) else {})
+    light = program.task.outputs < 4 and all(probe.linear for probe in program.probes)
+    wanted = _CPU_OPTIONS | (_QUICK_TO_COMPILE if light else {})
     options = {name: value for name, value in wanted.items() if on_cpu and _is_known(name, value)}
     with jax.enable_x64(False):
         return jax.jit(program.sharded(mesh), compiler_options=options or None).lower(*arguments)
