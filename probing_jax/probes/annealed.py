@@ -19,8 +19,8 @@ from probing_jax.solvers.descent import Model, Training
 from probing_jax.solvers.endings import Ending
 from probing_jax.solvers.features import Dense, Features
 from probing_jax.solvers.fits import Fits, Fitted, Task, row_mask, take_labels
-from probing_jax.solvers.least_squares import stopped_early
 from probing_jax.solvers.losses import example_loss, known, mean_loss, one_hot
+from probing_jax.solvers.ridge_path import crossed_ridge
 from probing_jax.solvers.streams import derive
 from probing_jax.solvers.views import NARROW, balanced_view, without_outliers
 
@@ -36,7 +36,7 @@ class _Rows(NamedTuple):
     x: Float[Array, "rows width"]
     y: Float[Array, "labels rows"]
     weight: Float[Array, "labels rows"]  # Zero for padding and for missing labels.
-    count: Array
+    size: Array  # Without the padding.
 
 
 def fit_annealed(
@@ -46,7 +46,7 @@ def fit_annealed(
     real, y = (fit.train < examples).astype(jnp.float32), take_labels(fit.y, fit.train)
     standard, scale = without_outliers(x.take(fit.train), real)
     rows = _Rows(standard, y, known(y) * jnp.take(weight, fit.train, axis=1, mode="clip"), real.sum())
-    view = balanced_view(rows.x, rows.count)
+    view = balanced_view(rows.x, rows.size)
     held = jnp.searchsorted(fit.train, fit.validation, method="compare_all")
     held = jnp.where(fit.validation < examples, held, len(real))
     carried = task.outputs if 4 * task.outputs <= hidden else 0
@@ -68,7 +68,7 @@ def fit_annealed(
         shares = jnp.linspace(0, 1, 9, dtype=jnp.float32)
         losses = jax.vmap(lambda share: jnp.nansum(inner_loss(logits + share * (crossed - logits))))(shares)
         evidence = (held < len(real)).sum(dtype=jnp.float32) / 4
-        doubt = 1 + 12 * jnp.minimum(width / rows.count, 1)
+        doubt = 1 + 12 * jnp.minimum(width / rows.size, 1)
         share = shares @ jax.nn.softmax(doubt * shares - evidence * jnp.log(losses + 1e-6))
         logits += share * (crossed - logits)
         first = jnp.concatenate([first, kernel.T], axis=1)
@@ -79,7 +79,8 @@ def fit_annealed(
     ended = jnp.where(descent.is_finite(training), Ending.SCHEDULE_DONE, Ending.DIVERGED)
     return Fitted(
         Network(first * scale.inverse[:, None], first_bias, last, bias).weights(),
-        *(jnp.full(task.labels, value, jnp.int32) for value in (ended, steps)),
+        jnp.full(task.labels, ended, jnp.int32),
+        jnp.full(task.labels, steps, jnp.int32),
         inner_loss(logits),
         jnp.full(task.labels, jnp.nan, jnp.float32),
         scale.mean,
@@ -90,12 +91,12 @@ def _anneal(
     task: Task, rows: _Rows, held: Array, hidden: int, dropout: float, key: Array
 ) -> tuple[Training, Float[Array, "outputs held"], Array]:
     """The finished training, its logits on the `held` rows from before it saw them, and its number of steps."""
-    (size, width), prior = rows.x.shape, _prior(task, rows)
+    (padded, width), prior = rows.x.shape, _prior(task, rows)
     fewest = (400 if width <= NARROW else 120) * min(task.outputs**0.5, 2)
-    steps = jnp.ceil(jnp.maximum(fewest, _EPOCHS * rows.count / _BATCH))
+    steps = jnp.ceil(jnp.maximum(fewest, _EPOCHS * rows.size / _BATCH))
     # Weights forget in this many steps. Decay that grows with width over rows acts as a fixed penalty would, and lets
     # the network find a few useful directions before it memorises the rest.
-    memory = steps * rows.count / (16 * width) * task.outputs**0.5
+    memory = steps * rows.size / (16 * width) * task.outputs**0.5
     rate, memory = _RATE * jnp.minimum(1, memory / _SHORTEST_MEMORY), jnp.maximum(memory, _SHORTEST_MEMORY)
     rates = Network(rate, rate, jnp.float32(_OUTPUT_RATE), jnp.float32(_OUTPUT_RATE))
     optimizer = optax.chain(
@@ -110,7 +111,7 @@ def _anneal(
 
     def phase(training: Training, part: tuple[Array, Array, Array]) -> tuple[Training, Array]:
         mask, first, end = part
-        order = descent.shuffled(jnp.where(mask > 0, jnp.arange(size), size), size, derive(key, 1 + first))
+        order = descent.shuffled(jnp.where(mask > 0, jnp.arange(padded), padded), padded, derive(key, 1 + first))
         count = jnp.maximum(mask.sum().astype(jnp.int32), 1)
 
         def step(i: Array, training: Training) -> Training:
@@ -122,9 +123,9 @@ def _anneal(
 
     drawn = Network.drawn(width, hidden, task.outputs, derive(key, 0)).weights()
     network = Network(**drawn | {"hidden_kernel": 0.1 * drawn["hidden_kernel"], "bias": 0 * drawn["bias"]})
-    real = (jnp.arange(size, dtype=jnp.float32) < rows.count).astype(jnp.float32)
+    real = (jnp.arange(padded, dtype=jnp.float32) < rows.size).astype(jnp.float32)
     bounds = (jnp.array([0, _HELD_UNTIL, 1], jnp.float32) * steps).astype(jnp.int32)
-    parts = jnp.stack([real - row_mask(held, size), real]), bounds[:-1], bounds[1:]
+    parts = jnp.stack([real - row_mask(held, padded), real]), bounds[:-1], bounds[1:]
     training, logits = lax.scan(phase, Training(Model(network, None), optimizer.init(network)), parts)
     return training, logits[0], steps
 
@@ -152,7 +153,7 @@ def _prior(task: Task, rows: _Rows) -> Float[Array, " outputs"]:
 def _linear(task: Task, rows: _Rows, half: Array) -> tuple[Array, Array, Array]:
     """A linear fit as logits: its kernel [outputs, width], its bias, and each row's logits from the other half."""
     targets, weights, mean = _targets(task, rows)
-    kernel, crossed, *_ = stopped_early(Dense(rows.x), targets - mean, weights, half)
+    kernel, crossed = crossed_ridge(Dense(rows.x), targets - mean, weights, half)
     if task.kind == "regression":
         slope = _mean(crossed * (targets - mean), weights) / jnp.maximum(_mean(jnp.square(crossed), weights), 1e-12)
         middle = jnp.zeros_like(slope)

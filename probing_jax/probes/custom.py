@@ -16,9 +16,9 @@ from jax import Array
 from probing_jax.errors import InputError
 from probing_jax.probes.base import Shape
 from probing_jax.probes.gradient import GradientProbe
-from probing_jax.solvers.descent import Model, Training, step
+from probing_jax.solvers.descent import Model, Training, split, step
 from probing_jax.solvers.features import Dense, Features, Scaling
-from probing_jax.solvers.fits import Task, Weights
+from probing_jax.solvers.fits import Fits, Fitted, Task, Weights
 from probing_jax.solvers.losses import one_hot
 from probing_jax.solvers.streams import uniform
 
@@ -109,7 +109,7 @@ class Custom(GradientProbe, by_name=False):
         with jax.default_matmul_precision("float32"):
             return self.apply(plain, uniform(jnp.zeros(2, jnp.uint32), (8, width), 2.0))
 
-    def _fit_one(self, x: Features, fit: Any) -> Any:
+    def _fit_one(self, x: Features, fit: Fits) -> Fitted:
         fitted = super()._fit_one(x, fit)
         answers = self._answer(fitted.weights | {"answers": jnp.zeros((0, fit.task.outputs))}, x.shape[1])
         return fitted._replace(weights=fitted.weights | {"answers": answers})
@@ -118,18 +118,18 @@ class Custom(GradientProbe, by_name=False):
         """Functions have no stable name, so what they compute stands for them. Tracing it also checks them."""
 
         def trial(key: Array, x: Array, y: Array) -> Any:
-            graph, params, rest = nnx.split(self.module(width, task.outputs, key), nnx.Param, ...)
+            graph, start = split(self.module(width, task.outputs, key))
 
             def loss(model: Model, _: None, key: Array | None) -> tuple[Array, Any]:
                 module = nnx.merge(graph, *model, copy=True)
                 if (z := self.run(module, Dense(x), None, key)).shape != (task.outputs, _ROWS):
                     raise InputError(f"for {list(x.shape)} it gives {list(z.T.shape)}, not {[_ROWS, task.outputs]}")
                 losses = self._example_loss(task, z.reshape(task.labels, task.classes, -1), y)
-                return losses.mean(), nnx.split(module, nnx.Param, ...)[2]
+                return losses.mean(), split(module)[1].state
 
             optimizer = self._optimizer(width, task.outputs, 1)
-            state = jax.tree.map(lambda a: a + key[0].astype(a.dtype), optimizer.init(params))  # Any step's.
-            trained = step(loss, optimizer, Training(Model(params, rest), state), None, key)
+            state = jax.tree.map(lambda a: a + key[0].astype(a.dtype), optimizer.init(start.params))  # Any step's.
+            trained = step(loss, optimizer, Training(start, state), None, key)
             return trained, loss(trained.model, None, None)[0]
 
         shapes = [((2,), jnp.uint32), ((_ROWS, width), jnp.float32), ((task.labels, _ROWS), jnp.float32)]

@@ -170,12 +170,12 @@ class GradientProbe(Probe):
             scale = scale._replace(mean=scale.mean + origin[0])
         rows = fit.inner if how.patience else fit.train
         weight, counted = self._example_weights(fit, train), row_mask(rows, examples)[None] * known(fit.y)
-        graph, params, state = nnx.split(self.module(width, task.outputs, derive(fit.key, 0)), nnx.Param, ...)
+        graph, start = descent.split(self.module(width, task.outputs, derive(fit.key, 0)))
 
         def logits(model: Model, read: Array | None, key: Array | None) -> tuple[Array, Any]:
             module = nnx.merge(graph, *model, copy=True)
             flat = self.run(module, x if read is None else Dense(x.take(read)), scale, key)
-            return flat.reshape(task.labels, task.classes, -1), nnx.split(module, nnx.Param, ...)[2]
+            return flat.reshape(task.labels, task.classes, -1), descent.split(module)[1].state
 
         def loss(model: Model, batch: Array | None, key: Array | None) -> tuple[Array, Any]:
             batch, read = self._rows_to_read(batch, rows, examples)
@@ -191,7 +191,7 @@ class GradientProbe(Probe):
             steps = jnp.float32(how.epochs) * batches
             optimizer = optax.chain(optimizer, optax.scale_by_schedule(lambda i: (1 + jnp.cos(jnp.pi * i / steps)) / 2))
         epoch = descent.epoch_function(loss, optimizer, rows, examples, how.batch_size, derive(fit.key, 1))
-        training = descent.Training(Model(params, state), optimizer.init(params))
+        training = descent.Training(start, optimizer.init(start.params))
         inner_loss = undefined = jnp.full(task.labels, jnp.nan, jnp.float32)
         if how.patience:
             model, ended, epochs = descent.train_until_stale(

@@ -7,6 +7,7 @@ Each problem minimises, over weights w on its own standardised features and an u
 A step costs two products with `x`, for all problems together; the line search works on the logits alone.
 """
 
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -128,12 +129,10 @@ def solve(
     def phase(carry: tuple[_State, Array]) -> tuple[_State, Array]:
         state, until = carry
         state = lax.while_loop(lambda state: state.active.any() & (state.steps.max() < until), step, state)
-        each = (jnp.broadcast_to(a[..., None], start.b.shape).ravel() for a in (problems.strength, state.active))
-        arguments = shared, curvatures(state).reshape(-1, x.shape[0]), *each
-        if task.classes >= MANY_CLASSES:
-            inverses = lax.cond(until < 27, lambda: recentre(*arguments[:3]), lambda: sharpen(*arguments))
-        else:
-            inverses = sharpen(*arguments)
+        penalty, on = (jnp.broadcast_to(a[..., None], start.b.shape).ravel() for a in (problems.strength, state.active))
+        rows = curvatures(state).reshape(-1, x.shape[0])
+        rough, sharp = partial(recentre, shared, rows, penalty), partial(sharpen, shared, rows, penalty, on)
+        inverses = lax.cond(until < 27, rough, sharp) if task.classes >= MANY_CLASSES else sharp()
         return state._replace(direction=zero, sharp=jnp.array(True), inverses=inverses), 3 * until
 
     logits, zero = logits_of(start), jax.tree.map(jnp.zeros_like, start)

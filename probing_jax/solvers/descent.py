@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import optax
+from flax import nnx
 from jax import Array, lax
 
 from probing_jax.solvers.endings import Ending
@@ -16,6 +17,11 @@ from probing_jax.solvers.streams import bits, derive
 class Model(NamedTuple):
     params: Any
     state: Any  # What training changes without a gradient, such as a normalisation's running means.
+
+
+def split(module: nnx.Module) -> tuple[Any, Model]:
+    parts: Any = nnx.split(module, nnx.Param, ...)
+    return parts[0], Model(*parts[1:])
 
 
 class Training(NamedTuple):
@@ -79,7 +85,8 @@ def train_for(epochs: int, epoch: Epoch, training: Training, training_loss: Call
         return training, training_loss(training.model)
 
     late = epochs - max(1, epochs // 10)
-    training, (before, after) = lax.scan(phase, training, jnp.array([[0, late], [late, epochs]], jnp.int32))
+    training, losses = lax.scan(phase, training, jnp.array([[0, late], [late, epochs]], jnp.int32))
+    before, after = losses
     ended = jnp.where(jnp.abs(before - after) <= 0.01 * after + 1e-4, Ending.CONVERGED, Ending.OUT_OF_STEPS)
     return Trained(training.model, jnp.where(is_finite(training), ended, Ending.DIVERGED), jnp.int32(epochs))
 

@@ -22,7 +22,8 @@ from probing_jax.solvers.ops import select
 from probing_jax.solvers.preconditioner import spectrum
 
 GRID = np.logspace(-4, 3, 15, dtype=np.float32)
-_USUAL, _ONE = 5, 8  # Places in the grid: C = 0.03, near which real activations do best, and C = 1.
+# Places in the grid: C = 0.03, near which real activations do best; 0.1, which suits rare labels; and 1.
+_USUAL, _RARE, _ONE = 5, 6, 8
 _FOUND = -4.0  # An error of about 5%, below which little can be hidden.
 _FEWEST_TO_CHOOSE = 10  # Examples of a class.
 # A rougher solve would let the preconditioner, and so held-out rows, pick C.
@@ -102,8 +103,8 @@ def search_halves(batch: Regressions) -> Choice:
         loss, stage = mean_loss(batch.task, crossed, batch.y, held), walk.stage
         # A slight pull towards the usual C settles what the evidence leaves open.
         error = _ranking_error(batch, crossed, held) + 0.15 * jnp.log(loss)
-        error += 0.016 * jnp.sqrt(jnp.square(stage.astype(jnp.float32) - _USUAL) + 4)
-        better = walk.walking & jnp.where(enough, error < walk.errors.min(-1), stage < _USUAL)
+        error += 0.012 * jnp.sqrt(jnp.square(stage.astype(jnp.float32) - _USUAL) + 4)
+        better = walk.walking & jnp.where(enough, error < walk.errors.min(-1), stage <= _RARE)
         losses, errors = (
             jnp.where(walk.walking[..., None] & (places == stage), new[..., None], old)
             for new, old in ((loss, walk.losses), (error, walk.errors))
@@ -112,10 +113,10 @@ def search_halves(batch: Regressions) -> Choice:
         # A loss that is merely flat proves nothing: while loud directions hide the concept, it stays flat for decades.
         hidden = (loss < 1.05 * losses.min(-1)) & (errors.min(-1) > _FOUND)
         hopeful = enough & (hidden | (error < walk.errors.min(-1) - 0.03)) & (stage < len(GRID) - 1)
-        walking = walk.walking & (hopeful | (stage < _USUAL))
-        return _Walk(stage + 2, walking, jnp.where(enough, _lowest(errors), _USUAL), point, losses, errors)
+        walking = walk.walking & (hopeful | (stage < _RARE))
+        return _Walk(stage + 2, walking, jnp.where(enough, _lowest(errors), _RARE), point, losses, errors)
 
-    solution, walk = _walk(batch, parts, possible, _USUAL, judge, _SEARCH_TOLERANCE)
+    solution, walk = _walk(batch, parts, possible, _RARE, judge, _SEARCH_TOLERANCE)
     near = jnp.isfinite(walk.losses) & (jnp.abs(places - walk.best[..., None]) <= 1)
     return solution, jnp.asarray(GRID)[walk.best], jnp.mean(walk.losses, axis=-1, where=near)
 

@@ -39,7 +39,7 @@ def without_outliers(x: Float[Array, "rows width"], mask: Float[Array, " rows"])
         near = kept * (distance <= _FAR)
         return count + 1, (near != kept).any(), near, distance, *scale
 
-    start = jnp.int32(0), jnp.array(True), mask, mask, origin, origin
+    start: tuple[Array, ...] = jnp.int32(0), jnp.array(True), mask, mask, origin, origin
     *_, distance, mean, inverse = lax.while_loop(lambda state: state[1] & (state[0] < _ROUNDS), trim, start)
     shrink = mask * jnp.minimum(1, _FAR / distance)
     return Scaling(mean, inverse)(x) * shrink[:, None], Scaling(mean + origin, inverse)

@@ -59,6 +59,7 @@ def compiled(program: Program, mesh: Mesh, arguments: Any, folder: Path) -> Any:
 
 
 def forget() -> None:
+    """For a benchmark that counts compilation."""
     _programs.clear()
 
 

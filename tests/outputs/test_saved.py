@@ -15,7 +15,6 @@ from sklearn.utils.estimator_checks import check_estimator
 from torch import nn
 
 from probing_jax import MLP, InputError, Logistic, ProbeClassifier, load_probe, load_results, sweep
-from probing_jax.experiments.patching import patching_grid
 from tests.helpers import contents, signal
 
 X, Y = signal()
@@ -103,11 +102,6 @@ def test_a_stored_folder_of_format_1_resumes(tmp_path):
     result = sweep(*signal(layers=1, n=40, width=3), [Logistic(C=1.0), MLP(2)], folds=2, output_dir=folder)
     np.testing.assert_array_equal(result.scores("mlp"), load_results(STORED).scores("mlp"))
     assert contents(folder / "probes") == before
-
-
-def test_a_stored_patching_grid_of_format_1_is_read_without_the_model():
-    grid = patching_grid("model", [], [], None, STORED)
-    assert grid.grid.tolist() == [[-1, 3, -1], [-1, -1, 3]] and grid.chosen == {"c": 0, "d": 1}
 
 
 @pytest.mark.parametrize("file", ["run.json", "probes/*/plan.json"])

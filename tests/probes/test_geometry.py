@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from probing_jax import Linear, sweep
+from probing_jax import Linear, Logistic, sweep
 
 CONCEPTS = {
     "xor": lambda z, noise: z[:, 0] * z[:, 1] > 0,
@@ -30,6 +30,43 @@ def test_the_mlp_is_better_only_where_the_concept_is_not_linear(concept, awkward
     result = sweep(*planted(concept, awkward), folds=np.arange(800) % 4)
     assert (result.compare("mlp", "logistic").verdict == "better") == (concept in ("xor", "ring"))
     assert result.table.query("probe == 'logistic'").converged.all()
+
+
+def hard(name, seed=1):
+    """Worlds of 1,200 x 32 in which plain training fails."""
+    rng = np.random.default_rng(seed)
+    z, rotation = rng.normal(size=(1200, 32)), np.linalg.qr(rng.normal(size=(32, 32)))[0]
+    if name == "faint product":
+        return z * np.r_[1, 0.1, 0.1, np.ones(29)] @ rotation, z[:, 0] + 2 * z[:, 1] * z[:, 2] > 0
+    if name == "uneven line":
+        return z * np.logspace(-3, 0, 32) @ rotation, z[:, :3].sum(1) + 0.5 * rng.normal(size=1200) > 0
+    return z * np.where(np.arange(1200) % 200 == 7, 1e4, 1)[:, None], z[:, 0] * z[:, 1] > 0
+
+
+@pytest.mark.parametrize("name", ["faint product", "uneven line", "outliers"])
+def test_the_default_mlp_finds_faint_directions_and_ignores_outliers(name):
+    table = sweep(*hard(name), ["mlp"], folds=np.arange(1200) % 3).table
+    assert table.auroc.mean() > 0.9 and table.converged.all() and (table.ended == "schedule_done").all()
+
+
+def test_the_default_mlp_keeps_up_on_linear_concepts_with_few_rows_for_their_width():
+    rng = np.random.default_rng(1)
+    z, rotation = rng.normal(size=(600, 300)), np.linalg.qr(rng.normal(size=(300, 300)))[0]
+    loud = 10 * rng.normal(size=(600, 4)) @ rng.normal(size=(4, 300))
+    x = np.stack([z, z * np.roll(np.logspace(0, -2, 300), -40) @ rotation, z + loud])
+    table = sweep(x, z[:, :3].sum(1) + 0.5 * rng.normal(size=600) > 0, folds=np.arange(600) % 5).table
+    auroc = table.groupby(["probe", "layer"]).auroc.mean()
+    assert (auroc["logistic"] > 0.75).all() and (auroc["mlp"] > auroc["logistic"] - 0.02).all()
+
+
+def test_the_chosen_penalty_is_nearly_the_best_in_hindsight():
+    rng, groups = np.random.default_rng(0), np.arange(900) // 6
+    shared, own = rng.normal(size=(150, 60))[groups], rng.normal(size=(900, 60))
+    x = (shared + 0.5 * own) * np.logspace(0, -1, 60) @ np.linalg.qr(rng.normal(size=(60, 60)))[0]
+    y = (shared + 0.5 * own)[:, 10:30].sum(1) + 2 * rng.normal(size=150)[groups] > 0
+    probes = [Logistic(name="chosen"), *(Logistic(c) for c in np.logspace(-3, 1, 9))]
+    auroc = sweep(x, y, probes, groups=groups).table.groupby("probe").auroc.mean()
+    assert auroc["chosen"] > auroc.max() - 0.01 > auroc.min()
 
 
 def test_an_under_trained_linear_probe_does_not_pass_for_non_linearity():

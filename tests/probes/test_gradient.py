@@ -9,7 +9,7 @@ from sklearn.metrics import roc_auc_score
 from torch.nn import functional
 
 from benchmarks import peers
-from probing_jax import MLP, Linear, load_probe, sweep
+from probing_jax import MLP, Linear, Logistic, load_probe, sweep
 from probing_jax.activations.layers import Activations
 from probing_jax.probes.recipes import RECIPES
 from probing_jax.solvers.fits import Task
@@ -92,8 +92,34 @@ def test_a_diverging_fit_is_reported_and_harms_no_other(tmp_path):
 
 
 def test_running_out_of_steps_is_reported():
-    from probing_jax import Logistic
-
     x, y = signal()
     table = sweep(x[2], y, [Logistic(C=100.0, max_steps=1), MLP(epochs=2)]).table
-    assert not table.converged.any() and table.auroc.notna().all()
+    assert not table.converged.any() and table.auroc.notna().all() and (table.ended == "out_of_steps").all()
+
+
+def test_a_cosine_schedule_takes_pytorchs_steps():
+    (x,), y = signal(layers=1)
+    y, rows = y[:, None].astype(np.float32), np.arange(140)
+    probe = Linear(scaling="none", learning_rate=0.05, weight_decay=0.1, epochs=40, batch_size=0, patience=0)
+    w = start_of(probe, x, y, rows, np.zeros(len(y)))
+    optimizer = torch.optim.AdamW(w.values(), 0.05, weight_decay=0.1)
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 40)
+    for _ in range(40):
+        optimizer.zero_grad()
+        z = torch.tensor(x[rows]) @ w["kernel"] + w["bias"]
+        functional.binary_cross_entropy_with_logits(z, torch.tensor(y[rows])).backward()
+        optimizer.step()
+        schedule.step()
+    ours = weights_of(replace(probe, schedule="cosine"), x, y, rows, np.zeros(len(y)))
+    np.testing.assert_allclose(ours["kernel"], w["kernel"].detach(), atol=1e-4)
+
+
+def test_any_training_setting_asks_for_the_plain_training_of_format_1():
+    identity = (
+        "MLP(scaling='standardise', optimizer='adamw', learning_rate=None, weight_decay=None, epochs=1000, "
+        "batch_size=128, patience=20, min_delta=0.0001, keep_best=True, loss='standard', class_weight=None, "
+        "hidden=256, dropout=0.0)"
+    )
+    for probe in (MLP(patience=20), MLP(keep_best=True), MLP(schedule="constant"), MLP().as_in_format_1()):
+        assert probe.identity(8, Task("binary", 1)) == identity
+    assert MLP().identity(8, Task("binary", 1)) != identity and MLP(8, dropout=0.1, class_weight="balanced").annealed

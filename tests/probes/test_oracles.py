@@ -97,6 +97,16 @@ def test_multiclass(width):
         np.testing.assert_allclose(ours, theirs, atol=1e-2)
 
 
+@pytest.mark.parametrize("probe", [Logistic(C=1.0), Logistic()], ids=["fixed", "chosen"])
+def test_many_classes(probe):
+    rng, y = np.random.default_rng(0), np.arange(900.0) // 30
+    x = (rng.normal(size=(900, 16)) + rng.normal(size=(30, 16))[y.astype(int)]).astype(np.float32)
+    result = sweep(x, y, [probe], folds=np.arange(900) % 2)
+    expected = oracle(logistic(result.table.penalty[0]), x, y, np.arange(900) % 2)[::2]
+    np.testing.assert_allclose(log_softmax(result.scores("logistic")[0, ::2], 1), log_softmax(expected, 1), atol=1e-2)
+    assert result.table.converged.all() and result.table.steps.max() < 80
+
+
 def test_regression():
     x, latent = raw()
     y = 100 * latent[:, :2] + 1000
