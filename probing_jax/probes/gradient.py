@@ -120,8 +120,8 @@ class GradientProbe(Probe):
         binary_only = self.settings.loss == "double_sigmoid" or self.class_weight == "folds"
         if (binary_only and kind != "binary") or (self.class_weight and kind == "regression"):
             raise InputError(
-                f"loss={self.settings.loss!r} with class_weight={self.class_weight!r} does not apply to {kind} targets. "
-                "Use the default recipe, or --loss=standard --class_weight=none."
+                f"loss={self.settings.loss!r} with class_weight={self.class_weight!r} does not apply to {kind} "
+                "targets. Use the default recipe, or --loss=standard --class_weight=none."
             )
 
     @property
