@@ -127,6 +127,8 @@ class Study(Flags):
             recipe = replace(recipe, keep_groups=True)
         if solver := self.solver or ("exact" if self.C else None):
             recipe = with_solver(recipe, solver)
+        if self.validation and recipe.logistic.kind == "logistic":  # Sizing the inner split is asking for its use.
+            recipe = replace(recipe, logistic=replace(recipe.logistic, search="split"))  # type: ignore[call-arg]
         flags = self.given("validation", "stratify", "keep_groups", "balance", "site", "pooling", "eval_rows")
         return replace(recipe, **flags)
 

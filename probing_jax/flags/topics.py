@@ -85,7 +85,7 @@ class Flags:
     holdout: float | None = _flag(
         k.NUMBER, "Score one held-out share, in place of folds. A transfer's is 0.2 by default."
     )
-    validation: float | None = _flag(k.NUMBER, "The share of the training rows in the inner split.")
+    validation: float | None = _flag(k.NUMBER, "The inner split's share of the training rows. C is then chosen on it.")
     stratify: bool | None = _flag(k.SWITCH, "Spread the labels evenly over the folds.")
     keep_groups: bool | None = _flag(k.SWITCH, "Keep a dataset's groups on one side. Duplicate texts always are.")
     balance: bool | None = _flag(k.SWITCH, "Cut every class down to the smallest.")
@@ -99,7 +99,7 @@ class Flags:
         k.choice("exact", "gradient"), "Solve the logistic probe to its optimum, or train it like the MLP."
     )
     C: Sequence[str] = _flag(
-        k.NUMBERS, "Inverse penalties of the exact logistic probe; by default chosen on the inner split.", ()
+        k.NUMBERS, "Inverse penalties of the exact logistic probe; by default chosen for each fit.", ()
     )
     max_steps: int | None = _flag(k.INTEGER, "The most steps of the exact solver.")
     alpha: Sequence[str] = _flag(k.NUMBERS, "Penalties of the ridge probe; by default chosen on the inner split.", ())

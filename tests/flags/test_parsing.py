@@ -109,3 +109,10 @@ def test_one_flag_each_undoes_a_quirk_of_a_paper():
     assert list(probes("--C=0.1,1")) == ["logistic(C=0.1)", "logistic(C=1.0)", "mlp"]
     assert probes("--solver=exact")["logistic"].kind == "logistic"
     assert flags("--recipe=concepts", "--keep_groups").chosen_recipe.keep_groups
+
+
+def test_sizing_the_inner_split_has_c_chosen_on_it():
+    assert flags().chosen_recipe.logistic.search == "halves"
+    for more in ([], ["--recipe=concepts", "--solver=exact"]):
+        assert flags("--validation=0.3", *more).chosen_recipe.logistic.search == "split"
+    assert flags("--validation=0.3", "--recipe=concepts").chosen_recipe.logistic.kind == "linear"

@@ -1,16 +1,55 @@
+"""A stored folder of the second format opens, resumes and scores. Running this module made it."""
+
+import json
 import shutil
+import tempfile
 from pathlib import Path
 
+import numpy as np
 import pytest
 
-from probing_jax import InputError, sweep
+from probing_jax import InputError, load_results, sweep
 from tests.formats import cases
+from tests.helpers import contents
+
+ARCHIVE = Path(__file__).with_name("second_format.zip")
 
 
-def test_a_stored_record_of_a_run_knows_its_own_call(tmp_path):
-    shutil.copy(Path(__file__).with_name("run_v2.json"), tmp_path / "run.json")
-    x, y, _ = cases.arrays()
+def run(folder, name="signs"):
+    return sweep(*cases.arrays()[:2], folds=2, name=name, output_dir=folder)
+
+
+@pytest.fixture
+def folder(tmp_path):
+    shutil.unpack_archive(ARCHIVE, tmp_path)
+    return tmp_path / "run"
+
+
+def test_it_opens_and_its_probes_score_the_same(folder):
+    records = [folder / "run.json", *folder.glob("probes/*/plan.json")]
+    assert [json.loads(file.read_text())["format_version"] for file in records] == [2, 2]
+    table = load_results(folder).table
+    assert set(table.probe) == {"logistic", "mlp"} and (table.ended != "").all()
+    np.testing.assert_allclose(cases.probe_scores(folder), np.load(folder.parent / "scores.npy"), atol=1e-5)
+
+
+def test_it_resumes_for_its_own_call_alone(folder):
+    stored = load_results(folder)
+    kept, removed = sorted(folder.glob("probes/*/layer_*"))
+    shutil.rmtree(removed)
+    before = contents(kept)
     with pytest.raises(InputError, match="dataset was 'signs' and is now 'other'"):
-        sweep(x, y, ["mass_mean"], folds=2, name="other", output_dir=tmp_path)
-    assert sweep(x, y, ["mass_mean"], folds=2, name="signs", output_dir=tmp_path).folder == tmp_path
-    assert (tmp_path / "results.csv").exists()
+        run(folder, "other")
+    resumed = run(folder)
+    assert contents(kept) == before and removed.is_dir()
+    for probe in ("logistic", "mlp"):
+        np.testing.assert_allclose(resumed.scores(probe), stored.scores(probe), atol=2e-2)
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as root:
+        made = run(Path(root, "run")).folder
+        np.save(Path(root, "scores.npy"), cases.probe_scores(made))
+        shutil.rmtree(made / "figures")  # To keep it small.
+        (made / "report.html").write_text("")
+        shutil.make_archive(str(ARCHIVE.with_suffix("")), "zip", root)
