@@ -7,12 +7,14 @@ folds, which adds the dependence between folds that held-out scores cannot show.
 """
 
 import argparse
+import warnings
 from collections.abc import Callable
 from functools import partial
 
 import numpy as np
 from threadpoolctl import threadpool_limits
 
+from probing_jax import sweep
 from probing_jax.scores.records import Evaluation, ProbeScores
 from probing_jax.stats import paired
 from probing_jax.stats.comparison import compare
@@ -123,15 +125,33 @@ def rates(scenario: Scenario, metric: str, trials: int, seed: int = 0) -> dict[s
     return {name: float(np.mean([outcome[name] for outcome in outcomes])) for name in outcomes[0]}
 
 
+def default_probes(trials: int, seed: int = 0) -> None:
+    """The real probes, on a concept that is linear and on none: how often is the MLP called better, or failed?"""
+    rng, group = np.random.default_rng(seed), np.arange(600) // 4
+    for name, signal in {"a linear concept": 2.0, "no concept": 0.0}.items():
+        outcomes = []
+        for _ in range(trials):
+            x = noise(rng, group, 32)[:2] * np.logspace(0, -1, 32)
+            y = signal * x[:, :, :8].sum((0, 2)) / 4 + noise(rng, group, 1)[0, :, 0] > 0
+            x = x @ np.linalg.qr(rng.normal(size=(32, 32)))[0]
+            with warnings.catch_warnings(action="ignore"):
+                c = sweep(x, y, folds=group % FOLDS, groups=group).compare("mlp", "logistic")
+            outcomes.append([c.verdict == "better", "failed" in c.note, c.difference])
+        better, failed, gap = np.mean(outcomes, axis=0)
+        print(f"Default probes, {name}: MLP better in {better:.1%}, failed in {failed:.1%}, mean difference {gap:+.4f}")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--trials", type=int, default=2000)
-    trials = parser.parse_args().trials
+    parser.add_argument("--probe_trials", type=int, default=200)
+    flags = parser.parse_args()
     print("| Scenario | Overall | Any layer | Better or worse | Pooled Wilcoxon |\n|---|---|---|---|---|")
     with threadpool_limits(1):
         for seed, (name, (scenario, metric)) in enumerate(SCENARIOS.items()):
-            shares = rates(scenario, metric, trials, seed).values()
+            shares = rates(scenario, metric, flags.trials, seed).values()
             print(f"| {name} | " + " | ".join(f"{share:.1%}" for share in shares) + " |", flush=True)
+    default_probes(flags.probe_trials)
 
 
 if __name__ == "__main__":

@@ -3,16 +3,17 @@
 The PyTorch loops also serve the tests as oracles for the papers' recipes.
 """
 
+import time
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
-from joblib import Parallel, delayed
+from sklearn import config_context
 from sklearn.linear_model import LogisticRegression
-from sklearn.preprocessing import StandardScaler
+from sklearn.model_selection import train_test_split
 from threadpoolctl import threadpool_limits
 from torch import Tensor, nn
 from torch.nn import functional
@@ -22,30 +23,56 @@ from benchmarks.torch_salsa import Salsa
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
+def warm_up() -> None:
+    """Lets a worker import all that it needs, before it is timed."""
+    torch.optim.AdamW([torch.zeros(1, requires_grad=True)])
+    time.sleep(0.2)  # So that another worker takes the next call.
+
+
 def scikit_learn(
-    x: np.ndarray, y: np.ndarray, folds: np.ndarray, penalties: Sequence[float], threads: int, jobs: int, **options: Any
+    x: np.ndarray, y: np.ndarray, folds: np.ndarray, penalties: Sequence[float], threads: int, **options: Any
 ) -> np.ndarray:
     """[penalties, examples, labels]. Each fold is standardised once, and each penalty starts from the last."""
-    ids = np.unique(folds)
-    tasks = (delayed(_scikit_fold)(x, y, folds == fold, penalties, threads, options) for fold in ids)
     logits = np.zeros((len(penalties), *y.shape))
-    for fold, scores in zip(ids, Parallel(jobs)(tasks), strict=True):
-        logits[:, folds == fold] = scores
-    return logits
-
-
-def _scikit_fold(
-    x: np.ndarray, y: np.ndarray, held: np.ndarray, penalties: Sequence[float], threads: int, options: dict[str, Any]
-) -> np.ndarray:
-    logits = np.zeros((len(penalties), held.sum(), y.shape[1]))
-    with threadpool_limits(threads), warnings.catch_warnings(action="ignore"):
-        scaler = StandardScaler().fit(x[~held])
-        train, test = scaler.transform(x[~held]), scaler.transform(x[held])
+    for held, train, test in _standardised(x, folds, threads):
         for label in range(y.shape[1]):
             model = LogisticRegression(max_iter=5000, warm_start=True, **options)
             for i, c in enumerate(penalties):
-                logits[i, :, label] = model.set_params(C=c).fit(train, y[~held, label]).decision_function(test)
+                logits[i, held, label] = model.set_params(C=c).fit(train, y[~held, label]).decision_function(test)
     return logits
+
+
+def scikit_search(x: np.ndarray, y: np.ndarray, folds: np.ndarray, threads: int) -> np.ndarray:
+    """[1, examples, outputs]. Walks up warm-started half decades of C until it is past the best on a 15% inner split.
+
+    That is less than we do, who fit and score both halves of the rows, and solve to a tighter tolerance.
+    """
+    classes = len(np.unique(y))
+    logits = np.zeros((1, len(y), classes if classes > 2 else 1))
+    for held, train, test in _standardised(x, folds, threads):
+        labels, model = y[~held, 0], LogisticRegression(max_iter=5000, warm_start=True)
+        inner, validation, *targets = train_test_split(train, labels, test_size=0.15, stratify=labels, random_state=0)
+        lowest, best = np.inf, {}
+        for c in np.logspace(-4, 3, 15):
+            chances = model.set_params(C=c).fit(inner, targets[0]).predict_proba(validation)
+            loss = -np.log(chances[np.arange(len(chances)), targets[1].astype(int)] + 1e-30).mean()
+            if loss < lowest:
+                lowest, best = loss, {"C": c, "coef_": model.coef_.copy(), "intercept_": model.intercept_.copy()}
+            elif loss > 1.02 * lowest:
+                break
+        vars(model).update(best)
+        logits[0, held] = model.fit(train, labels).decision_function(test).reshape(len(test), -1)
+    return logits
+
+
+def _standardised(x: np.ndarray, folds: np.ndarray, threads: int) -> Iterator[tuple[np.ndarray, ...]]:
+    """For each fold its mask, training rows and held-out rows, with scikit-learn's checks turned off."""
+    unchecked = config_context(assume_finite=True, skip_parameter_validation=True)
+    with threadpool_limits(threads), warnings.catch_warnings(action="ignore"), unchecked:
+        for held in (folds == fold for fold in np.unique(folds)):
+            train = x[~held]
+            mean, spread = train.mean(0), train.std(0).clip(1e-12)
+            yield held, (train - mean) / spread, (x[held] - mean) / spread
 
 
 def probekit(x: np.ndarray, y: np.ndarray, folds: np.ndarray, threads: int, **options: Any) -> np.ndarray:
