@@ -19,7 +19,7 @@ from transformers.modeling_utils import load_state_dict
 
 from extract.adapters import adapter_state
 from extract.anatomy import UNUSED_WEIGHTS, text_stack
-from extract.loading import load_tokenizer
+from extract.pretrained import load_tokenizer
 from probing_jax.activations.extraction import Extraction
 from probing_jax.activations.revisions import UNSAVED
 from probing_jax.errors import InputError

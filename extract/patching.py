@@ -10,7 +10,7 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from extract.language_model import LanguageModel
-from extract.loading import opened
+from extract.pretrained import opened
 from extract.replay import Branches, Recording, in_rows
 from extract.tree import shared_length
 from probing_jax.activations.extraction import Extraction

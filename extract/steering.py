@@ -11,7 +11,7 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from extract.language_model import LanguageModel
-from extract.loading import opened
+from extract.pretrained import opened
 from extract.replay import Branches, Recording, in_rows
 from probing_jax.activations.extraction import PLACEHOLDER, Extraction, resolve_layers
 from probing_jax.errors import InputError

@@ -23,7 +23,7 @@ from probing_jax.models.protocol import ModelSource, TokenizerSource
 
 _TASKS = {
     "extract": "extract.tasks:complete_dumps",
-    "measure": "extract.loading:measure",
+    "measure": "extract.pretrained:measure",
     "hash": "extract.identity:hashes",
     "patch": "extract.patching:patch_pairs",
     "steer": "extract.steering:steer_texts",
@@ -56,7 +56,7 @@ def complete_dumps(
     """Fills in what the cache lacks. The reply has the dtype that is in their keys."""
     size = (0, 0)  # where it is not known, each dump claims its space as it begins
     if isinstance(model, str) and not model.startswith(API_PREFIX):
-        from extract.loading import load_config, placed
+        from extract.pretrained import load_config, placed
 
         config, settings = load_config(model, settings).get_text_config(), placed(model, settings)
         size = getattr(config, "num_hidden_layers", 0), getattr(config, "hidden_size", 0)
@@ -87,7 +87,7 @@ def _source(
     else:
         from extract.cautions import cautions
         from extract.identity import origin, weights_sample
-        from extract.loading import opened
+        from extract.pretrained import opened
         from extract.reader import Reader
 
         came_from = None if isinstance(model, str | os.PathLike) else origin(model)

@@ -31,7 +31,7 @@ def main(folder: str, warnings_pipe: int) -> None:
     name, model, settings = task.pop("task"), task.pop("model"), Extraction(**task.pop("settings"))
     try:
         if not model.startswith(API_PREFIX):
-            import_module("extract.loading")
+            import_module("extract.pretrained")
         # The collector has been off, since these imports make millions of objects that all stay.
         gc.freeze()
         gc.enable()

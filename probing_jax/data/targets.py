@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 
 from probing_jax.data.label_values import NO, YES, Label, LabelColumn, is_flag, is_yes, label_value, read_column
 from probing_jax.data.limits import MAX_LABELS
-from probing_jax.data.tasks import TASKS
+from probing_jax.data.task_names import TASKS
 from probing_jax.errors import InputError
 
 # The class that is looked for, where the two classes have names of their own.

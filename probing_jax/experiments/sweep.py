@@ -61,7 +61,7 @@ def sweep(
         refit: also fit on all examples, for `load_probe`.
         output_dir: a folder for the probes, tables and report. The same call resumes from it.
         memory_gb: what the arrays may take on each device; by default half of its memory.
-        precision: "float32", "tensorfloat32" or "bfloat16", for gradient training on an accelerator.
+        precision: "float32", "tensorfloat32" or "bfloat16", for the products in gradient training.
         progress: whether to show a progress bar; by default only on a terminal.
 
     >>> import numpy as np, probing_jax

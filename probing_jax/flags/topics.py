@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from probing_jax.activations.extraction import POOLINGS, SITES
-from probing_jax.data.tasks import TASKS
+from probing_jax.data.task_names import TASKS
 from probing_jax.flags import kinds as k
 from probing_jax.train.compute import PRECISIONS
 
@@ -167,7 +167,7 @@ class Flags:
     memory_gb: float | None = _flag(
         k.NUMBER, "What the trainer's arrays may take on each device; by default half its memory."
     )
-    precision: str = _flag(k.choice(*PRECISIONS), "Of gradient training on an accelerator.", "float32")
+    precision: str = _flag(k.choice(*PRECISIONS), "Of the products in gradient training.", "float32")
     device_map: str = _flag(k.JSON, "Where the model goes, as in transformers.", "auto")
     batch_tokens: int | None = _flag(k.INTEGER, "Tokens in a forward pass.")
     pack: bool = _flag(k.SWITCH, "Compute shared prefixes once.", True)

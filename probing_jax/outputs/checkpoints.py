@@ -6,7 +6,8 @@ nothing in it depends on how the work was cut, so a run may resume on other devi
 
 import json
 import shutil
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -69,7 +70,7 @@ class Checkpoints:
                 shutil.rmtree(draft, ignore_errors=True)
                 draft.mkdir()
             wait_for_hosts("cleared the draft")
-            _orbax().save(draft / self._path(layer).name, tree)
+            _uninterrupted(_orbax().save, draft / self._path(layer).name, tree)
             if is_primary():
                 (draft / self._path(layer).name).rename(self._path(layer))
                 draft.rmdir()
@@ -79,9 +80,13 @@ class Checkpoints:
         if jax.process_count() > 1:  # A host reads without waiting for the others.
             context.multiprocessing.primary_host = jax.process_index()
             context.multiprocessing.active_processes = {jax.process_index()}
-        try:
+
+        def read() -> Any:
             with context:
-                tree = _orbax().load(path)
+                return _orbax().load(path)
+
+        try:
+            tree = _uninterrupted(read)
             return {name: _migrated(jax.tree.map(np.asarray, tree[str(i)])) for i, name in enumerate(names)}
         except Exception as error:  # Orbax and TensorStore report damage in many ways.
             cause = json.dumps(str(error)[:120])
@@ -114,6 +119,12 @@ def _migrated(outcome: Outcome) -> Outcome:
 def forward_in_format_1(weights: Weights) -> Probe:
     """Every probe was an affine map of two arrays, or a ReLU network of four."""
     return Probe() if len(weights) == 2 else MLP()
+
+
+def _uninterrupted(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Orbax cannot clean up after Ctrl-C. That reaches only the main thread, which then waits for this one."""
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(function, *arguments).result()
 
 
 def _orbax() -> Any:

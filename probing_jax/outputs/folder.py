@@ -6,7 +6,6 @@ import platform
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from importlib import metadata
@@ -24,7 +23,6 @@ from probing_jax.scores.storage import SCORES_FILE, load_run
 from probing_jax.support.files import StrPath, writing_to
 from probing_jax.support.manifests import differences, digest, read_versioned, require_same, write_json
 from probing_jax.train.devices import is_primary, wait_for_hosts
-from probing_jax.train.outcomes import LayerOutcome
 from probing_jax.train.plan import Plan
 
 FORMAT_VERSION = 2  # The same fields as 1, whose runs finish with the first release's default probes.
@@ -55,18 +53,6 @@ class Work:
     assist: Callable[[], object] = lambda: None
 
 
-class _WholeCheckpoints(Checkpoints):
-    """Orbax cannot clean up after Ctrl-C. That reaches only the main thread, which then waits for the other."""
-
-    def save(self, layer: int, outcome: LayerOutcome) -> None:
-        with ThreadPoolExecutor(1) as thread:
-            thread.submit(super().save, layer, outcome).result()
-
-    def load(self, layer: int, names: list[str]) -> LayerOutcome:
-        with ThreadPoolExecutor(1) as thread:
-            return thread.submit(super().load, layer, names).result()
-
-
 class OutputFolder:
     def __init__(self, path: StrPath, settings: Identity, new_format: int = FORMAT_VERSION) -> None:
         self.path, self._settings, self._new_format = Path(path).expanduser(), settings, new_format
@@ -83,7 +69,7 @@ class OutputFolder:
         return made is not None and all((self.path / name).exists() for name in made)
 
     def checkpoints(self, plan: Plan, model: str, purpose: str = "probes") -> Checkpoints:
-        return _WholeCheckpoints(self.path / purpose / safe_name(plan.experiment, model, plan.train.name))
+        return Checkpoints(self.path / purpose / safe_name(plan.experiment, model, plan.train.name))
 
     def agrees(self, fingerprints: Identity) -> bool:
         return not differences(*self._comparable(fingerprints))

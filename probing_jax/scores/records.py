@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from probing_jax.data.tasks import TASKS
+from probing_jax.data.task_names import TASKS
 
 CONTROLS = ("", "shuffled", "erased", "erased_shuffled", "baseline")
 BASELINE_LAYER = -1

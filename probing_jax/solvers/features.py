@@ -10,6 +10,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float, Int
 
+from probing_jax.solvers.ops import in_float32
+
 
 class Scaling(NamedTuple):
     """Standardises features as `(x - mean) * inverse`. `inverse` is zero where a feature is constant."""
@@ -63,6 +65,7 @@ class Dense(NamedTuple):
     def accumulate(self, values: Array) -> Array:
         return values @ self.values
 
+    @in_float32
     def scaling(self, mask: Array) -> Scaling:
         """Two passes, because E[x^2] - E[x]^2 has no digits left in float32 when the rows lie far from the origin."""
         x, masks = self.values, mask.reshape(-1, len(self.values))

@@ -1,6 +1,7 @@
 """Batching, and the array operations that every solver shares."""
 
 from collections.abc import Callable
+from functools import wraps
 from typing import Any, TypeVar
 
 import jax
@@ -17,6 +18,17 @@ def in_turn(function: Callable[..., T]) -> Callable[..., T]:
     threads do so at once, none is left to work, and they wait for ever.
     """
     return jax.custom_batching.sequential_vmap(lambda *arrays: function(*arrays))
+
+
+def in_float32(function: Callable[..., T]) -> Callable[..., T]:
+    """For the steps around a training that need every digit, whatever precision the training is given."""
+
+    @wraps(function)
+    def exact(*arguments: Any) -> T:
+        with jax.default_matmul_precision("float32"):
+            return function(*arguments)
+
+    return exact
 
 
 def batched(function: Callable[..., T], *arguments: Any) -> T:

@@ -14,6 +14,7 @@ from jax import Array, lax
 from jaxtyping import Float
 
 from probing_jax.solvers.features import Features
+from probing_jax.solvers.ops import in_float32
 
 _PENALTIES = np.array([0, 3, 15, 60, 200, 500, 1500, 5000, 30000], np.float32)  # For standardised features.
 _MOST_STEPS = 200
@@ -33,6 +34,7 @@ class _State(NamedTuple):
     lowest_at: Array
 
 
+@in_float32
 def crossed_ridge(
     x: Features,
     targets: Float[Array, "outputs rows"],

@@ -7,7 +7,7 @@ from jax import Array, lax
 from jaxtyping import Float
 
 from probing_jax.solvers.features import Dense, Scaling
-from probing_jax.solvers.ops import in_turn
+from probing_jax.solvers.ops import in_float32, in_turn
 
 NARROW = 128  # Up to this width every direction is rescaled, and beyond it the leading few.
 _LEADING = 32
@@ -23,6 +23,7 @@ class View(NamedTuple):
     gains: Float[Array, " rank"]
     rest: Float[Array, ""]
 
+    @in_float32
     def __call__(self, x: Float[Array, "rows width"]) -> Float[Array, "rows width"]:
         return self.rest * x + (x @ self.directions * (self.gains - self.rest)[None]) @ self.directions.T
 
@@ -45,6 +46,7 @@ def without_outliers(x: Float[Array, "rows width"], mask: Float[Array, " rows"])
     return Scaling(mean, inverse)(x) * shrink[:, None], Scaling(mean + origin, inverse)
 
 
+@in_float32
 def balanced_view(x: Float[Array, "rows width"], count: Array) -> View:
     """For `count` standardised rows, padded with zeros. Turns the loudest directions down, and the faintest up.
 

@@ -14,7 +14,7 @@ from probing_jax.activations.layers import Activations
 from probing_jax.errors import InputError
 from probing_jax.experiments.intervene import check_intervention, intervene, shifted_blocks
 from probing_jax.experiments.layer_choice import SLOTS, paper_layers
-from probing_jax.experiments.patching import patching_grid, read_pairs
+from probing_jax.experiments.patch import patching_grid, read_pairs
 from probing_jax.flags.study import LAYER_RULES, Study
 from probing_jax.models.info import ModelInfo
 from probing_jax.models.protocol import Model, open_model

@@ -12,7 +12,7 @@ PRECISIONS = ("float32", "tensorfloat32", "bfloat16")
 class Compute:
     """Attributes:
     memory_gb: what the arrays may take on each device; by default half of its memory.
-    precision: of the matrix products in gradient training, on an accelerator.
+    precision: of the matrix products in gradient training.
     progress: whether to show a progress bar; by default only on a terminal.
     cache_dir: compiled programs are kept under it.
     """

@@ -1,6 +1,8 @@
 """The devices and hosts of a run, and moving arrays to and from them."""
 
 import os
+import socket
+import sys
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -13,6 +15,7 @@ from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from probing_jax.errors import InputError
+from probing_jax.support.progress import warn
 from probing_jax.train.chunks import Machine
 
 
@@ -25,14 +28,19 @@ def join_hosts(coordinator: str | None, processes: int | None, process_id: int |
             processes,
             process_id,
             cluster_detection_method="deactivate" if explicit else None,
-            # It would listen on every interface otherwise.
-            coordinator_bind_address=coordinator if explicit else None,
+            coordinator_bind_address=_own_address(coordinator) if coordinator and explicit else None,
         )
-    except (ValueError, RuntimeError) as error:
+    except (OSError, ValueError, RuntimeError) as error:
         raise InputError(
             f"Cannot join the other hosts: {error} Outside Slurm and TPU pods, give --coordinator=HOST:PORT, "
             "--processes and --process_id."
         ) from None
+
+
+def _own_address(coordinator: str) -> str | None:
+    """Where to listen, rather than on every interface. Debian gives a machine's own name an address that is local."""
+    host = coordinator.rpartition(":")[0]
+    return None if ":" not in host and socket.gethostbyname(host) == "127.0.1.1" != host else coordinator
 
 
 def is_primary() -> bool:
@@ -52,9 +60,9 @@ def may_start_early() -> bool:
 
 def describe_backend() -> list[str]:
     """The backend in use, and a warning if it leaves a GPU idle."""
-    devices, hosts = jax.devices(), jax.process_count()
+    local, hosts = _local_devices(), jax.process_count()
     lines = [
-        f"JAX backend: {jax.default_backend()} ({len(devices)} x {devices[0].device_kind}"
+        f"JAX backend: {jax.default_backend()} ({jax.device_count()} x {local[0].device_kind}"
         + (f" on {hosts} hosts)" if hosts > 1 else ")")
     ]
     if jax.default_backend() == "cpu" and _gpu_present():
@@ -66,11 +74,21 @@ def describe_backend() -> list[str]:
 
 
 def this_machine() -> Machine:
-    device, count = jax.local_devices()[0], jax.device_count()
+    device, count = _local_devices()[0], jax.device_count()
     if device.platform != "cpu":
-        return Machine(count, 0, (device.memory_stats() or {}).get("bytes_limit", 16e9))
+        return Machine(count, 0, _device_memory(device))
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return Machine(count, cores, _host_memory() / jax.local_device_count())
+
+
+def product_precision(asked: str) -> str:
+    """What JAX calls it here. A CPU narrows products only when told the algorithm, and gains only with instructions."""
+    if asked == "float32" or _local_devices()[0].platform != "cpu":
+        return asked
+    if asked == "bfloat16" and _has_bfloat16():
+        return "BF16_BF16_F32"
+    warn(f"This processor has no {asked} instructions, so precision (--precision) has no effect.")
+    return "float32"
 
 
 def agreed(machine: Machine) -> Machine:
@@ -102,6 +120,34 @@ def place_all(mesh: Mesh, axis: str | None, tree: Any) -> Any:
 def fetch(tree: Any) -> Any:
     """As NumPy arrays, whole, on every host."""
     return jax.device_get(tree) if jax.process_count() == 1 else multihost_utils.process_allgather(tree, tiled=True)
+
+
+def _local_devices() -> list[Any]:
+    """Starts JAX, which would take three quarters of each GPU at once and leave a model no room."""
+    name = "XLA_PYTHON_CLIENT_PREALLOCATE"
+    if name in os.environ:
+        return jax.local_devices()
+    os.environ[name] = "false"
+    try:
+        return jax.local_devices()
+    finally:
+        os.environ.pop(name, None)
+
+
+def _device_memory(device: Any) -> float:
+    """All of it, less what PyTorch holds in this process. JAX's own limit on a GPU is a share of the whole."""
+    limit = (device.memory_stats() or {}).get("bytes_limit", 16e9)
+    if device.platform != "gpu":
+        return limit
+    share = os.environ.get("XLA_CLIENT_MEM_FRACTION") or os.environ.get("XLA_PYTHON_CLIENT_MEM_FRACTION")
+    torch = sys.modules.get("torch")
+    held = torch.cuda.memory_reserved(device.local_hardware_id) if torch and torch.cuda.is_initialized() else 0
+    return limit / (1 if share else 0.75) - held
+
+
+def _has_bfloat16() -> bool:
+    features = Path("/proc/cpuinfo")
+    return features.exists() and "bf16" in features.read_text()
 
 
 def _gpu_present() -> bool:

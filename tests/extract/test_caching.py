@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import extract
-from extract import loading, stream
+from extract import pretrained, stream
 from extract.reader import Reader
 from probing_jax.activations.cache import list_cache
 from probing_jax.errors import InputError
@@ -33,7 +33,7 @@ def shards_read(monkeypatch):
 
 def test_a_second_run_and_a_subset_of_layers_load_no_model(folder, tmp_path, monkeypatch):
     first = extract.activations(folder, TEXTS)
-    monkeypatch.setattr(loading, "opened", None)
+    monkeypatch.setattr(pretrained, "opened", None)
     moved = shutil.copytree(folder, tmp_path / "elsewhere")
     np.testing.assert_array_equal(extract.activations(moved, TEXTS, batch_tokens=7), first)
     subset = extract.activations(folder, TEXTS, layers=[-1, 0])

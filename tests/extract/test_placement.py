@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import extract
-from extract import loading, placement, stream
+from extract import placement, pretrained, stream
 from extract.reader import Reader
 from probing_jax.activations.extraction import Extraction
 from probing_jax.models import gpu, ranks
@@ -119,7 +119,7 @@ def test_a_float16_model_is_widened_without_a_second_copy_and_comes_back_the_sam
     model = tiny_model().half()
     before = {name: tensor.clone() for name, tensor in model.state_dict().items()}
     storage = torch.multiprocessing.reductions.StorageWeakRef(model.lm_head.weight.untyped_storage())
-    with loading.opened(model, tiny_tokenizer(), Extraction()):
+    with pretrained.opened(model, tiny_tokenizer(), Extraction()):
         assert model.dtype == torch.float32 and storage.expired()
     torch.testing.assert_close(dict(model.state_dict()), before, rtol=0, atol=0)
     model(torch.tensor([[3, 4]])).logits.sum().backward()  # it can still be trained

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from probing_jax import load_results, sweep
-from probing_jax.experiments.patching import patching_grid
+from probing_jax.experiments.patch import patching_grid
 from probing_jax.plans import execute
 from probing_jax.scores.storage import load_run
 from tests.formats import cases

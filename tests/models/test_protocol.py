@@ -82,7 +82,7 @@ def test_a_bad_layer_and_a_small_disk_are_refused_before_the_weights_load(model,
     monkeypatch.setattr(protocol, "run_in_child", None)
     with pytest.raises(InputError, match="has 3 layers"):
         open_model(model).dumps({"one": TEXTS}, Extraction(layers=[9]), tmp_path)
-    monkeypatch.setattr("extract.loading.opened", None)
+    monkeypatch.setattr("extract.pretrained.opened", None)
     monkeypatch.setattr("shutil.disk_usage", lambda _: psutil.disk_usage(".")._replace(free=5000))
     with pytest.raises(InputError, match="free space"):
         open_model(model, in_child=False).dumps({"one": TEXTS, "two": TEXTS[::-1]}, Extraction(), tmp_path)

@@ -1,6 +1,7 @@
 import gc
 import re
 from pathlib import Path
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
@@ -163,6 +164,32 @@ def test_the_planners_estimate_covers_what_the_compiler_allocates(wide):
         used = calls([KINDS[name]()], BINARY, 3000, 400).compile(0).memory_analysis()
         estimate = plan_chunks([[KINDS[name]()]], Shape(3000, 400, 1), 2, 5, Machine(1, 0, 1e12), None).bytes
         assert 1 <= estimate / (used.temp_size_in_bytes + used.argument_size_in_bytes + used.output_size_in_bytes) < 5
+
+
+def test_bfloat16_is_used_where_the_processor_has_it_and_otherwise_warned_of(monkeypatch):
+    x, y = signal(layers=1, n=300)
+    x[0, :, 1] += 3 * y
+    exact = sweep(x, y, ["mlp"], folds=2)
+    monkeypatch.setattr(devices, "_has_bfloat16", lambda: True)
+    narrow = sweep(x, y, ["mlp"], folds=2, precision="bfloat16")
+    assert not np.array_equal(narrow.scores("mlp"), exact.scores("mlp"))
+    assert narrow.table.auroc.mean() == pytest.approx(exact.table.auroc.mean(), abs=0.01)
+    if jax.default_backend() == "cpu":
+        monkeypatch.setattr(devices, "_has_bfloat16", lambda: False)
+        with pytest.warns(UserWarning, match="no bfloat16 instructions"):
+            assert sweep(x, y, ["mlp"], folds=2, precision="bfloat16").table.equals(exact.table)
+
+
+def test_a_gpus_budget_leaves_out_what_pytorch_holds(monkeypatch):
+    gpu = SimpleNamespace(platform="gpu", local_hardware_id=0, memory_stats=lambda: {"bytes_limit": 60e9})
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda _: 30e9)
+    assert devices._device_memory(gpu) == 50e9
+
+
+def test_a_coordinator_does_not_listen_at_debians_local_address_for_its_name(monkeypatch):
+    monkeypatch.setattr(devices.socket, "gethostbyname", {"node": "127.0.1.1", "127.0.0.1": "127.0.0.1"}.get)
+    assert devices._own_address("node:1") is None and devices._own_address("127.0.0.1:1") == "127.0.0.1:1"
 
 
 def test_an_idle_gpu_is_warned_about(monkeypatch):
