@@ -128,7 +128,7 @@ class Activations:
 
 def _is_constant(x: np.ndarray) -> bool:
     """Up to rounding, since one token that is computed in two batches may differ in its last digits."""
-    noise = 1e-6 * np.abs(x[0])
+    noise = 1e-6 * np.abs(x[0]) + 1e-25
     return all((np.abs(rows - x[0]) <= noise).all() for rows in (x[-8:], x))
 
 

@@ -105,7 +105,7 @@ def solve(
         # The decrement understates the error by up to the condition number, which goes with the square of the steps.
         doubt = jnp.clip(jnp.square(state.steps.astype(jnp.float32) / 40), 1, 200)
         converged = jnp.where(state.active, doubt * jnp.abs(decrement) <= tolerance**2 * curvature, state.converged)
-        active = state.active & ~converged & (decrement > 0) & (state.steps < max_steps)
+        active = state.active & ~converged & (decrement > 0) & (state.steps < max_steps) & (state.lost < 3)
 
         # Polak-Ribiere, which tolerates a changing preconditioner; restarted when it would not lead downhill.
         beta = jnp.maximum((decrement - _dot(state.gradient, descent)) / state.decrement, 0)
@@ -121,10 +121,12 @@ def solve(
             penalty_slope=(strength * state.point.w * direction.w).sum((-2, -1)),
             penalty_curvature=(strength * jnp.square(direction.w)).sum((-2, -1)),
         )
-        length, residual = _line_search(task, problems, line, state.residual, active)
+        length, residual, lost = _line_search(task, problems, line, state.residual, active)
         point, logits = _move(state.point, length, direction), state.logits + length[..., None, None] * change
-        steps = state.steps + active.astype(jnp.int32)
-        return _State(point, logits, residual, gradient, direction, decrement, active, converged, steps, *state[-2:])
+        steps, lost = state.steps + active.astype(jnp.int32), state.lost + lost.astype(jnp.int32)
+        return _State(
+            point, logits, residual, gradient, direction, decrement, active, converged, steps, lost, *state[-2:]
+        )
 
     def phase(carry: tuple[_State, Array]) -> tuple[_State, Array]:
         state, until = carry
@@ -146,6 +148,7 @@ def solve(
         active=wanted,
         converged=jnp.zeros_like(wanted),
         steps=jnp.zeros(wanted.shape, jnp.int32),
+        lost=jnp.zeros(wanted.shape, jnp.int32),
         sharp=jnp.array(False),
         inverses=jnp.zeros((start.b.size, len(shared.values), len(shared.values)), jnp.float32),
     )
@@ -166,6 +169,7 @@ class _State(NamedTuple):
     active: Array
     converged: Array
     steps: Array
+    lost: Array  # Line searches that found no step, since rounding outweighs the gradient.
     sharp: Array
     inverses: Array
 
@@ -212,7 +216,7 @@ def _classes(y: Array, logits: Array) -> Array:
     return jnp.broadcast_to(jnp.nan_to_num(y).astype(jnp.int32)[..., None, :], logits[..., :1, :].shape)
 
 
-def _line_search(task: Task, problems: Problems, line: _Line, residual: Array, active: Array) -> tuple[Array, Array]:
+def _line_search(task: Task, problems: Problems, line: _Line, residual: Array, active: Array) -> tuple[Array, ...]:
     """Newton's method on the step length, bisecting where it would leave the bracket. One pass is usually enough."""
     change = line.change
     if task.kind == "multiclass":
@@ -235,4 +239,4 @@ def _line_search(task: Task, problems: Problems, line: _Line, residual: Array, a
     zero = jnp.zeros_like(line.slope)
     state: tuple[Array, ...] = (jnp.int32(0), active, zero, zero, zero + 1e7, line.slope, residual)
     state = lax.while_loop(lambda state: state[1].any() & (state[0] < _LINE_SEARCH_STEPS), refine, state)
-    return state[2], state[-1]
+    return state[2], state[-1], state[1]

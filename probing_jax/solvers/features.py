@@ -12,6 +12,9 @@ from jaxtyping import Float, Int
 
 from probing_jax.solvers.ops import in_float32
 
+# Beyond spreads this large or small, products with gradients leave float32's range. Dead units of real models do.
+_RANGE = 1e25
+
 
 class Scaling(NamedTuple):
     """Standardises features as `(x - mean) * inverse`. `inverse` is zero where a feature is constant."""
@@ -77,9 +80,9 @@ class Dense(NamedTuple):
 
         def one(share: Array, mean: Array) -> Scaling:
             deviation = unit * jnp.sqrt(share @ jnp.square((x - mean[None]) * (1 / unit)[None]))
-            constant = deviation <= 1e-5 * jnp.abs(mean)  # That much is the rounding of the mean.
-            # A variance that overflows must fail the fit, and not pass for a feature without information.
-            return Scaling(mean, jnp.where(constant, 0, jnp.where(jnp.isinf(deviation), jnp.nan, 1 / deviation)))
+            constant = deviation <= 1e-5 * jnp.abs(mean) + 1 / _RANGE  # The first is the rounding of the mean.
+            # A feature that is too large must fail the fit, and not pass for one without information.
+            return Scaling(mean, jnp.where(constant, 0, jnp.where(deviation > _RANGE, jnp.nan, 1 / deviation)))
 
         if mask.ndim == 1:
             return one(shares[0], shares[0] @ x)

@@ -101,7 +101,8 @@ def test_multiclass(width):
 def test_many_classes(probe):
     rng, y = np.random.default_rng(0), np.arange(900.0) // 30
     x = (rng.normal(size=(900, 16)) + rng.normal(size=(30, 16))[y.astype(int)]).astype(np.float32)
-    result = sweep(x, y, [probe], folds=np.arange(900) % 2)
+    dead = 1e-33 * rng.normal(size=(900, 2)).astype(np.float32)  # As in MiniLM's last layer.
+    result = sweep(np.c_[x, dead], y, [probe], folds=np.arange(900) % 2)
     expected = oracle(logistic(result.table.penalty[0]), x, y, np.arange(900) % 2)[::2]
     np.testing.assert_allclose(log_softmax(result.scores("logistic")[0, ::2], 1), log_softmax(expected, 1), atol=1e-2)
     assert result.table.converged.all() and result.table.steps.max() < 80
