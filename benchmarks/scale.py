@@ -1,6 +1,7 @@
-"""Time and peak memory at scale, on synthetic activations: python -m benchmarks.scale [examples] [deep] [long]
+"""Time and peak memory at scale, on synthetic activations: python -m benchmarks.scale [examples] [shapes] [deep] [long]
 
 examples: ten times the examples, with a set number of steps and to convergence.
+shapes:   200 sweeps of different shapes in one process.
 deep:     a dump of Qwen3-32B's shape, 64 x 3,000 x 5,120 (3.9 GB), from the command line.
 long:     a layer of Jigsaw's size, 400,000 x 768 with 19 labels (1.2 GB), from the command line.
 """
@@ -16,6 +17,7 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import psutil
 
 import probing_jax
 
@@ -61,6 +63,17 @@ def growth() -> None:
         print(f"{name}: {seconds[1] / seconds[0]:.1f} times the time")
 
 
+def shapes(count: int = 200) -> None:
+    """Memory must level off, though every sweep compiles a program of its own."""
+    process, rng = psutil.Process(), np.random.default_rng(0)
+    for i in range(1, count + 1):
+        x = rng.standard_normal((200 + i, 8), np.float32)
+        probing_jax.sweep(x, x[:, 0] > 0, ["mass_mean"])
+        if i % 25 == 0:
+            maps = len(process.memory_maps(grouped=False))
+            print(f"{i} shapes: {process.memory_info().rss / 1e6:.0f} MB, {maps:,} memory maps", flush=True)
+
+
 def memory(case: str, extra: list[str]) -> None:
     *shape, labels = SHAPES[case]
     with tempfile.TemporaryDirectory() as folder:
@@ -92,7 +105,7 @@ def write(case: str, folder: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.epilog = "Other flags, such as --probes=logistic, go to the command line."
-    parser.add_argument("cases", nargs="*", default=["examples", *SHAPES])
+    parser.add_argument("cases", nargs="*", default=["examples", "shapes", *SHAPES])
     parser.add_argument("--write", type=Path, help=argparse.SUPPRESS)
     flags, extra = parser.parse_known_args()
     for case in flags.cases:
@@ -100,6 +113,8 @@ def main() -> None:
             write(case, flags.write)
         elif case == "examples":
             growth()
+        elif case == "shapes":
+            shapes()
         else:
             memory(case, extra)
 

@@ -164,7 +164,8 @@ def run_race(race: Race, peer_layers: int, peak: float) -> str:
     compiling.forget()
     with tempfile.TemporaryDirectory() as empty, warnings.catch_warnings(action="ignore"):
         usual, os.environ["PROBING_JAX_CACHE"] = os.environ.get("PROBING_JAX_CACHE", ""), empty
-        (ours, result), (again, _) = timed(work), timed(work)
+        ours, result = timed(work)
+        again = f"{timed(work)[0]:.1f}" if ours < 30 else ""  # With the program compiled, where that tells.
         os.environ["PROBING_JAX_CACHE"] = usual
     table, (depth, examples, _) = result.table, race.x.shape
     logits = np.stack([result.scores(probe).reshape(depth, examples, -1) for probe in table.probe.unique()], axis=1)
@@ -185,7 +186,7 @@ def run_race(race: Race, peer_layers: int, peak: float) -> str:
         agreement += f"; ours {error:.3%} from the optimum, {table.converged.mean():.0%} converged"
     share = f"{table.steps.sum() * race.flops_per_step / ours / peak:.0%}" if race.flops_per_step else ""
     chosen = ", ".join(f"{name}={value}" for name, value in setting.items())
-    times = [f"{ours:.1f}", f"{again:.1f}", f"{seconds * depth:.1f}", f"{seconds * depth / ours:.1f}x"]
+    times = [f"{ours:.1f}", again, f"{seconds * depth:.1f}", f"{seconds * depth / ours:.1f}x"]
     return "| " + " | ".join([race.work, f"{race.peer} ({chosen})", *times, share, agreement]) + " |"
 
 

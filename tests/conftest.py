@@ -5,6 +5,8 @@ import pytest
 
 # Tests run side by side, and two PyTorch processes that each spin on every core all but stop each other.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+# Compiling takes most of the tests' time, and a quarter as long unoptimised. tests/probes compiles as users do.
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 
 CHECKOUT = Path(__file__).resolve().parents[1]
 SHARED = CHECKOUT.parent / "shared"

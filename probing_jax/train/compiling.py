@@ -68,7 +68,8 @@ def lower(program: Program, mesh: Mesh, arguments: Any) -> jax.stages.Lowered:
     on_cpu = mesh.devices.flat[0].platform == "cpu"
     light = program.task.outputs < 4 and all(probe.linear for probe in program.probes)
     wanted = _CPU_OPTIONS | (_QUICK_TO_COMPILE if light else {})
-    options = {name: value for name, value in wanted.items() if on_cpu and _is_known(name, value)}
+    unset = {name: value for name, value in wanted.items() if name not in os.environ.get("XLA_FLAGS", "")}
+    options = {name: value for name, value in unset.items() if on_cpu and _is_known(name, value)}
     with jax.enable_x64(False):
         return jax.jit(program.sharded(mesh), compiler_options=options or None).lower(*arguments)
 
