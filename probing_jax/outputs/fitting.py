@@ -24,6 +24,7 @@ def fit_or_resume(
     """For each layer and probe: "logits", the `PER_FIT` arrays and, if it is linear, its mean "direction"."""
     if about.get("begun_in_format") == 1 or (store and store.version == 1):
         plan = replace(plan, probes={name: probe.as_in_format_1() for name, probe in plan.probes.items()})
+        compute = replace(compute, narrow_on_cpu=False)
     real = [i for i, index in enumerate(plan.with_role(*SAVED_ROLES)) if plan.fits[index].role == "real"]
 
     def slim(outcome: LayerOutcome) -> LayerOutcome:

@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import KW_ONLY, dataclass, replace
+from functools import partial
 from typing import Any
 
 import jax
@@ -18,12 +19,12 @@ from probing_jax.probes.base import Shape
 from probing_jax.probes.gradient import GradientProbe
 from probing_jax.solvers.descent import Model, Training, split, step
 from probing_jax.solvers.features import Dense, Features, Scaling
-from probing_jax.solvers.fits import Fits, Fitted, Task, Weights
+from probing_jax.solvers.fits import Task, Weights
 from probing_jax.solvers.losses import one_hot
 from probing_jax.solvers.streams import uniform
 
 Builder = Callable[[int, int, nnx.Rngs], nnx.Module]
-_STORED = nnx.Not(nnx.Any(nnx.RngState, nnx.Intermediate))
+_STORED = nnx.All(nnx.Variable, nnx.Not(nnx.Any(nnx.RngState, nnx.Intermediate)))  # The builder makes the rest again.
 _ROWS = 13  # Of a batch that is only traced. A prime, so that it is seldom also the number of outputs.
 
 
@@ -39,7 +40,8 @@ class Custom(GradientProbe, by_name=False):
         optimizer: "adamw" (at a `learning_rate` of 0.001 and a `weight_decay` of 0.01, unless given), "salsa", or any
             Optax optimiser.
         loss: also a function of `(logits, targets)`, as Optax's are. Targets have the shape of the logits, so classes
-            are one-hot, or indices for a loss that takes only those. Regression targets are standardised.
+            are one-hot, or indices for a loss that takes only those. Yes and no are 1 and 0, and regression
+            targets are standardised.
 
     >>> import probing_jax
     >>> from flax import nnx
@@ -59,7 +61,7 @@ class Custom(GradientProbe, by_name=False):
     def _check_optimizer_and_loss(self) -> None:
         function = callable(self.builder) and not isinstance(self.builder, nnx.Module)
         self._require("builder", function, "a function that makes the module from (width, outputs, rngs)")
-        if not isinstance(self.optimizer, optax.GradientTransformation):
+        if not hasattr(self.optimizer, "update"):
             self._require(
                 "optimizer", self.optimizer in (None, "adamw", "salsa"), "'adamw', 'salsa' or as in optax.sgd(0.1)"
             )
@@ -80,39 +82,32 @@ class Custom(GradientProbe, by_name=False):
         nnx.pop(module, nnx.Intermediate)
         return logits.astype(jnp.float32).T
 
-    def weights(self, module: Any, scale: Scaling | None) -> Weights:
-        stored = {"module": {_name(path): v[...] for path, v in nnx.to_flat_state(nnx.state(module, _STORED))}}
+    def weights(self, module: Any, scale: Scaling | None, key: Array, width: int) -> Weights:
+        """With the key that built it, and its answers to some fixed inputs, by which a builder is known again."""
+        state = {_name(path): leaf[...] for path, leaf in nnx.to_flat_state(nnx.state(module, _STORED))}
+        with jax.default_matmul_precision("float32"):
+            answers = self.run(module, Dense(_questions(width)), None, None).T
+        stored = {"module": state, "key": key, "answers": answers}
         return stored if scale is None else stored | {"inverse": scale.inverse}
 
     def apply(self, weights: Weights, x: Array) -> Array:
-        module = self.module(x.shape[1], weights["answers"].shape[1], jnp.zeros(2, jnp.uint32))
-        state = nnx.state(module, _STORED)
-        flat = nnx.to_flat_state(state)
-        if {_name(path): v.shape for path, v in flat} != {name: a.shape for name, a in weights["module"].items()}:
+        module = self.module(x.shape[1], weights["answers"].shape[1], jnp.asarray(weights["key"], jnp.uint32))
+        flat, stored = nnx.to_flat_state(nnx.state(module, _STORED)), weights["module"]
+        if {_name(path): leaf.shape for path, leaf in flat} != {name: a.shape for name, a in stored.items()}:
             raise InputError("its weights have other names or shapes than those that were fitted")
-        for path, variable in flat:
-            variable[...] = jnp.asarray(weights["module"][_name(path)], variable.dtype)
-        nnx.update(module, state)
+        arrays = [(path, jnp.asarray(stored[_name(path)], leaf.dtype)) for path, leaf in flat]
+        nnx.update(module, nnx.from_flat_state(arrays))
         x = x * weights["inverse"][None] if "inverse" in weights else x
         return self.run(module, Dense(jnp.asarray(x, jnp.float32)), None, None).T
 
     def check_fitted(self, weights: Weights, width: int) -> None:
         """Refuses a builder that gives these weights another forward pass than they were trained in."""
+        plain = {name: value for name, value in weights.items() if name != "inverse"}
         with self._blamed("is not the network that was saved", "Give the builder that the run used."):
-            gap = jnp.abs(self._answer(weights, width) - weights["answers"]).max()
+            with jax.default_matmul_precision("float32"):
+                gap = jnp.abs(self.apply(plain, _questions(width)) - weights["answers"]).max()
             if gap > 1e-3 * (1 + jnp.abs(weights["answers"]).max()):
                 raise InputError(f"with the same weights, its logits differ by {gap:.2g}")
-
-    def _answer(self, weights: Weights, width: int) -> Array:
-        """The logits of some fixed inputs, which are saved with the weights."""
-        plain = {name: value for name, value in weights.items() if name != "inverse"}
-        with jax.default_matmul_precision("float32"):
-            return self.apply(plain, uniform(jnp.zeros(2, jnp.uint32), (8, width), 2.0))
-
-    def _fit_one(self, x: Features, fit: Fits) -> Fitted:
-        fitted = super()._fit_one(x, fit)
-        answers = self._answer(fitted.weights | {"answers": jnp.zeros((0, fit.task.outputs))}, x.shape[1])
-        return fitted._replace(weights=fitted.weights | {"answers": answers})
 
     def identity(self, width: int, task: Task) -> str:
         """Functions have no stable name, so what they compute stands for them. Tracing it also checks them."""
@@ -128,13 +123,19 @@ class Custom(GradientProbe, by_name=False):
                 return losses.mean(), split(module)[1].state
 
             optimizer = self._optimizer(width, task.outputs, 1)
-            state = jax.tree.map(lambda a: a + key[0].astype(a.dtype), optimizer.init(start.params))  # Any step's.
+            state = optimizer.init(start.params)
             trained = step(loss, optimizer, Training(start, state), None, key)
             return trained, loss(trained.model, None, None)[0]
 
         shapes = [((2,), jnp.uint32), ((_ROWS, width), jnp.float32), ((task.labels, _ROWS), jnp.float32)]
         with self._blamed("cannot be trained", "Its module must map [batch, width] to [batch, outputs]."):
-            text = jax.jit(trial).lower(*(jax.ShapeDtypeStruct(*shape) for shape in shapes)).as_text()
+            arguments = [jax.ShapeDtypeStruct(*shape) for shape in shapes]
+            text, again = (jax.jit(partial(trial)).lower(*arguments).as_text() for _ in range(2))
+        if text != again:
+            raise InputError(
+                f"The builder of the {self.name or self.kind} probe makes another network each time, so it would not "
+                "be scored as it was trained. Draw its random numbers from rngs."
+            )
         functions = {"optimizer": "adamw", "loss": "standard", "builder": object}
         settings = GradientProbe.identity(replace(self, **functions), width, task)  # type: ignore[arg-type]
         return settings.replace(repr(object), hashlib.sha256(text.encode()).hexdigest()[:16])
@@ -159,7 +160,7 @@ class Custom(GradientProbe, by_name=False):
         return 0, 2 * examples * width + 10 * parameters + rows * (large - small)
 
     def _optimizer(self, width: int, outputs: int, batches: Array | int) -> optax.GradientTransformation:
-        if isinstance(self.optimizer, optax.GradientTransformation):
+        if not isinstance(self.optimizer, str | None):
             return self.optimizer
         decay = 0.01 if self.weight_decay is None else self.weight_decay
         usual = replace(self, learning_rate=self.learning_rate or 1e-3, weight_decay=decay)
@@ -185,7 +186,9 @@ class Custom(GradientProbe, by_name=False):
     def _rows_to_read(self, batch: Array | None, rows: Array, examples: int) -> tuple[Array | None, Array | None]:
         """A module may mix the rows of a batch. So it never reads a held-out one, and padding repeats all evenly."""
         batch = rows if batch is None else batch
-        return batch, batch[jnp.arange(len(batch)) % jnp.maximum((batch < examples).sum(), 1)]
+        place, count = jnp.arange(len(batch)), jnp.maximum((batch < examples).sum(), 1)
+        repeat = (place - count).astype(jnp.float32) * (count / jnp.maximum(len(batch) - count, 1)).astype(jnp.float32)
+        return batch, batch[jnp.where(place < count, place, repeat.astype(jnp.int32))]
 
     @contextmanager
     def _blamed(self, problem: str, advice: str) -> Iterator[None]:
@@ -194,6 +197,10 @@ class Custom(GradientProbe, by_name=False):
         except Exception as error:  # The user's code, which may raise anything.
             cause = error if isinstance(error, InputError) else f"{type(error).__name__}: {str(error)[:400]}"
             raise InputError(f"The {self.name or self.kind} probe {problem}: {cause}. {advice}") from error
+
+
+def _questions(width: int) -> Array:
+    return uniform(jnp.zeros(2, jnp.uint32), (8, width), 2.0)
 
 
 def _name(path: tuple[Any, ...]) -> str:

@@ -111,7 +111,7 @@ class GradientProbe(Probe):
         """The module on all of `x`, standardised by `scale`. `key` is for dropout, and None outside training."""
         raise NotImplementedError
 
-    def weights(self, module: Any, scale: Scaling | None) -> Weights:
+    def weights(self, module: Any, scale: Scaling | None, key: Array, width: int) -> Weights:
         """What `apply` needs to do as `run` does, on activations from which `scale.mean` has been subtracted."""
         raise NotImplementedError
 
@@ -210,7 +210,7 @@ class GradientProbe(Probe):
         if how.schedule == "cosine":
             ended = jnp.where((ended != Ending.DIVERGED) & (epochs == how.epochs), Ending.SCHEDULE_DONE, ended)
         ended, steps = (jnp.full(task.labels, value, jnp.int32) for value in (ended, epochs * batches))
-        weights = self.weights(nnx.merge(graph, *model), scale)
+        weights = self.weights(nnx.merge(graph, *model), scale, derive(fit.key, 0), width)
         return Fitted(weights, ended, steps, inner_loss, undefined, None if scale is None else scale.mean)
 
     def _example_weights(self, fit: Fits, train: Array) -> Array:

@@ -47,7 +47,7 @@ class Linear(GradientProbe):
         kernel, bias = module.affine() if scale is None else scale.fold(*module.affine())
         return x.project(kernel.T) + bias[:, None]
 
-    def weights(self, module: _Head, scale: Scaling | None) -> Weights:
+    def weights(self, module: _Head, scale: Scaling | None, key: Array, width: int) -> Weights:
         kernel, bias = module.affine()
         return {"kernel": kernel if scale is None else kernel * scale.inverse[:, None], "bias": bias}
 

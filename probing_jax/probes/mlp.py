@@ -4,6 +4,7 @@ from dataclasses import KW_ONLY, dataclass
 
 from jax import Array
 
+from probing_jax.errors import InputError
 from probing_jax.probes.annealed import fit_annealed
 from probing_jax.probes.base import Layers, Probe, Shape
 from probing_jax.probes.gradient import GradientProbe, Settings
@@ -33,6 +34,8 @@ class MLP(GradientProbe):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if any(getattr(type(self), name) is not getattr(MLP, name) for name in ("module", "run", "apply")):
+            raise InputError(f"{type(self).__name__} changes the MLP's network. Give its builder to Custom instead.")
         self._require_count("hidden", 0)
         self._require_between("dropout", 0, 1, or_low=True)
 
@@ -59,7 +62,7 @@ class MLP(GradientProbe):
     def run(self, module: Network, x: Features, scale: Scaling | None, key: Array | None) -> Array:
         return module(x.take() if scale is None else scale(x.take()), self.dropout, key).T
 
-    def weights(self, module: Network, scale: Scaling | None) -> Weights:
+    def weights(self, module: Network, scale: Scaling | None, key: Array, width: int) -> Weights:
         weights = module.weights()
         if scale is not None:
             weights["hidden_kernel"] *= scale.inverse[:, None]
@@ -69,8 +72,7 @@ class MLP(GradientProbe):
         return Network(**weights)(x)
 
     def as_layers(self, weights: Weights) -> Layers | None:
-        layers = [(weights["hidden_kernel"], weights["hidden_bias"]), (weights["kernel"], weights["bias"])]
-        return layers if type(self).apply is MLP.apply else None
+        return [(weights["hidden_kernel"], weights["hidden_bias"]), (weights["kernel"], weights["bias"])]
 
     def floats(self, shape: Shape) -> tuple[int, int]:
         examples, width, outputs = shape

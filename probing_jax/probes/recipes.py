@@ -96,18 +96,28 @@ def choose_probes(
     for spec in specs:
         base = spec.name or spec.kind
         namesakes = [other for other in specs if (other.name or other.kind) == base]
+        # A setting that is not given shows as the value that it takes, unless the names would then be the same.
+        filled = [_settings(other, True) for other in namesakes]
+        alike = any(filled.count(each) > 1 for each in filled)
+        shown = [_settings(other, not alike) for other in namesakes]
         differing = [
-            f"{field.name}={getattr(spec, field.name)}"
-            for field in fields(spec)
-            if field.compare
-            and isinstance(getattr(spec, field.name), Number | str | None)
-            and len({getattr(other, field.name, None) for other in namesakes}) > 1
+            f"{setting}={value}"
+            for setting, value in _settings(spec, not alike).items()
+            if len({each.get(setting) for each in shown}) > 1
         ]
         name = f"{base}({', '.join(differing)})" if differing else base
         if name in chosen:
             raise InputError(f"probes (--probes) lists {name} twice. Remove one, or give them different names.")
         chosen[name] = spec
     return chosen
+
+
+def _settings(probe: Probe, filled: bool) -> dict[str, Any]:
+    """Those that can be written in a name."""
+    values = {field.name: getattr(probe, field.name) for field in fields(probe) if field.compare}
+    if filled and isinstance(probe, GradientProbe):
+        values |= probe.settings._asdict()
+    return {name: value for name, value in values.items() if isinstance(value, Number | str | None)}
 
 
 def named_probe(recipe: Recipe, name: str) -> Probe:

@@ -73,10 +73,10 @@ class Dense(NamedTuple):
         """Two passes, because E[x^2] - E[x]^2 has no digits left in float32 when the rows lie far from the origin."""
         x, masks = self.values, mask.reshape(-1, len(self.values))
         shares = masks / jnp.maximum(masks.sum(1, keepdims=True), 1)
-        # Squares are taken in units of a power of two near each feature's size, so that none overflows or vanishes.
-        size = jnp.abs(x[:: max(1, len(x) // 16)]).max(0)
+        # Extreme features are squared in units of a power of two near their size, so that none overflows or vanishes.
+        size = jnp.abs(x).max(0)
         unit = lax.bitcast_convert_type(lax.bitcast_convert_type(size, jnp.int32) & 0x7F800000, jnp.float32)
-        unit = jnp.where(unit > 0, unit, 1)
+        unit = jnp.where((unit > 1e12) | ((unit > 0) & (unit < 1e-12)), unit, 1)
 
         def one(share: Array, mean: Array) -> Scaling:
             deviation = unit * jnp.sqrt(share @ jnp.square((x - mean[None]) * (1 / unit)[None]))

@@ -36,11 +36,13 @@ def without_outliers(x: Float[Array, "rows width"], mask: Float[Array, " rows"])
     def trim(state: tuple[Array, ...]) -> tuple[Array, ...]:
         count, _, kept, *_ = state
         scale = Dense(x).scaling(kept)
+        # A feature that varies on the far rows alone, such as a rare flag, keeps the scale that they gave it.
+        scale = Scaling(scale.mean, jnp.where(scale.inverse == 0, state[-1], scale.inverse))
         distance = jnp.sqrt(jnp.square(scale(x)).sum(1) / jnp.maximum((scale.inverse > 0).sum(), 1))
         near = kept * (distance <= _FAR)
         return count + 1, (near != kept).any(), near, distance, *scale
 
-    start: tuple[Array, ...] = jnp.int32(0), jnp.array(True), mask, mask, origin, origin
+    start: tuple[Array, ...] = jnp.int32(0), jnp.array(True), mask, mask, origin, jnp.zeros_like(origin)
     *_, distance, mean, inverse = lax.while_loop(lambda state: state[1] & (state[0] < _ROUNDS), trim, start)
     shrink = mask * jnp.minimum(1, _FAR / distance)
     return Scaling(mean, inverse)(x) * shrink[:, None], Scaling(mean + origin, inverse)

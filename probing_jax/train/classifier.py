@@ -51,7 +51,7 @@ class ProbeClassifier(ClassifierMixin, BaseEstimator):
         return self
 
     def fit(self, X: Any, y: Any) -> Self:
-        X, y = validate_data(self, _from_torch(X), _from_torch(y), dtype=[np.float32, np.float64])
+        X, y = validate_data(self, _from_torch(X), _from_torch(y), dtype=[np.float64, np.float32])
         check_classification_targets(y)
         classes, indices = np.unique(y, return_inverse=True)
         if len(classes) < 2:

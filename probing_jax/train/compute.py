@@ -21,6 +21,7 @@ class Compute:
     precision: str = "float32"
     progress: bool | None = None
     cache_dir: StrPath | None = None
+    narrow_on_cpu: bool = True  # In format 1, a CPU ignored `precision`.
 
     def __post_init__(self) -> None:
         if self.precision not in PRECISIONS:

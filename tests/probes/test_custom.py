@@ -1,6 +1,9 @@
 """A user's Flax module against the same network trained alone."""
 
+from functools import partial
+
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
@@ -113,12 +116,33 @@ def test_it_resumes_with_the_same_network_and_with_no_other(saved):
         (lambda: Custom(lambda width, outputs: None), "TypeError"),
         (lambda: Custom(network(), optimizer=optax.adam), "optax.sgd"),
         (lambda: Custom(network(), optimizer=optax.adam(0.1), learning_rate=0.1), "its own learning_rate"),
+        (lambda: Custom(lambda w, o, rngs: nnx.Sequential(partial(jnp.dot, b=np.random.rand(w, o)))), "from rngs"),
         (lambda: "no_such_module:build", "Cannot import"),
     ],
 )
 def test_mistakes_are_named(probe, message):
     with pytest.raises(InputError, match=message):
         sweep(X, Y, [probe()])
+
+
+class RandomFeatures(nnx.Module):
+    """Has a plain array, and another that only a closure holds."""
+
+    def __init__(self, width, outputs, rngs):
+        hidden = jax.random.normal(rngs.params(), (width, 40)) / width**0.5
+        self.features, self.phases = lambda x: x @ hidden, jnp.linspace(0, 6, 40)
+        self.head = nnx.Linear(40, outputs, rngs=rngs)
+
+    def __call__(self, x):
+        return self.head(jnp.cos(self.features(x) + self.phases))
+
+
+def test_what_a_module_holds_beside_its_variables_is_scored_as_trained(tmp_path):
+    probe = Custom(RandomFeatures, optimizer=optax.noisy_sgd(0.5, eta=1e-6, key=0), epochs=100)
+    result = sweep(X[1], Y, [probe], folds=FOLDS, output_dir=tmp_path)
+    assert result.table.auroc.min() > 0.9
+    again = load_probe(tmp_path, probe=probe, fold=0).decision_function(X[1, :60])
+    np.testing.assert_allclose(again, result.scores("custom")[0, :60], atol=1e-4)
 
 
 def test_a_builder_is_reached_by_its_module_and_name(tmp_path, monkeypatch):

@@ -49,6 +49,12 @@ def test_the_default_mlp_finds_faint_directions_and_ignores_outliers(name):
     assert table.auroc.mean() > 0.9 and table.converged.all() and (table.ended == "schedule_done").all()
 
 
+def test_the_default_mlp_keeps_a_rare_flag_and_survives_a_nearly_dead_unit():
+    x, y = np.zeros((1200, 32)), np.arange(1200) % 40 == 1
+    x[:, 0], x[:, 1], x[1, 1] = y, 1e-25 * np.random.default_rng(0).random(1200), 1
+    assert sweep(x, y, ["mlp"], folds=np.arange(1200) % 3).table.auroc.min() > 0.99
+
+
 def test_the_default_mlp_keeps_up_on_linear_concepts_with_few_rows_for_their_width():
     rng = np.random.default_rng(1)
     z, rotation = rng.normal(size=(600, 300)), np.linalg.qr(rng.normal(size=(300, 300)))[0]

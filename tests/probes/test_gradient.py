@@ -11,7 +11,7 @@ from torch.nn import functional
 from benchmarks import peers
 from probing_jax import MLP, Linear, Logistic, load_probe, sweep
 from probing_jax.activations.layers import Activations
-from probing_jax.probes.recipes import RECIPES
+from probing_jax.probes.recipes import RECIPES, choose_probes
 from probing_jax.solvers.fits import Task
 from probing_jax.train.compute import Compute
 from probing_jax.train.plan import Fit, Plan
@@ -112,6 +112,14 @@ def test_a_cosine_schedule_takes_pytorchs_steps():
         schedule.step()
     ours = weights_of(replace(probe, schedule="cosine"), x, y, rows, np.zeros(len(y)))
     np.testing.assert_allclose(ours["kernel"], w["kernel"].detach(), atol=1e-4)
+
+
+def test_probes_of_one_kind_keep_their_names():
+    assert list(choose_probes(RECIPES["default"], [MLP(), MLP(epochs=50)], "binary")) == [
+        "mlp(epochs=1000)",
+        "mlp(epochs=50)",
+    ]
+    assert len(choose_probes(RECIPES["default"], [MLP(), MLP(epochs=1000)], "binary")) == 2
 
 
 def test_any_training_setting_asks_for_the_plain_training_of_format_1():
