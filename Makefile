@@ -42,7 +42,7 @@ $(READY): requirements.lock pyproject.toml
 $(LOWEST)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(LOWEST)
 	$(LOWEST)/bin/python -m pip install --quiet uv
-	$(LOWEST)/bin/uv pip install --quiet --python $(LOWEST) --resolution lowest-direct --upgrade --editable '.[dev]'
+	$(LOWEST)/bin/uv pip install --quiet --compile-bytecode --python $(LOWEST) --resolution lowest-direct --upgrade --editable '.[dev]'
 	touch $@
 
 # Records what .venv holds, less the profiler. Each platform gets its own build of that PyTorch, and Windows no uvloop.

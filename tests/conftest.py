@@ -36,6 +36,7 @@ def private_caches(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PROBING_JAX_CACHE", str(root / "cache"))
         patch.setenv("PYTHONPATH", str(CHECKOUT))
+        patch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)  # Or each would compile all our source anew.
         yield
 
 

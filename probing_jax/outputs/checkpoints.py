@@ -60,6 +60,9 @@ class Checkpoints:
 
     def save(self, layer: int, outcome: LayerOutcome) -> None:
         """Every host calls this, as Orbax requires, and the first one writes."""
+        _uninterrupted(self._save, layer, outcome)
+
+    def _save(self, layer: int, outcome: LayerOutcome) -> None:
         # Positions serve as keys, since the names of probes are the user's and may hold any character.
         tree = {str(i): arrays for i, arrays in enumerate(outcome.values())}
         if is_primary():
@@ -70,7 +73,7 @@ class Checkpoints:
                 shutil.rmtree(draft, ignore_errors=True)
                 draft.mkdir()
             wait_for_hosts("cleared the draft")
-            _uninterrupted(_orbax().save, draft / self._path(layer).name, tree)
+            _orbax().save(draft / self._path(layer).name, tree)
             if is_primary():
                 (draft / self._path(layer).name).rename(self._path(layer))
                 draft.rmdir()

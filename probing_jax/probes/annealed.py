@@ -68,7 +68,7 @@ def fit_annealed(
         shares = jnp.linspace(0, 1, 9, dtype=jnp.float32)
         losses = jax.vmap(lambda share: jnp.nansum(inner_loss(logits + share * (crossed - logits))))(shares)
         evidence = (held < len(real)).sum(dtype=jnp.float32) / 4
-        doubt = 1 + 12 * jnp.minimum(width / rows.size, 1)
+        doubt = 1 + 12 * jnp.minimum(max(width, 100) / rows.size, 1)
         share = shares @ jax.nn.softmax(doubt * shares - evidence * jnp.log(losses + 1e-6))
         logits += share * (crossed - logits)
         first = jnp.concatenate([first, kernel.T], axis=1)

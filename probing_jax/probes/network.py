@@ -1,5 +1,7 @@
 """The network of the MLP probe."""
 
+import operator
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,6 +11,17 @@ from jaxtyping import Float
 
 from probing_jax.solvers.fits import Weights
 from probing_jax.solvers.streams import bits, derive, uniform
+
+
+@jax.custom_vjp
+def _bfloat16_product(x: Array, kernel: Array) -> Array:
+    """For a constant `x`. XLA uses a processor's bfloat16 instructions only on arrays of that type."""
+    return jnp.dot(x.astype(jnp.bfloat16), kernel.astype(jnp.bfloat16), preferred_element_type=jnp.float32)
+
+
+_bfloat16_product.defvjp(
+    lambda x, kernel: (_bfloat16_product(x, kernel), x), lambda x, cotangent: (None, _bfloat16_product(x.T, cotangent))
+)
 
 
 class Network(nnx.Module):
@@ -26,7 +39,10 @@ class Network(nnx.Module):
         return cls(*(uniform(derive(derive(key, i), j), shape, bound) for i, j, shape, bound in parts))
 
     def __call__(self, x: Float[Array, "rows width"], dropout: float = 0, key: Array | None = None) -> Array:
-        hidden = x @ self.hidden_kernel[...] + self.hidden_bias[...][None]
+        narrow = isinstance(x, Array) and jax.config.values["jax_default_matmul_precision"] == "bfloat16"
+        hidden = (_bfloat16_product if narrow else operator.matmul)(x, self.hidden_kernel[...]) + self.hidden_bias[...][
+            None
+        ]
         hidden = hidden.clip(0) if isinstance(hidden, np.ndarray) else jax.nn.relu(hidden)
         if dropout and key is not None:
             hidden = jnp.where(bits(key, hidden.shape) >= jnp.uint32(dropout * 2**32), hidden / (1 - dropout), 0)

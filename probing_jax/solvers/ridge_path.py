@@ -16,7 +16,8 @@ from jaxtyping import Float
 from probing_jax.solvers.features import Features
 from probing_jax.solvers.ops import in_float32
 
-_PENALTIES = np.array([0, 3, 15, 60, 200, 500, 1500, 5000, 30000], np.float32)  # For standardised features.
+# For standardised features. The first only leads the others, since it would fit what rounding leaves of a direction.
+_PENALTIES = np.array([0, 0.03, 3, 15, 60, 200, 500, 1500, 5000, 30000], np.float32)
 _MOST_STEPS = 200
 
 
@@ -68,7 +69,7 @@ def crossed_ridge(
         length = jnp.maximum((both * direction[:1])[..., :width].sum(-1, keepdims=True), 0) / (curvature + 1e-20)
         ratio = 1 / (1 + length * (_PENALTIES[:, None, None, None] + turn * (1 - state.ratio) / (state.length + 1e-20)))
         fit, step = state.fit + length * ratio * direction, state.step + 1
-        loss = judged(fit)[1].min()
+        loss = judged(fit[1:])[1].min()
         gained = loss < 0.997 * state.lowest
         record = jnp.where(gained, loss, state.lowest), jnp.where(gained, step, state.lowest_at)
         return _State(fit, direction, size, length, state.shrink * ratio, ratio, step, *record)
@@ -78,7 +79,7 @@ def crossed_ridge(
     start = _State(zero, zero, one[:1], one[:1], one, one, jnp.int32(0), jnp.float32(3), jnp.int32(0))
     # A few loud directions take a step each, and hide the concept until they are done.
     fit = lax.while_loop(lambda s: s.step < jnp.minimum(4 * s.lowest_at // 3 + 11, _MOST_STEPS), advance, start).fit
-    crossed, losses = judged(fit)
+    crossed, losses = judged(fit[1:])
     evidence = weights.sum(1).mean() / 4
     share = (jax.nn.softmax(-evidence * jnp.log(jnp.maximum(losses, 1e-6)))[:, None] * unit(crossed))[..., None]
-    return (share * fit[:, 0, :, :width]).sum(0) * rows**0.5, (share * crossed).sum(0) * rows**0.5
+    return (share * fit[1:, 0, :, :width]).sum(0) * rows**0.5, (share * crossed).sum(0) * rows**0.5

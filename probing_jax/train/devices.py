@@ -82,11 +82,9 @@ def this_machine() -> Machine:
 
 
 def product_precision(asked: str) -> str:
-    """What JAX calls it here. A CPU narrows products only when told the algorithm, and gains only with instructions."""
-    if asked == "float32" or _local_devices()[0].platform != "cpu":
+    """What was asked for, if this machine has the instructions."""
+    if asked == "float32" or _local_devices()[0].platform != "cpu" or (asked == "bfloat16" and _has_bfloat16()):
         return asked
-    if asked == "bfloat16" and _has_bfloat16():
-        return "BF16_BF16_F32"
     warn(f"This processor has no {asked} instructions, so precision (--precision) has no effect.")
     return "float32"
 

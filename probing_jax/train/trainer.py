@@ -92,7 +92,8 @@ class Calls:
         self.plan, self.compute, self.groups, self.units = plan, compute, _work_groups(plan), Units.of(plan)
         self.chunks = chunks_for(plan, width, layers, devices.agreed(devices.this_machine()), compute)
         self.mesh, self.shape = devices.make_mesh(self.chunks.mesh), (self.chunks.layers, sum(sizes), width)
-        precision = devices.product_precision(compute.precision) if compute.narrow_on_cpu else compute.precision
+        ignored = not compute.narrow_on_cpu and self.mesh.devices.flat[0].platform == "cpu"
+        precision = "float32" if ignored else devices.product_precision(compute.precision)
         self.programs = [
             Program(tuple(plan.probes[name] for name in names), plan.task, tuple(sizes), precision)
             for names in self.groups

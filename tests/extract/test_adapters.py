@@ -100,7 +100,7 @@ def test_the_key_of_a_loaded_model_covers_which_adapter_is_on_and_how_strongly(b
         check()
     model.set_adapter("other")
     check()
-    with peft.helpers.rescale_adapter_scale(model, 0.5):
+    with pytest.importorskip("peft.helpers").rescale_adapter_scale(model, 0.5):
         check()
 
 

@@ -33,13 +33,14 @@ def alone(x, targets, held, outputs, optimizer, loss):
     model = network(fixed=True)(x.shape[1], outputs, nnx.Rngs(0))
     state = nnx.Optimizer(model, optimizer, wrt=nnx.Param)
 
-    @nnx.jit
+    @jax.jit
     def step(model, state):
         state.update(model, nnx.grad(lambda model: loss(model(x[~held]), targets[~held]).mean())(model))
+        return model, state
 
     with jax.default_matmul_precision("float32"):
         for _ in range(30):
-            step(model, state)
+            model, state = step(model, state)
         model.eval()
         return np.asarray(model(x[held])).squeeze()
 

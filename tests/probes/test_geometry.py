@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from probing_jax import Linear, Logistic, sweep
+from tests.helpers import signal
 
 CONCEPTS = {
     "xor": lambda z, noise: z[:, 0] * z[:, 1] > 0,
@@ -63,6 +64,11 @@ def test_the_default_mlp_keeps_up_on_linear_concepts_with_few_rows_for_their_wid
     table = sweep(x, z[:, :3].sum(1) + 0.5 * rng.normal(size=600) > 0, folds=np.arange(600) % 5).table
     auroc = table.groupby(["probe", "layer"]).auroc.mean()
     assert (auroc["logistic"] > 0.75).all() and (auroc["mlp"] > auroc["logistic"] - 0.02).all()
+
+
+def test_the_default_mlp_keeps_up_on_a_linear_concept_with_very_few_rows():
+    auroc = sweep(*signal(), groups=np.arange(180) // 6).table.groupby("probe").auroc.mean()
+    assert auroc["mlp"] > auroc["logistic"] - 0.02
 
 
 def test_the_chosen_penalty_is_nearly_the_best_in_hindsight():

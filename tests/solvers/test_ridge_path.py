@@ -10,7 +10,6 @@ def test_a_shifted_penalty_is_scikit_learns_ridge_on_the_whole_and_on_each_half(
     x = rng.normal(size=(100, 120)).astype(np.float32)
     y, half = x[:, :20].sum(1) + 3 * rng.normal(size=100).astype(np.float32), np.arange(100) % 2 == 0
     monkeypatch.setattr(ridge_path, "_PENALTIES", np.array([0, 200], np.float32))
-    monkeypatch.setattr(ridge_path.jax.nn, "softmax", lambda logits: np.array([0, 1], np.float32))
     kernel, crossed = ridge_path.crossed_ridge(Dense(x), y[None], np.ones((1, 100), np.float32), np.float32(half))
 
     def fit(rows):
