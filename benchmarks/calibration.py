@@ -1,6 +1,6 @@
 """How often the calibrated comparison, and the pooled Wilcoxon test, find a difference.
 
-    python benchmarks/calibration.py
+    python -m benchmarks.calibration
 
 Drawn scores have a known truth, with the fitted probes held fixed. Refitted probes are trained afresh on each trial's
 folds, which adds the dependence between folds that held-out scores cannot show.

@@ -32,14 +32,16 @@ def warm_up() -> None:
 def scikit_learn(
     x: np.ndarray, y: np.ndarray, folds: np.ndarray, penalties: Sequence[float], threads: int, **options: Any
 ) -> np.ndarray:
-    """[penalties, examples, labels]. Each fold is standardised once, and each penalty starts from the last."""
-    logits = np.zeros((len(penalties), *y.shape))
+    """[penalties, examples, outputs]. Each fold is standardised once, and each penalty starts from the last."""
+    each = int(y.max()) + 1 if y.max() > 1 else 1
+    logits = np.zeros((len(penalties), *y.shape, each))
     for held, train, test in _standardised(x, folds, threads):
         for label in range(y.shape[1]):
             model = LogisticRegression(max_iter=5000, warm_start=True, **options)
             for i, c in enumerate(penalties):
-                logits[i, held, label] = model.set_params(C=c).fit(train, y[~held, label]).decision_function(test)
-    return logits
+                model.set_params(C=c).fit(train, y[~held, label])
+                logits[i, held, label] = model.decision_function(test).reshape(-1, each)
+    return logits.reshape(len(penalties), len(y), -1)
 
 
 def scikit_search(x: np.ndarray, y: np.ndarray, folds: np.ndarray, threads: int) -> np.ndarray:

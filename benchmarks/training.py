@@ -11,7 +11,7 @@ import os
 import tempfile
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from itertools import product
 from typing import Any
@@ -80,10 +80,17 @@ def races(flags: argparse.Namespace) -> Iterator[tuple[str, Callable[[], Race]]]
     def wide(width: int) -> Race:
         return search(f"penalty search, 1,000 x {width:,}", *made_up([36, 1000, width], 1)[:2])
 
-    def classes() -> Race:
+    def classes(searched: bool) -> Race:
         rng, y = np.random.default_rng(0), np.arange(6000) % 300
         x = rng.standard_normal((2, 6000, 64), np.float32) + 0.6 * rng.standard_normal((2, 300, 64), np.float32)[:, y]
-        return search("penalty search, 300 classes, 2 x 6,000 x 64", x, y[:, None].astype(np.float32))
+        race = search("penalty search, 300 classes, 2 x 6,000 x 64", x, y[:, None].astype(np.float32))
+        if searched:
+            return race
+        work, run = race.work.replace("penalty search", "converged"), partial(peers.scikit_learn, penalties=[1.0])
+        settings = [each | EACH_CORE[0] for each in grid(solver=["lbfgs", "newton-cg"], tol=[1e-4, 3e-5, 1e-5, 1e-6])]
+        return replace(
+            race, work=work, probes=[probing_jax.Logistic(1.0)], run_peer=run, settings=settings, penalties=[1.0]
+        )
 
     def toxicity(probe: str) -> Race:
         (x, y, folds), loop = usual(), partial(peers.toxicity_loop, probe=probe)
@@ -96,7 +103,8 @@ def races(flags: argparse.Namespace) -> Iterator[tuple[str, Callable[[], Race]]]
     yield "eight_penalties", partial(scikit, "converged logistic, eight penalties", 1, PENALTIES)
     yield "search_2560", partial(wide, 2560)
     yield "search_5120", partial(wide, 5120)
-    yield "many_classes", classes
+    yield "many_classes", partial(classes, False)
+    yield "search_many_classes", partial(classes, True)
     kit = grid(solver=["newton-cholesky", "newton-cg"], tol=[1.0, 1e-1, 1e-2], max_iter=[30])
     kit, lab = ([each | torch_cores[0] for each in tries] for tries in (kit, grid(max_iter=[250, 500, 1000])))
     yield "probekit", partial(exact, "converged logistic, one label", "probekit", peers.probekit, kit)
@@ -144,7 +152,7 @@ def best_setting(race: Race, layer: int) -> tuple[dict[str, Any], np.ndarray | N
     if len(race.settings) == 1:
         return race.settings[0], None
     if race.penalties:
-        exact = {"threads": CORES, "solver": "newton-cholesky", "tol": 1e-10}
+        exact = {"threads": CORES, "solver": "newton-cg" if y.max() > 1 else "newton-cholesky", "tol": 1e-10}
         optimum = peers.scikit_learn(race.x[layer].astype(np.float64), y, race.folds, race.penalties, **exact)
     trials, settled = [], set()
     for setting in race.settings:
@@ -182,7 +190,7 @@ def run_race(race: Race, peer_layers: int, peak: float) -> str:
 
     agreement = f"{'accuracy' if race.y.max() > 1 else 'AUROC'} {score(logits[layers]):.4f} and {score(theirs):.4f}"
     if optimum is not None:
-        error = distance(logits[depth // 2, :, :, :2], optimum)
+        error = distance(logits[depth // 2, :, :, : optimum.shape[-1]], optimum)
         agreement += f"; ours {error:.3%} from the optimum, {table.converged.mean():.0%} converged"
     share = f"{table.steps.sum() * race.flops_per_step / ours / peak:.0%}" if race.flops_per_step else ""
     chosen = ", ".join(f"{name}={value}" for name, value in setting.items())

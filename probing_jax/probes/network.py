@@ -40,9 +40,8 @@ class Network(nnx.Module):
 
     def __call__(self, x: Float[Array, "rows width"], dropout: float = 0, key: Array | None = None) -> Array:
         narrow = isinstance(x, Array) and jax.config.values["jax_default_matmul_precision"] == "bfloat16"
-        hidden = (_bfloat16_product if narrow else operator.matmul)(x, self.hidden_kernel[...]) + self.hidden_bias[...][
-            None
-        ]
+        product = _bfloat16_product if narrow else operator.matmul
+        hidden = product(x, self.hidden_kernel[...]) + self.hidden_bias[...][None]
         hidden = hidden.clip(0) if isinstance(hidden, np.ndarray) else jax.nn.relu(hidden)
         if dropout and key is not None:
             hidden = jnp.where(bits(key, hidden.shape) >= jnp.uint32(dropout * 2**32), hidden / (1 - dropout), 0)
