@@ -1,18 +1,23 @@
-"""How often the calibrated tests, and the pooled Wilcoxon test, find a difference.
+"""How often a verdict is wrong: for the default probes on dirty activations, and for the tests on made-up scores.
 
-python -m benchmarks.calibration
+python -m benchmarks.calibration worlds --draws 40 --only sinks xor
+python -m benchmarks.calibration worlds --width 256
+python -m benchmarks.calibration tests --draws 2000
 """
 
 import argparse
+import time
 import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
 
 import numpy as np
+import pandas as pd
 from scipy.special import ndtr, ndtri
 from threadpoolctl import threadpool_limits
 
-from benchmarks.nulls import FOLDS, drawn, evaluation, grouping, heads, labelling, noise, readings, refitted
+from benchmarks import worlds
+from benchmarks.nulls import FOLDS, drawn, evaluation, grouping, heads, labelling, noise, readings, refitted, tied
 from probing_jax import Result, sweep
 from probing_jax.scores.records import Evaluation, ProbeScores, Run
 from probing_jax.stats import paired
@@ -102,6 +107,15 @@ SCENARIOS: dict[str, Trial] = {
     "Null, those models without inner splits or a concept": compared(
         partial(readings, inner=False, signal=0), by="model"
     ),
+    "Null, 2 independent layers that tie": compared(partial(tied, examples=1500), by="model"),
+    "Null, 4 that nearly tie": compared(partial(tied, depths=(4, 4), fall=0.4), by="model"),
+    "Null, those 4 without inner splits": compared(partial(tied, depths=(4, 4), fall=0.4, inner=False), by="model"),
+    "Null, those 4 without inner splits, on a hold-out": compared(
+        partial(tied, depths=(4, 4), fall=0.4, inner=False, held_out=True), by="model"
+    ),
+    "Null, 30 layers of noise against 1, without inner splits": compared(
+        partial(tied, depths=(30, 1), signal=0, inner=False, examples=200), by="model"
+    ),
 }
 
 
@@ -112,37 +126,48 @@ def rates(trial: Trial, trials: int, seed: int = 0) -> dict[str, float]:
     return {name: float(np.mean([outcome[name] for outcome in outcomes])) for name in outcomes[0]}
 
 
-def default_probes(trials: int, seed: int = 0) -> None:
-    """The real probes, on a concept that is linear and on none: how often is the MLP called better, or failed?"""
-    rng, group = np.random.default_rng(seed), np.arange(600) // 4
-    for name, signal in {"a linear concept": 2.0, "no concept": 0.0}.items():
-        outcomes = []
-        for _ in range(trials):
-            x = noise(rng, group, 32)[:2] * np.logspace(0, -1, 32)
-            y = signal * x[:, :, :8].sum((0, 2)) / 4 + noise(rng, group, 1)[0, :, 0] > 0
-            x = x @ np.linalg.qr(rng.normal(size=(32, 32)))[0]
-            with warnings.catch_warnings(action="ignore"):
-                c = sweep(x, y, folds=group % FOLDS, groups=group).compare("mlp", "logistic")
-            outcomes.append([c.verdict == "better", "failed" in c.note, c.difference])
-        better, failed, gap = np.mean(outcomes, axis=0)
-        print(f"Default probes, {name}: MLP better in {better:.1%}, failed in {failed:.1%}, mean difference {gap:+.4f}")
+def verdict_on(world: worlds.World, seed: int) -> dict[str, float]:
+    """What `sweep` says of the MLP, with every default."""
+    with warnings.catch_warnings(action="ignore"):
+        c = sweep(world.x, world.y, groups=world.groups, seed=seed, progress=False).compare("mlp", "logistic")
+    worse = c.verdict == "worse" or c.failed_to_fit
+    return {"better": c.verdict == "better", "worse": worse, "mlp": c.scores[0], "logistic": c.scores[1]}
+
+
+def print_worlds(only: Sequence[str], draws: int) -> None:
+    print("| World | Concept | Better | Worse or failed | Logistic | MLP |\n|---|---|--:|--:|--:|--:|")
+    for concept, kinds in {"linear": worlds.LINEAR, "curved": worlds.CURVED}.items():
+        for name, draw in kinds.items():
+            if any(text in name for text in only):
+                found = pd.DataFrame([verdict_on(draw(seed), seed) for seed in range(draws)])
+                counts = f"{found['better'].sum()} | {found['worse'].sum()}"
+                scores = f"{found['logistic'].mean():.3f} | {found['mlp'].mean():.3f}"
+                print(f"| {name} | {concept} | {counts} | {scores} |", flush=True)
+    print(f"Counts are of {draws} draws. CPU time: {time.process_time():.0f} s.")
+
+
+def print_tests(only: Sequence[str], draws: int) -> None:
+    print(f"| Scenario | {' | '.join(COLUMNS)} |\n|---|---|---|---|---|")
+    for seed, (name, trial) in enumerate(SCENARIOS.items()):
+        if any(text in name for text in only):
+            shares = rates(trial, draws, seed)
+            cells = [f"{shares[column]:.1%}" if column in shares else "" for column in COLUMNS]
+            print(f"| {name} | {' | '.join(cells)} |", flush=True)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--trials", type=int, default=2000)
-    parser.add_argument("--probe_trials", type=int, default=200)
-    parser.add_argument("--only", nargs="+", default=[""], help="Run the scenarios whose names hold one of these.")
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("part", choices=["worlds", "tests"])
+    parser.add_argument("--draws", type=int, help="For each row: by default 20 worlds, or 1,000 tests.")
+    parser.add_argument("--only", nargs="+", default=[""], help="Run the rows whose names hold one of these.")
+    parser.add_argument("--width", type=int, default=worlds.WIDTH, help="Of the worlds, except for the sparse one.")
     flags = parser.parse_args()
-    print(f"| Scenario | {' | '.join(COLUMNS)} |\n|---|---|---|---|---|")
+    worlds.WIDTH = flags.width
     with threadpool_limits(1):
-        for seed, (name, trial) in enumerate(SCENARIOS.items()):
-            if any(text in name for text in flags.only):
-                shares = rates(trial, flags.trials, seed)
-                cells = [f"{shares[column]:.1%}" if column in shares else "" for column in COLUMNS]
-                print(f"| {name} | {' | '.join(cells)} |", flush=True)
-    if flags.probe_trials:
-        default_probes(flags.probe_trials)
+        if flags.part == "worlds":
+            print_worlds(flags.only, flags.draws or 20)
+        else:
+            print_tests(flags.only, flags.draws or 1000)
 
 
 if __name__ == "__main__":

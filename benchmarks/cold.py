@@ -10,7 +10,7 @@ import jax
 
 import probing_jax
 from benchmarks.extraction_common import timed
-from probing_jax.train import compiling
+from probing_jax.backend import compiling
 
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 

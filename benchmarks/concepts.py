@@ -18,7 +18,7 @@ from benchmarks import peers
 from benchmarks.extraction_common import timed
 from benchmarks.training import THREADS
 from probing_jax.activations.extraction import Extraction
-from probing_jax.models.protocol import open_model
+from probing_jax.models.model import open_model
 from probing_jax.probes.recipes import RECIPES
 
 MODELS = ["distilbert/distilbert-base-uncased", "FacebookAI/roberta-base", "google-bert/bert-base-uncased"]

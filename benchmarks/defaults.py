@@ -1,7 +1,8 @@
 """The default probes beside plainer ones, on real activations: python -m benchmarks.defaults [--data_dir DIR]
 
-The MLP is compared with its plain training, and the search for C with one inner split and with the best fixed C, which
-is picked in hindsight. Scores are means over five grouped folds and two layers, at a half and five sixths of the depth.
+The MLP is compared with a plain one that stops early, and the search for C with one inner split and with the best fixed
+C, which is picked in hindsight. Scores are means over five grouped folds and two layers, at a half and five sixths of
+the depth.
 """
 
 import argparse
@@ -40,6 +41,19 @@ PAIRS = {
         ("EleutherAI/pythia-410m", "sp_en_trans", None, "last"),
     ],
 }
+PLAIN = MLP(
+    name="plain",
+    whiten=False,
+    linear_skip=False,
+    init="pytorch",
+    head_rate=1.0,
+    betas=(0.9, 0.999),
+    schedule="constant",
+    learning_rate=3e-3,
+    weight_decay=5.0,
+    epochs=1000,
+    patience=20,
+)
 FIXED = [Logistic(float(c), name=f"C={c:.1g}") for c in np.logspace(-3, 0, 7)]
 
 
@@ -59,7 +73,7 @@ def scores(model: str, data: probing_jax.Dataset, pooling: str) -> dict[str, flo
     x = extract.activations(model, data.texts, pooling=pooling, max_length=512 if model == MODEL else 128)
     regression = data.task == "regression"
     linear = ["ridge"] if regression else ["logistic", Logistic(search="split", name="split"), *FIXED]
-    probes = [*linear, "mlp", MLP(schedule="constant", name="plain")]
+    probes = [*linear, "mlp", PLAIN]
     table = probing_jax.sweep(x, data, probes, layers=[len(x) // 2, len(x) * 5 // 6]).table
     means = table.groupby("probe", sort=False)["r2" if regression else "auroc"].mean()
     fixed = means.index.str.startswith("C=")

@@ -4,7 +4,7 @@ Each contender reads the last token of every layer for the same texts, from a mo
 on all of them, with its self-check and its writes to disk. The usual loop is the causal model on batches of 32 in file
 order. The sorted loop has no head, no mask, next to no padding, our matrix kernels, and the best of several batch
 sizes. A loop's batches are independent, so evenly spaced ones are timed and the time is scaled by padded tokens;
---tokens 0 times them all.
+--tokens 0 times them all. With --mixed ours multiplies in bfloat16, and the sorted loop is timed both ways.
 """
 
 import argparse
@@ -18,7 +18,7 @@ import torch
 import extract
 from benchmarks.extraction_common import add_model_flags, load, made_up_texts, random_words, timed
 from benchmarks.whole_job_peer import MAX_LENGTH, last_tokens, sorted_batches
-from extract.kernels import fast_products
+from extract.kernels import bfloat16_products, fast_products
 from probing_jax.data.loading import load_dataset
 from probing_jax.models.interventions import DEFAULT_PAIR
 
@@ -59,10 +59,10 @@ def time_loop(
     return seconds / share, f"{share:.1%} timed, relative difference {error:.0e}"
 
 
-def race(model: Any, tokenizer: Any, texts: list[str], tokens: int) -> None:
+def race(model: Any, tokenizer: Any, texts: list[str], tokens: int, mixed: bool) -> None:
     ids = tokenizer(texts, truncation=True, max_length=MAX_LENGTH).input_ids
     lengths = np.array(list(map(len, ids)))
-    ours, x = timed(lambda: extract.activations(model, texts, tokenizer))
+    ours, x = timed(lambda: extract.activations(model, texts, tokenizer, dtype="mixed" if mixed else "float32"))
     print(f"  {len(texts)} texts, {lengths.sum()} tokens; ours ({x.metadata.method}) {ours:.1f} s", flush=True)
 
     def show(name: str, seconds: float, how: str) -> None:
@@ -70,11 +70,13 @@ def race(model: Any, tokenizer: Any, texts: list[str], tokens: int) -> None:
 
     in_file_order = np.split(np.arange(len(ids)), range(BATCH, len(ids), BATCH))
     show("usual loop", *time_loop(partial(usual_pass, model, tokenizer), ids, in_file_order, tokens, x))
-    with fast_products(model):
-        loop = partial(time_loop, partial(last_tokens, model.base_model), ids, x=x)
-        trials = {size: sorted_batches(lengths, size) for size in BUDGETS[model.device.type]}
-        best = min(trials, key=lambda size: loop(trials[size], 4 * max(trials))[0])
-        show(f"sorted loop, {best} tokens a batch", *loop(trials[best], tokens))
+    loop = partial(time_loop, partial(last_tokens, model.base_model), ids, x=x)
+    trials = {size: sorted_batches(lengths, size) for size in BUDGETS[model.device.type]}
+    kernels = {"float32": fast_products} | ({"mixed": bfloat16_products} if mixed else {})
+    for dtype, products in kernels.items():
+        with products(model):
+            best = min(trials, key=lambda size: loop(trials[size], 4 * max(trials))[0])
+            show(f"sorted loop, {dtype}, {best} tokens a batch", *loop(trials[best], tokens))
 
 
 def main() -> None:
@@ -84,6 +86,7 @@ def main() -> None:
     parser.add_argument("--cases", nargs="+", choices=CASES, default=CASES)
     parser.add_argument("--tokens", type=int, default=6000, help="padded tokens of each loop to time; 0 for all")
     parser.add_argument("--sample", type=int, help="use a seeded sample of this many texts, kept in file order")
+    parser.add_argument("--mixed", action="store_true", help="bfloat16 products, with a float32 residual stream")
     flags = parser.parse_args()
     model, tokenizer = load(flags)
     usual_pass(model, tokenizer, [[1, 2, 3]] * 4)  # warms the model up
@@ -91,7 +94,7 @@ def main() -> None:
         texts = texts_of(case, flags, tokenizer)
         rows = np.sort(np.random.default_rng(0).permutation(len(texts))[: flags.sample])
         print(case)
-        race(model, tokenizer, [texts[row] for row in rows], flags.tokens)
+        race(model, tokenizer, [texts[row] for row in rows], flags.tokens, flags.mixed)
 
 
 if __name__ == "__main__":

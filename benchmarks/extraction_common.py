@@ -56,12 +56,16 @@ def machine(device: str = DEVICE) -> str:
 
 
 def random_model(shape: dict[str, Any]) -> tuple[Any, Any]:
-    """A Llama with random weights, and a tokenizer of the words w0, w1 and so on."""
+    """A Llama with random weights, and its tokenizer."""
+    torch.manual_seed(0)
+    return transformers.LlamaForCausalLM(transformers.LlamaConfig(**shape)), word_tokenizer()
+
+
+def word_tokenizer() -> Any:
+    """Of the words w0, w1 and so on."""
     words = Tokenizer(models.WordLevel({f"w{i}": i for i in range(_WORDS)}, unk_token="w0"))
     words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    torch.manual_seed(0)
-    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**shape))
-    return model, transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="w0")
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="w0")
 
 
 def random_words(rng: np.random.Generator, count: int) -> str:

@@ -18,11 +18,13 @@ def grouping(rng: np.random.Generator, groups: int = 150, size: int = 4) -> np.n
     return np.repeat(np.arange(groups), rng.integers(1, 2 * size, groups))
 
 
-def noise(rng: np.random.Generator, group: np.ndarray, width: int, layers: int = LAYERS) -> np.ndarray:
-    """[layers, examples, width] of unit variance, half shared within a group; neighbouring layers correlate at 0.9."""
+def noise(
+    rng: np.random.Generator, group: np.ndarray, width: int, layers: int = LAYERS, neighbours: float = 0.9
+) -> np.ndarray:
+    """[layers, examples, width] of unit variance, half shared within a group. `neighbours` correlates the layers."""
     draws = rng.normal(size=(layers, len(group), width)) + rng.normal(size=(layers, group.max() + 1, width))[:, group]
     for layer in range(1, layers):
-        draws[layer] = 0.9 * draws[layer - 1] + np.sqrt(1 - 0.9**2) * draws[layer]
+        draws[layer] = neighbours * draws[layer - 1] + np.sqrt(1 - neighbours**2) * draws[layer]
     return draws / np.sqrt(2)
 
 
@@ -124,6 +126,32 @@ def readings(
         x = common[:depth] + np.sqrt(1 - likeness) * noise(rng, group, 8, depth) + np.eye(8)[0] * signal * (y - 0.5)
         own = folds[[i * own_folds]]
         found.append(evaluation(y, group, {"p": ridge(x, y, own, inner)}, width=8, folds=own[0], **{by: "abcd"[i]}))
+    return found
+
+
+def tied(
+    rng: np.random.Generator,
+    depths: tuple[int, ...] = (2, 2),
+    inner: bool = True,
+    signal: float = 1.0,
+    fall: float = 0,
+    held_out: bool = False,
+    examples: int = 600,
+) -> list[Evaluation]:
+    """Models "a" and "b", whose layers are independent. The `signal` is the same in all, or has a `fall` along depth.
+
+    With `held_out` only one fold is scored. The others only train.
+    """
+    group = np.arange(examples)
+    y, folds, found = labelling(rng, group), _splits(rng, group, 1), []
+    for name, depth in zip("ab", depths, strict=True):
+        strength = signal * np.linspace(1, 1 - fall, depth)[:, None, None]
+        x = noise(rng, group, 12, depth, neighbours=0) + np.eye(12)[0] * strength * (y - 0.5)
+        scores, rows = ridge(x, y, folds, inner), slice(None)
+        if held_out:
+            rows = folds[0] == 0
+            scores = replace(scores, logits=scores.logits[:, :, rows], inner_loss=scores.inner_loss[:, :, :1])
+        found.append(evaluation(y[rows], group[rows], {"p": scores}, width=12, folds=folds[0, rows], model=name))
     return found
 
 

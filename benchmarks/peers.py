@@ -124,6 +124,54 @@ def toxicity_loop(x: np.ndarray, y: np.ndarray, folds: np.ndarray, probe: str, t
     return logits
 
 
+def default_loop(x: np.ndarray, y: np.ndarray, folds: np.ndarray, probe: str, threads: int) -> np.ndarray:
+    """Probes like our default ones, in PyTorch, as [1, examples, labels].
+
+    The logistic probe walks up half decades of C by warm-started L-BFGS. The MLP has a short annealed schedule.
+    """
+    from benchmarks.whole_job_peer import HIDDEN, train_annealed
+
+    torch.set_num_threads(threads)
+    torch.manual_seed(0)
+    logits, values, labels = np.zeros((1, *y.shape)), _tensor(x), _tensor(y)
+    for held in (folds == fold for fold in np.unique(folds)):
+        spread, mean = torch.std_mean(values[~held], dim=0)
+        train, test = ((values[rows] - mean) / spread.clamp(min=1e-12) for rows in (~held, held))
+        if probe == "logistic":
+            model: nn.Module = _search_penalty(train, labels[~held])
+        else:
+            model = nn.Sequential(nn.Linear(x.shape[1], HIDDEN), nn.ReLU(), nn.Linear(HIDDEN, 1)).to(DEVICE)
+            train_annealed(model, train, labels[~held], *[torch.empty(0)] * 2)
+        logits[0, held] = model(test).detach().cpu()
+    return logits
+
+
+def _search_penalty(x: Tensor, y: Tensor) -> nn.Module:
+    model, inner = nn.Linear(x.shape[1], 1).to(DEVICE), int(0.85 * len(x))
+
+    def solve(c: float, rows: int) -> None:
+        def objective() -> Tensor:
+            model.zero_grad()
+            loss = functional.binary_cross_entropy_with_logits(model(x[:rows]), y[:rows])
+            loss = loss + model.weight.square().sum() / (2 * c * rows)
+            loss.backward()
+            return loss
+
+        options = {"max_iter": 500, "tolerance_grad": 1e-4, "history_size": 10, "line_search_fn": "strong_wolfe"}
+        torch.optim.LBFGS(model.parameters(), **options).step(objective)
+
+    lowest, best = np.inf, 1.0
+    for c in np.logspace(-4, 3, 15):
+        solve(c, inner)
+        loss = functional.binary_cross_entropy_with_logits(model(x[inner:]), y[inner:]).item()
+        if loss < lowest:
+            lowest, best = loss, c
+        elif loss > 1.02 * lowest:
+            break
+    solve(best, len(x))
+    return model
+
+
 def concepts_loop(
     x: np.ndarray, y: np.ndarray, folds: np.ndarray, probe: str, threads: int, steps: Sequence[int]
 ) -> np.ndarray:

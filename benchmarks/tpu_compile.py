@@ -20,18 +20,17 @@ import numpy as np
 from jax.experimental import topologies
 
 from probing_jax.activations.layers import Layout
-from probing_jax.data.examples import Examples
-from probing_jax.data.targets import as_targets
+from probing_jax.backend import compiling, devices
+from probing_jax.backend.compute import Compute
+from probing_jax.data.dataset import make_dataset
 from probing_jax.probes.base import KINDS, Probe
 from probing_jax.probes.erased import Erased
 from probing_jax.probes.logistic import Logistic
 from probing_jax.probes.recipes import RECIPES
 from probing_jax.solvers.fits import Task
 from probing_jax.support.files import cache_root
-from probing_jax.train import compiling, devices
 from probing_jax.train.calls import Calls
 from probing_jax.train.chunks import Machine
-from probing_jax.train.compute import Compute
 from probing_jax.train.plan import Fit, Plan
 
 MODELS = {"Qwen3-4B": (36, 2560), "Qwen3-32B": (64, 5120)}  # Layers and width.
@@ -68,7 +67,7 @@ def plan_for(probe: Probe) -> Plan:
         Fit(train=rows[folds != i], validation=rows[(folds != i) & (pairs % 7 == 0)], test=rows[folds == i], fold=i)
         for i in range(FOLDS)
     ]
-    examples = Examples(name="pairs", targets=as_targets(y), groups=pairs, together=pairs, rows=rows, pairs=pairs)
+    examples = make_dataset("pairs", [], y, pairs=pairs)
     return Plan(
         probes={"probe": probe},
         fits=fits,
@@ -80,7 +79,7 @@ def plan_for(probe: Probe) -> Plan:
 
 
 def layout_for(probe: Probe) -> Layout:
-    return Layout(offsets=np.arange(EXAMPLES + 1) * TOKENS_EACH if probe.reads_tokens else None)
+    return Layout(offsets=np.arange(EXAMPLES + 1) * TOKENS_EACH if probe.traits.tokens else None)
 
 
 def measure(probe: Probe, layers: int, width: int, chips: list[Any]) -> dict[str, Any]:

@@ -26,9 +26,9 @@ import probing_jax
 from benchmarks import peers
 from benchmarks.extraction_common import MODEL, machine, timed
 from benchmarks.scale import synthetic
+from probing_jax.backend import compiling
+from probing_jax.backend.devices import describe_backend
 from probing_jax.data.splits import assign_folds
-from probing_jax.train import compiling
-from probing_jax.train.devices import describe_backend
 
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 THREADS = sorted({1, CORES})
@@ -179,7 +179,7 @@ def best_setting(race: Race, layer: int) -> tuple[dict[str, Any], np.ndarray | N
 
 
 def run_race(race: Race, peer_layers: int, peak: float) -> str:
-    work = partial(probing_jax.sweep, race.x, race.y, race.probes, race.recipe, race.folds, progress=False)
+    work = partial(probing_jax.sweep, race.x, race.y, race.probes, race.recipe, race.folds, controls=(), progress=False)
     jax.clear_caches()
     compiling.forget()
     with tempfile.TemporaryDirectory() as empty, warnings.catch_warnings(action="ignore"):

@@ -4,6 +4,9 @@ Each side is a whole process that starts from empty caches, with the model alrea
 every layer and the same five grouped folds. Ours is the command line with its defaults, which also fits baselines and
 writes probes, tests and figures. The peer is `benchmarks/whole_job_peer.py`, which writes one table.
 
+On a CPU with bfloat16 instructions ours multiplies in bfloat16. The side "peer" runs in float32, and "mixed_peer"
+multiplies as we do, so there are two ratios.
+
 A stage's floor is the time that its matrix products would take at the best rate of one large product.
 """
 
@@ -26,13 +29,16 @@ import transformers
 from benchmarks import whole_job_peer as peer
 from benchmarks.extraction_common import MODEL, SMOLLM2_SHAPE, machine, made_up_texts, random_model, timed
 from extract import kernels
-from extract.tree import grow
+from extract.prefix_tree import grow
 from probing_jax.data.loading import load_dataset
 from probing_jax.data.splits import assign_folds
+from probing_jax.models.mixed import cpu_has_bfloat16
 from probing_jax.scores.storage import load_run
 
 CASES = {"hatecheck": None, "code": 1000}  # how many texts to take
 FOLDS = 5
+MIXES = cpu_has_bfloat16() and not torch.cuda.is_available()
+SIDES = ("ours", "peer", "mixed_peer")
 STAGES = ("start-up", "extraction", "fitting", "report")
 COLUMNS = {"text_column": "text", "label_columns": "label", "group_column": "group"}
 
@@ -81,11 +87,14 @@ def run(command: list[Any], output: Path) -> Outcome:
     return Outcome(dict(zip(STAGES, np.diff(marks), strict=True)), pd.read_csv(output / "results.csv"))
 
 
-def product_peak() -> float:
-    """FLOP/s of the best library on one large product, in the dtype that the model runs in."""
+def product_peak(mixed: bool = False) -> float:
+    """FLOP/s of the best library on one large product: in bfloat16 on a GPU or if `mixed`, and else in float32."""
     if torch.cuda.is_available():
         a = torch.ones(8192, 8192, dtype=torch.bfloat16, device="cuda")
         products = [lambda: (a @ a)[0, 0].item()]
+    elif mixed:
+        a = torch.ones(2048, 2048, dtype=torch.bfloat16)
+        products = [lambda: a @ a.T]
     else:
         a = torch.ones(2048, 2048)
         products = [lambda: a @ a, lambda: a.numpy() @ a.numpy().T.copy()]
@@ -108,7 +117,7 @@ def floors(model: str, layers: int, texts: list[str], table: pd.DataFrame) -> di
     }
 
 
-def race(case: str, flags: argparse.Namespace, model: str, folder: Path, peak: float) -> None:
+def race(case: str, flags: argparse.Namespace, model: str, folder: Path, peaks: dict[str, float]) -> None:
     folder.mkdir()
     file, layers = (
         folder / f"{case}.csv",
@@ -121,14 +130,19 @@ def race(case: str, flags: argparse.Namespace, model: str, folder: Path, peak: f
     (folder / "data.json").write_text(json.dumps({"texts": data.texts} | {k: v.tolist() for k, v in arrays.items()}))
     ours = ["-m", "probing_jax.run", f"--models={model}", f"--datasets={file}", f"--output_dir={folder / 'ours'}"]
     ours += [f"--{name}={value}" for name, value in COLUMNS.items()] + [f"--layers=0-{layers - 1}"] * bool(flags.layers)
-    theirs = [peer.__file__, folder / "data.json", folder / "peer", f"--model={model}", f"--layers={layers}"]
-    theirs += [f"--mlp={flags.peer_mlp}", f"--batch_tokens={flags.peer_tokens}"]
+    theirs = [
+        f"--model={model}",
+        f"--layers={layers}",
+        f"--mlp={flags.peer_mlp}",
+        f"--batch_tokens={flags.peer_tokens}",
+    ]
     theirs += ["--onednn"] * (kernels._onednn_is_faster() and not torch.cuda.is_available())
 
     print(f"\n{case}: {len(data.texts)} texts, {layers} layers x {FOLDS} folds x 2 probes", flush=True)
     outcomes = {}
     for side in flags.sides:
-        outcomes[side] = outcome = run(ours if side == "ours" else theirs, folder / side)
+        command = [peer.__file__, folder / "data.json", folder / side, *theirs] + ["--mixed"] * (side == "mixed_peer")
+        outcomes[side] = outcome = run(ours if side == "ours" else command, folder / side)
         stages = ", ".join(f"{stage} {seconds:.1f}" for stage, seconds in outcome.seconds.items())
         scores = ", ".join(
             f"{probe} {auroc:.4f}" for probe, auroc in outcome.table.groupby("probe").auroc.mean().items()
@@ -137,11 +151,12 @@ def race(case: str, flags: argparse.Namespace, model: str, folder: Path, peak: f
     if mine := outcomes.get("ours"):
         if not np.array_equal(load_run(folder / "ours").evaluations[0].folds, folds):
             sys.exit("The command line chose other folds than the peer was given.")
-        least = {stage: flops / peak for stage, flops in floors(model, layers, list(data.texts), mine.table).items()}
+        flops = floors(model, layers, list(data.texts), mine.table)
+        least = {stage: flops[stage] / peak for stage, peak in peaks.items()}
         least["whole job"], spent = sum(least.values()), mine.seconds | {"whole job": mine.total}
         print("  our floors:", ", ".join(f"{name} {s:.1f} s ({s / spent[name]:.0%})" for name, s in least.items()))
-    if len(outcomes) == 2:
-        print(f"  ratio: {outcomes['peer'].total / outcomes['ours'].total:.2f}x")
+        for side in (side for side in outcomes if side != "ours"):
+            print(f"  ratio to {side}: {outcomes[side].total / mine.total:.2f}x")
 
 
 def main() -> None:
@@ -149,7 +164,7 @@ def main() -> None:
     parser.add_argument("--data_dir")
     parser.add_argument("--offline", action="store_true", help="random weights of SmolLM2's shape, and made-up texts")
     parser.add_argument("--cases", nargs="+", choices=CASES, default=CASES)
-    parser.add_argument("--sides", nargs="+", choices=("ours", "peer"), default=("ours", "peer"))
+    parser.add_argument("--sides", nargs="+", choices=SIDES, default=SIDES if MIXES else SIDES[:2])
     parser.add_argument("--peer_mlp", choices=peer.TRAINERS, default="early_stopping")
     parser.add_argument("--peer_tokens", type=int, default=0, help="in each of the peer's batches")
     parser.add_argument("--layers", type=int, help="only the first so many")
@@ -165,11 +180,12 @@ def main() -> None:
         else:  # downloads it, and spares the first side a cold disk
             transformers.AutoModel.from_pretrained(model, dtype=torch.float32)
             transformers.AutoTokenizer.from_pretrained(model)
-        peak = product_peak()
-        print(f"{'Random weights' if flags.offline else model} on {machine()}; product peak {peak / 1e9:.0f} GFLOP/s")
+        peaks = {"extraction": product_peak(MIXES), "fitting": product_peak()}
+        rates = ", ".join(f"{peak / 1e9:.0f} for {stage}" for stage, peak in peaks.items())
+        print(f"{'Random weights' if flags.offline else model} on {machine()}; peak GFLOP/s: {rates}")
         print(f"The peer's MLP: {flags.peer_mlp}")
         for case in flags.cases:
-            race(case, flags, model, Path(name, case), peak)
+            race(case, flags, model, Path(name, case), peaks)
 
 
 if __name__ == "__main__":

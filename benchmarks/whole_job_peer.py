@@ -61,8 +61,10 @@ def extract(flags: argparse.Namespace, texts: list[str], file: Path) -> None:
     device, dtype = ("cuda", torch.bfloat16) if torch.cuda.is_available() else ("cpu", torch.float32)
     model = AutoModel.from_pretrained(flags.model, dtype=dtype).to(device)
     model.layers, model.norm = model.layers[: flags.layers], nn.Identity()
-    for layer in model.modules() if flags.onednn else ():
-        if isinstance(layer, nn.Linear):
+    for layer in (module for module in model.modules() if isinstance(module, nn.Linear)):
+        if flags.mixed:
+            layer.forward = partial(bfloat16_linear, layer.bfloat16())
+        elif flags.onednn:
             layer.forward = partial(onednn_linear, layer)
     torch.empty(31 << 20, dtype=torch.uint8)  # as in our kernels: glibc then keeps freed activations' pages
     tokenizer = AutoTokenizer.from_pretrained(flags.model)
@@ -76,6 +78,10 @@ def extract(flags: argparse.Namespace, texts: list[str], file: Path) -> None:
 
 def onednn_linear(layer: nn.Linear, x: Tensor) -> Tensor:
     return torch.ops.mkldnn._linear_pointwise(x, layer.weight, layer.bias, "none", [], "")
+
+
+def bfloat16_linear(layer: nn.Linear, x: Tensor) -> Tensor:
+    return nn.functional.linear(x.bfloat16(), layer.weight, layer.bias).float()
 
 
 def logistic(x: np.ndarray, y: np.ndarray, inner: np.ndarray, validation: np.ndarray) -> LogisticRegression:
@@ -161,6 +167,7 @@ def main() -> None:
     parser.add_argument("--layers", type=int, required=True)
     parser.add_argument("--mlp", choices=TRAINERS, required=True)
     parser.add_argument("--onednn", action="store_true")
+    parser.add_argument("--mixed", action="store_true", help="bfloat16 products, with a float32 residual stream")
     parser.add_argument("--batch_tokens", type=int)
     flags = parser.parse_args()
     data, file = json.loads(flags.data.read_bytes()), flags.output / "activations.npy"

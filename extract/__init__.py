@@ -1,4 +1,4 @@
-"""Everything that runs a model: reading activations, patching, monitoring and steering. All of our PyTorch is here."""
+"""Everything that runs a model: activations, patching, monitoring and steering. Importing it loads no PyTorch."""
 
 from extract.api import activations, patch
 from extract.generation import monitor, steer

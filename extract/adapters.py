@@ -9,12 +9,14 @@ from typing import TYPE_CHECKING, Any
 
 import transformers
 from transformers import PretrainedConfig, PreTrainedModel
+from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 
 from probing_jax.errors import InputError
 from probing_jax.models.locate import ADAPTER_FILE, Location, read_json
 
 if TYPE_CHECKING:
     from peft import PeftConfig
+    from torch import Tensor
     from torch.nn import Module
 
 _CLASSES = {
@@ -26,10 +28,21 @@ _CLASSES = {
 }
 
 
-def base_class(adapter: Location) -> type:
+def adapter_weights(adapter: Location) -> dict[str, "Tensor"]:
+    import peft
+
+    is_here = any(adapter.folder.glob("adapter_model.*"))  # given a name, peft asks the hub even then
+    source = str(adapter.folder) if is_here else adapter.source
+    return peft.load_peft_weights(source, device="cpu", revision=adapter.commit)
+
+
+def base_class(adapter: Location, weights: dict[str, "Tensor"]) -> type:
     """The class that the adapter was trained on, after whose modules its weights are named."""
     about = read_json(adapter.folder / ADAPTER_FILE)
     name = _CLASSES.get(about.get("task_type", "")) or (about.get("auto_mapping") or {}).get("base_model_class", "")
+    is_multimodal = adapter.config().get("model_type") in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+    if name == "AutoModelForCausalLM" and is_multimodal and any(".language_model." in key for key in weights):
+        return transformers.AutoModelForImageTextToText  # the causal class may be the text stack alone
     return getattr(transformers, name, transformers.AutoModel)
 
 
@@ -46,16 +59,12 @@ def base_alone(location: Location) -> Iterator[Location]:
         yield replace(location.base, folder=Path(folder))
 
 
-def apply_adapter(model: PreTrainedModel, adapter: Location) -> None:
+def apply_adapter(model: PreTrainedModel, adapter: Location, weights: dict[str, "Tensor"]) -> None:
     """Puts the adapter's layers into the model."""
     import peft
 
     config: Any = peft.PeftConfig.from_pretrained(str(adapter.folder))
     _check_kind(config)
-    is_here = any(adapter.folder.glob("adapter_model.*"))  # given a name, peft asks the hub even then
-    weights = peft.load_peft_weights(
-        str(adapter.folder) if is_here else adapter.source, device="cpu", revision=adapter.commit
-    )
     table = model.get_input_embeddings()
     path = next(name for name, module in model.named_modules() if module is table)
     for key, saved in weights.items():  # tokens may have been added for the adapter

@@ -12,11 +12,12 @@ from typing import Any, overload
 from numpy.typing import ArrayLike
 
 from probing_jax.activations.dump import Dump
-from probing_jax.activations.extraction import Extraction, check_layers, check_texts
+from probing_jax.activations.extraction import AUTO, Extraction, check_layers, check_texts
 from probing_jax.activations.passages import as_passages
 from probing_jax.errors import InputError
 from probing_jax.models.interventions import DEFAULT_ANSWERS, DEFAULT_PAIR, PatchResult
-from probing_jax.models.protocol import ModelSource, Readable, TokenizerSource, open_model
+from probing_jax.models.model import Readable, open_model
+from probing_jax.models.sources import ModelSource, TokenizerSource
 from probing_jax.support.files import StrPath
 from probing_jax.support.phrases import suggest
 
@@ -24,7 +25,7 @@ _LOADING = ("dtype", "quantize", "revision", "trust_remote_code", "device_map", 
 _PROMPTING = ("template", "chat", "chat_options", "max_length", "trim", "skip_first", "skip_special")
 _READING = ("role", "last_turn", "skip_thinking", "truncate", "storage", "untrained", "api_base_url")
 
-Layers = str | int | Iterable[int]
+LayerChoice = str | int | Iterable[int]
 Pooling = str | int
 
 
@@ -33,7 +34,7 @@ def activations(  # type: ignore[overload-overlap]  # a string is also a sequenc
     model: ModelSource,
     texts: Readable,
     tokenizer: TokenizerSource = ...,
-    layers: Layers = ...,
+    layers: LayerChoice = ...,
     site: str = ...,
     pooling: Pooling = ...,
     *,
@@ -46,7 +47,7 @@ def activations(
     model: ModelSource,
     texts: Readable,
     tokenizer: TokenizerSource = ...,
-    layers: Layers = ...,
+    layers: LayerChoice = ...,
     site: Sequence[str] = ...,
     pooling: Sequence[Pooling] = ...,
     *,
@@ -58,9 +59,9 @@ def activations(
     model: ModelSource,
     texts: Readable,
     tokenizer: TokenizerSource = None,
-    layers: Layers = "all",
+    layers: LayerChoice = "all",
     site: str | Sequence[str] = "residual",
-    pooling: Pooling | Sequence[Pooling] = "last",
+    pooling: Pooling | Sequence[Pooling] = AUTO,
     *,
     spans: ArrayLike | None = None,
     cache_dir: StrPath | None = None,
@@ -74,7 +75,9 @@ def activations(
         tokenizer: By default the one saved with the model.
         layers: "all" or block numbers. Layer i is the output of block i before any final norm; -1 is the last.
         site: residual, attention, mlp, heads, neurons, router, module:PATH, embeddings or final; or a list of them.
-        pooling: last, first, mean, max, a position such as -2, or none for every token; or a list of them.
+        pooling: last, first, mean, max, a position such as -2, or none for every token; or a list of them. By
+            default it follows the model: its own if it is a sentence-transformers model, the mean for another
+            encoder, and the last token for a decoder.
         spans: (start, end) in characters for each text; by default a Dataset's own. The pooling then works on the
             tokens that overlap the span, so "last" is its last token. A text with several spans runs once.
         cache_dir: Where dumps are kept. A loaded model is cached only if this is given: it is then known by its
@@ -96,14 +99,14 @@ def activations(
     ([' cat'], [0, 1])
     """
     _check_options(options, (*_PROMPTING, *_READING, *_LOADING))
-    if not isinstance(cache_dir, str | os.PathLike | None):
-        raise InputError(f"cache_dir must be a folder, not {cache_dir!r}.")
+    _check_cache_dir(cache_dir)
     settings = Extraction(check_layers(layers), site, pooling, **options)  # type: ignore[arg-type]
-    dumps = open_model(model, tokenizer, in_child=False).dumps({"": as_passages(texts, spans)}, settings, cache_dir)[""]
+    opened = open_model(model, tokenizer, in_child=False)
+    dumps = opened.dumps({"": as_passages(texts, spans)}, settings, cache_dir)[""]
     for message in dict.fromkeys(message for dump in dumps.values() for message in dump.warnings):
         warnings.warn(message, stacklevel=2)
     if isinstance(site, str) and isinstance(pooling, str | Integral):
-        return dumps[site, str(pooling)]
+        return next(iter(dumps.values()))
     given = pooling if isinstance(pooling, Iterable) and not isinstance(pooling, str) else [pooling]
     spelt = {str(each): each for each in given}  # a position stays the number that it was given as
     return {(site, spelt.get(name, name)): dump for (site, name), dump in dumps.items()}
@@ -115,14 +118,23 @@ def patch(
     corrupted: str | Sequence[str] | None = None,
     answers: Sequence[str] = DEFAULT_ANSWERS,
     tokenizer: TokenizerSource = None,
+    *,
+    cache_dir: StrPath | None = None,
     **options: Any,
 ) -> PatchResult:
     """Puts each block output of the clean run, a token at a time, into the corrupted run of a causal model.
 
-    `.logit_diff[layer, token]` is the logit of `answers[0]` minus that of `answers[1]` after the prompt. Prompts of
-    different lengths are aligned at their ends from their first difference on, and answers are compared at their first
-    different token. Lists of prompts are pairs to average over; without prompts, a five-shot pair on toxicity is used.
-    `options` load the model: dtype, quantize, revision, trust_remote_code, device_map, blocks, batch_tokens and pack.
+    Args:
+        model: A hub name, a folder or a loaded causal language model.
+        clean, corrupted: Two prompts, or two lists of them whose pairs are averaged; by default a five-shot pair on
+            toxicity. Prompts of different lengths are aligned at their ends from their first difference on.
+        answers: Two continuations, compared at their first different token.
+        tokenizer, cache_dir: As in `activations`.
+        **options: dtype, quantize, revision, trust_remote_code, device_map, blocks, batch_tokens and pack.
+
+    Returns:
+        A `PatchResult`, whose `logit_diff` [layers, tokens] is the logit of `answers[0]` minus that of `answers[1]`
+        after the prompt, with that one block output patched.
 
     >>> prompts = "The capital of France is", "The capital of Italy is"
     >>> result = patch("HuggingFaceTB/SmolLM2-135M-Instruct", *prompts, answers=(" Paris", " Rome"))
@@ -130,6 +142,7 @@ def patch(
     True
     """
     _check_options(options, _LOADING)
+    _check_cache_dir(cache_dir)
     if clean is None and corrupted is None:
         clean, corrupted = DEFAULT_PAIR
     if clean is None or corrupted is None:
@@ -138,10 +151,15 @@ def patch(
     if len(cleans) != len(corrupteds):
         raise InputError(f"There are {len(cleans)} clean prompts and {len(corrupteds)} corrupted. Give them in pairs.")
     pairs = list(zip(cleans, corrupteds, strict=True))
-    result = open_model(model, tokenizer, in_child=False).patch(pairs, answers, Extraction(**options))
+    result = open_model(model, tokenizer, in_child=False).patch(pairs, answers, Extraction(**options), cache_dir)
     for message in result.warnings:
         warnings.warn(message, stacklevel=2)
     return result
+
+
+def _check_cache_dir(cache_dir: object) -> None:
+    if not isinstance(cache_dir, str | os.PathLike | None):
+        raise InputError(f"cache_dir must be a folder, not {cache_dir!r}.")
 
 
 def _check_options(options: Iterable[str], known: Sequence[str]) -> None:

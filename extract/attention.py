@@ -18,27 +18,27 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-from extract.anatomy import Anatomy
+from extract.hooked_model import HookedModel
 from extract.masks import additive
-from extract.tree import Tree
+from extract.prefix_tree import PrefixTree
 
 # A node attends over its whole block, and each block copies its ancestors. So blocks are small, and grow with depth.
 _BLOCK, _DEPTH_PER_BLOCK = 32, 96
 
-Heads = Float[Tensor, "batch _heads _tokens _width"]
-Prefix = list[tuple[Heads, Heads]]
+HeadStates = Float[Tensor, "batch _heads _tokens _width"]
+Prefix = list[tuple[HeadStates, HeadStates]]
 """Keys and values, for each call of attention in a pass."""
 
 
 class TreeAttention:
     """Serves one pass. It is given the prefix that the tree knows, and collects that of the nodes `to_keep`."""
 
-    def __init__(self, anatomy: Anatomy, tree: Tree, known: Prefix, to_keep: Int[Tensor, " nodes"]) -> None:
-        self._anatomy, self._tree, self._known, self._to_keep = anatomy, tree, known, to_keep
-        self._own = anatomy.config._attn_implementation
+    def __init__(self, hooked: HookedModel, tree: PrefixTree, known: Prefix, to_keep: Int[Tensor, " nodes"]) -> None:
+        self._hooked, self._tree, self._known, self._to_keep = hooked, tree, known, to_keep
+        self._own = hooked.config._attn_implementation
         depth = int(np.mean(tree.positions[tree.known :]))
         self._batches = list(tree.blocks(_BLOCK * (1 + depth // _DEPTH_PER_BLOCK)))
-        on_device = partial(torch.tensor, device=anatomy.device)
+        on_device = partial(torch.tensor, device=hooked.device)
         self._indices = [(on_device(nodes - tree.known), on_device(seen)) for nodes, seen in self._batches]
         self._masks: dict[int | None, list[Tensor]] = {}
         self.kept: Prefix = []
@@ -48,17 +48,23 @@ class TreeAttention:
         """Transformers builds no mask for an attention function that it does not know."""
         name = f"tree_{id(self)}"
         ALL_ATTENTION_FUNCTIONS[name] = self._attend
-        self._anatomy.config._attn_implementation = name
+        self._hooked.config._attn_implementation = name
         try:
             # Not cuDNN's kernel, which builds a plan for each new shape, as nearly every batch is.
             with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
                 yield
         finally:
-            self._anatomy.config._attn_implementation = self._own
+            self._hooked.config._attn_implementation = self._own
             del ALL_ATTENTION_FUNCTIONS[name]
 
     def _attend(
-        self, module: nn.Module, query: Heads, key: Heads, value: Heads, attention_mask: None, **options: Any
+        self,
+        module: nn.Module,
+        query: HeadStates,
+        key: HeadStates,
+        value: HeadStates,
+        attention_mask: None,
+        **options: Any,
     ) -> tuple[Float[Tensor, "1 tokens heads width"], None]:
         if self._tree.known:
             known_key, known_value = self._known[len(self.kept)]
@@ -81,30 +87,36 @@ class TreeAttention:
     def _window(self, module: nn.Module, options: dict[str, Any]) -> int | None:
         if "sliding_window" in options:
             return options["sliding_window"]
-        config = self._anatomy.config  # a few families tell only their mask
+        config = self._hooked.config  # a few families tell only their mask
         window, kinds = getattr(config, "sliding_window", None), getattr(config, "layer_types", None)
         return None if window and kinds and kinds[module.layer_idx] != "sliding_attention" else window
 
     def _masks_for(self, window: int | None) -> list[Tensor]:
         if window not in self._masks:
             allowed = (self._tree.sees(nodes, seen, window) for nodes, seen in self._batches)
-            self._masks[window] = [additive(self._anatomy, each)[:, None] for each in allowed]
+            self._masks[window] = [additive(self._hooked, each)[:, None] for each in allowed]
         return self._masks[window]
 
 
 def _grouped_sdpa(
-    module: nn.Module, query: Heads, key: Heads, value: Heads, mask: Tensor, scaling: float | None = None, **_: Any
+    module: nn.Module,
+    query: HeadStates,
+    key: HeadStates,
+    value: HeadStates,
+    mask: Tensor,
+    scaling: float | None = None,
+    **_: Any,
 ) -> tuple[Tensor, None]:
     """Transformers' own copies the keys for each head that shares them, which only a GPU needs."""
     return scaled_dot_product_attention(query, key, value, mask, scale=scaling, enable_gqa=True).transpose(1, 2), None
 
 
-def _gather(row: Heads, nodes: Int[Tensor, "blocks nodes"]) -> Heads:
+def _gather(row: HeadStates, nodes: Int[Tensor, "blocks nodes"]) -> HeadStates:
     """In memory the tokens come before the heads, so that a token is copied in one piece."""
     tokens = row[0].transpose(0, 1)
     index = nodes.flatten().clamp(max=len(tokens) - 1).to(row.device)  # padding lies past the end
     return tokens.index_select(0, index).unflatten(0, nodes.shape).transpose(1, 2)
 
 
-def _join(first: Heads, second: Heads) -> Heads:
+def _join(first: HeadStates, second: HeadStates) -> HeadStates:
     return torch.cat([first.transpose(1, 2), second.transpose(1, 2)], dim=1).transpose(1, 2)

@@ -6,15 +6,24 @@ is searched for: the conversation is written again with marks around the content
 
 import re
 from collections.abc import Collection, Mapping, Sequence
+from datetime import datetime
 from typing import Any
 
 from jinja2 import TemplateError
 from transformers import PreTrainedTokenizerBase
 
-from probing_jax.activations.passages import Span
+from probing_jax.activations.passages import SpanLike
 from probing_jax.errors import InputError
 
 Turn = Mapping[str, Any]
+
+# What templates are told is today, so that a prompt is the same on any day. Llama 3.1's has this one built in.
+CHAT_DATE = datetime(2024, 7, 26)
+# Templates take only plain values, so a macro shadows the function that reads the clock.
+_DIRECTIVES = {f"%{code}": CHAT_DATE.strftime(f"%{code}") for code in "aAbBcdDeFHIjmMpRSTuUwWxXyYzZ"}
+_DIRECTIVES |= {f"%-{code}": str(int(_DIRECTIVES[f"%{code}"])) for code in "dHIm"}
+_FILLED_IN = "".join(f".replace('{code}', '{text}')" for code, text in _DIRECTIVES.items())
+_FIXED_CLOCK = "{% macro strftime_now(format) %}{{ format" + _FILLED_IN + " }}{% endmacro %}\n"
 
 _SAID, _THOUGHT = "\ufdd0\ufdd1", "\ufdd2\ufdd3"  # pairs of marks, which Unicode keeps out of all text
 _NO_MARKS = dict.fromkeys(map(ord, _SAID + _THOUGHT))
@@ -39,18 +48,18 @@ class Chat:
         self.turns = list(turns) if has_system else [{"role": "system", "content": system}, *turns]
         self.text = self._write(self.turns)
 
-    def of_role(self, role: str, last_turn: bool, thinking: bool) -> list[Span]:
+    def of_role(self, role: str, last_turn: bool, thinking: bool) -> list[SpanLike]:
         """The characters of `text` that a role wrote."""
         chosen = [i for i, turn in enumerate(self.turns) if turn["role"] == role]
         return self.of_turns(chosen[-1:] if last_turn else chosen, thinking)
 
-    def body(self) -> Span:
+    def body(self) -> SpanLike:
         """What truncation may cut: from the first content after the system prompt to the end of the last."""
         spoken = [i for i, turn in enumerate(self.turns) if turn["role"] != "system" and turn["content"].strip()]
         found = self.of_turns(spoken[:1] + spoken[-1:]) or [(0, len(self.text))]
         return found[0][0], found[-1][1]
 
-    def of_turns(self, chosen: Collection[int], thinking: bool = True) -> list[Span]:
+    def of_turns(self, chosen: Collection[int], thinking: bool = True) -> list[SpanLike]:
         """The characters of `text` that hold these turns' content."""
         for tight in (False, True):  # marks outside the white space would stop a template from trimming it
             marked = self._write([_marked(turn, tight) if i in chosen else turn for i, turn in enumerate(self.turns)])
@@ -64,10 +73,20 @@ class Chat:
 
     def _write(self, turns: Sequence[Any]) -> str:
         try:
-            return str(self._tokenizer.apply_chat_template(list(turns), tokenize=False, **self._options))
+            options = self._options
+            template = self._tokenizer.get_chat_template(options.get("chat_template"), options.get("tools"))
+            if "strftime_now" in template:
+                options = {**options, "chat_template": _FIXED_CLOCK + template}
+            return str(self._tokenizer.apply_chat_template(list(turns), tokenize=False, **options))
         except (TemplateError, TypeError, ValueError) as error:  # a template's own expressions raise the latter
             roles = ", ".join(turn["role"] for turn in turns[:6])
             raise InputError(f"The chat template refuses these turns ({roles}): {error}. Change them.") from None
+
+
+def printed_date(tokenizer: PreTrainedTokenizerBase, options: Mapping[str, Any]) -> str | None:
+    """The date that the chat template is given, if it asks for one."""
+    templates = f"{options.get('chat_template')} {tokenizer.chat_template}"
+    return CHAT_DATE.date().isoformat() if "strftime_now" in templates else None
 
 
 def _marked(turn: Turn, tight: bool) -> Turn:

@@ -5,19 +5,19 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from extract.source import Layout, Progress, Spans, Survey, Vectors, refuse_empty
+from extract.embedder import CheckedInputs, OnProgress, SiteShape, SpansOfTexts, Vectors, refuse_empty, shared_inputs
 from probing_jax.activations.cache import API_PREFIX
 from probing_jax.activations.extraction import PLACEHOLDER, Extraction, Output
-from probing_jax.activations.passages import Passages, Text
+from probing_jax.activations.passages import Passages, TextLike
 from probing_jax.errors import InputError
-from probing_jax.models.remote import MAX_INPUT_TOKENS, api_base_url, room_for_text
+from probing_jax.models.api_info import MAX_INPUT_TOKENS, api_base_url, room_for_text
 
 MAX_INPUTS, MAX_REQUEST_TOKENS = 2048, 300_000  # tokens are counted as bytes
 RETRIES = 8  # the client backs off on 429, 5xx and lost connections, and heeds Retry-After
 
 
 class EmbeddingApi:
-    """A `Source` with one layer. The key is read from $OPENAI_API_KEY and goes only into requests."""
+    """An `Embedder` with one layer. The key is read from $OPENAI_API_KEY and goes only into requests."""
 
     depth, dtype, max_length, method = 1, "float32", MAX_INPUT_TOKENS, "api"
 
@@ -36,24 +36,26 @@ class EmbeddingApi:
         self._first: dict[str, np.ndarray] = {}
         self._width = 0
 
-    def start(self, passages: Passages, outputs: Sequence[Output]) -> Survey:
+    def start(self, passages: Passages, outputs: Sequence[Output]) -> CheckedInputs:
+        rows_by_input: dict[str, list[int]] = {}
         for row, text in enumerate(passages.keys):
-            if not self._prompt(text):
+            if not (prompt := self._prompt(text)):
                 raise refuse_empty(row)
+            rows_by_input.setdefault(prompt, []).append(row)
         if not self._width:  # only a reply tells it
             prompt = self._prompt(passages.keys[0])
             self._first = {prompt: self._request([prompt])[0]}
             self._width = len(self._first[prompt])
-        return Survey()
+        return CheckedInputs(same_input=shared_inputs(rows_by_input.values()))
 
-    def layout(self, site: str) -> Layout:
-        return Layout([0], self._width)
+    def layout(self, site: str) -> SiteShape:
+        return SiteShape([0], self._width)
 
     def pooled_token(self, passages: Passages, pooling: str) -> None:
         return None
 
     def read(
-        self, texts: Sequence[Text], outputs: Sequence[Output], progress: Progress, spans: Spans = None
+        self, texts: Sequence[TextLike], outputs: Sequence[Output], progress: OnProgress, spans: SpansOfTexts = None
     ) -> tuple[Vectors, list[bool]]:
         """Conversations and spans were refused before the cache was asked."""
         prompts = [self._prompt(str(text)) for text in texts]

@@ -14,19 +14,25 @@ from probing_jax.support.phrases import listing
 if TYPE_CHECKING:
     from torch.nn import Module
 
-    from extract.watch import Watch
+    from extract.monitoring import Monitor
 
 _NARROWING = ("role", "spans", "skip_first", "skip_special")  # the parts of a reading that leave tokens out
 
 
 @contextmanager
-def monitor(model: "Module", probe: SavedProbe, *, start: int = 0, blocks: str | None = None) -> Iterator["Watch"]:
+def monitor(model: "Module", probe: SavedProbe, *, start: int = 0, blocks: str | None = None) -> Iterator["Monitor"]:
     """Scores each token that a loaded model reads inside the block, in `generate` or in a plain forward pass.
 
     `watch.scores` is a tensor of logits [batch, tokens], with a further axis for several labels or classes. It covers
     the latest sequences, prompt included, and can be read while they grow. The last token that `generate` returns is
     never read, and so has no score; padding has NaN. A sequence probe scores the text up to each token, and any other
-    the token alone. Tokens before position `start` are left out. `blocks` is as in `activations`.
+    the token alone.
+
+    Args:
+        model: The loaded transformers model that you will run.
+        probe: What `probing_jax.load_probe` returns.
+        start: The position of the first token to score.
+        blocks: As in `activations`.
 
     >>> import extract, probing_jax, transformers
     >>> name, texts = "HuggingFaceTB/SmolLM2-135M-Instruct", [f"{w} work, part {i}" for i in range(10) for w in "AB"]
@@ -38,19 +44,19 @@ def monitor(model: "Module", probe: SavedProbe, *, start: int = 0, blocks: str |
     >>> watch.scores.shape == ids[:, :-1].shape
     True
     """
-    from extract.live import Site
-    from extract.watch import Watch
+    from extract.monitoring import Monitor
+    from extract.probe_hooks import ProbeSite
 
     if not isinstance(start, Integral) or start < 0:
         raise InputError(f"start is the position of the first token to score, such as 0, not {start!r}.")
-    site = Site(model, probe, blocks)
+    site = ProbeSite(model, probe, blocks)
     if site.probe.pooling and not start and (used := [name for name in _NARROWING if site.probe.reading.get(name)]):
         warnings.warn(
             f"This sequence probe was fitted on a part of each text ({listing(used)}), but the monitor gives it all. "
             "Set start to where that part begins, such as the length of the prompt.",
             stacklevel=3,
         )
-    with Watch(site, start)._installed() as watch:
+    with Monitor(site, start)._installed() as watch:
         yield watch
 
 
@@ -61,7 +67,14 @@ def steer(
     """Shifts each token that a loaded model reads inside the block, prompt included, along a probe's direction.
 
     The shift raises the probe's score by `strength` standard deviations of its held-out scores. An MLP's direction is
-    its gradient at each token. `label` is the class or label to steer towards, where there are several.
+    its gradient at each token.
+
+    Args:
+        model: The loaded transformers model that you will run.
+        probe: What `probing_jax.load_probe` returns.
+        strength: The rise of the score, in standard deviations. A negative one lowers it.
+        label: The class or label to steer towards, where there are several.
+        blocks: As in `activations`.
 
     >>> import extract, probing_jax, transformers
     >>> name, texts = "HuggingFaceTB/SmolLM2-135M-Instruct", [f"{w} work, part {i}" for i in range(10) for w in "AB"]
@@ -70,12 +83,12 @@ def steer(
     >>> with extract.steer(model, probing_jax.load_probe("steered", probe="lda"), strength=2.0):
     ...     ids = model.generate(max_new_tokens=3)
     """
-    from extract.live import Site
-    from extract.shift import shifted
+    from extract.probe_hooks import ProbeSite
+    from extract.probe_steering import shifted
 
     if not isinstance(strength, Real) or not math.isfinite(strength):
         raise InputError(f"strength must be a finite number, such as 2.0, not {strength!r}.")
-    site = Site(model, probe, blocks)
+    site = ProbeSite(model, probe, blocks)
     contrast, spread = probe._contrast(label)
     if not spread > 0:
         raise InputError("This probe gave all held-out examples one score, so it has no direction. Take another.")

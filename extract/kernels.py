@@ -33,16 +33,17 @@ def fast_products(model: nn.Module) -> AbstractContextManager[None]:
     # glibc would return each product's pages to the system and fault them in again, at a fifth of the time. But it
     # keeps blocks as large as the largest that it has seen freed, up to 32 MB (M_MMAP_THRESHOLD in mallopt(3)).
     torch.empty(31 << 20, dtype=torch.uint8, device="cpu")
-    layers = [
-        module
-        for module in (model.modules() if _onednn_is_faster() else ())
-        if type(module) is nn.Linear
-        and "forward" not in vars(module)
-        and type(module.weight) is nn.Parameter  # a quantised weight is a subclass, and claims its unpacked dtype
-        and (module.weight.device.type, module.weight.dtype) == ("cpu", torch.float32)
-        and module.weight.numel() >= _SMALLEST_WEIGHT
-    ]
+    layers = [layer for layer in _plain_layers(model) if layer.weight.is_cpu and _onednn_is_faster()]
     return replaced_forward({layer: partial(_linear, weight=layer.weight, bias=layer.bias) for layer in layers})
+
+
+def bfloat16_products(model: nn.Module) -> AbstractContextManager[None]:
+    """Makes float32 linear layers multiply in bfloat16, which PyTorch sends to oneDNN on a CPU. All else stays float32.
+
+    A weight is narrowed for each product. Copies would take half as much memory again, and some models read a layer's
+    weight without calling the layer, so it cannot be narrowed in place.
+    """
+    return replaced_forward({layer: partial(_bfloat16_linear, layer) for layer in _plain_layers(model)})
 
 
 def only_at(module: nn.Module, tokens: Tensor) -> AbstractContextManager[None]:
@@ -59,6 +60,24 @@ def only_at(module: nn.Module, tokens: Tensor) -> AbstractContextManager[None]:
         return whole if part is output else (whole, *output[1:])
 
     return replaced_forward({module: sparse_forward})
+
+
+def _plain_layers(model: nn.Module) -> list[nn.Linear]:
+    """The large float32 linear layers that nothing else has changed."""
+    return [
+        module
+        for module in model.modules()
+        if type(module) is nn.Linear
+        and "forward" not in vars(module)
+        and type(module.weight) is nn.Parameter  # a quantised weight is a subclass, and claims its unpacked dtype
+        and module.weight.dtype == torch.float32
+        and module.weight.numel() >= _SMALLEST_WEIGHT
+    ]
+
+
+def _bfloat16_linear(layer: nn.Linear, x: Tensor) -> Tensor:
+    product = nn.functional.linear(x.bfloat16(), layer.weight.bfloat16()).float()
+    return product if layer.bias is None else product.add_(layer.bias)
 
 
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

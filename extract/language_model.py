@@ -9,14 +9,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from extract.anatomy import Anatomy
-from extract.budget import Budget, tolerance
+from extract.batch_size import TokenBudget, tolerance
+from extract.hooked_model import HookedModel
 from extract.kernels import fast_products
+from extract.loading import looks_ahead
 from extract.masks import follows_tree_mask
-from extract.pretrained import looks_ahead
+from extract.prefix_tree import shared_length
 from extract.prompts import starts_with_bos
 from extract.quantized import rounds_inputs
-from extract.tree import shared_length
 from probing_jax.activations.extraction import Extraction
 from probing_jax.errors import InputError
 from probing_jax.models.info import no_logits
@@ -27,13 +27,13 @@ Edit = Callable[[int, Tensor], Tensor | None]
 
 class LanguageModel:
     def __init__(self, model: Any, tokenizer: Any, settings: Extraction) -> None:
-        self.anatomy = anatomy = Anatomy(model, settings.blocks)
-        if looks_ahead(anatomy.stack) or model.get_output_embeddings() is None:
-            raise no_logits(anatomy.name)
-        anatomy.measure(["residual"], range(anatomy.depth))
+        self.hooked = hooked = HookedModel(model, settings.blocks)
+        if looks_ahead(hooked.stack) or model.get_output_embeddings() is None:
+            raise no_logits(hooked.name)
+        hooked.measure(["residual"], range(hooked.depth))
         self._model, self.tokenizer = model, tokenizer
-        self.budget = Budget(settings.batch_tokens or (1024 if anatomy.device.type == "cpu" else 8192))
-        self._may_pack = settings.pack and follows_tree_mask(anatomy)
+        self.budget = TokenBudget(settings.batch_tokens or (1024 if hooked.device.type == "cpu" else 8192))
+        self._may_pack = settings.pack and follows_tree_mask(hooked)
 
     def encode(self, prompt: str, **options: Any) -> dict[str, list[Any]]:
         """Tokenizes a prompt that the model is to go on from: with one BOS at most, and no added end."""
@@ -66,14 +66,14 @@ class LanguageModel:
     def logits(self, inputs: dict[str, Any], positions: Sequence[int], edit: Edit) -> Tensor:
         """Float32 [batch, positions, vocabulary]."""
         keep = torch.tensor(positions)
-        with self.anatomy.after_blocks(edit):
+        with self.hooked.after_blocks(edit):
             if "logits_to_keep" in inspect.signature(self._model.forward).parameters:
                 return self._model(**inputs, logits_to_keep=keep).logits.float()
             return self._model(**inputs).logits[:, keep].float()
 
     def plain_logits(self, ids: Sequence[int], edit: Edit) -> Tensor:
         """The logits after one sequence, from an ordinary forward pass."""
-        inputs = {"input_ids": torch.tensor([ids], device=self.anatomy.device), "use_cache": False}
+        inputs = {"input_ids": torch.tensor([ids], device=self.hooked.device), "use_cache": False}
         return self.logits(inputs, [len(ids) - 1], edit)[0, 0]
 
     def checked(self, fast: Callable[[], np.ndarray], plain: Callable[..., Any], cell: tuple[int, int]) -> Any:
@@ -85,7 +85,7 @@ class LanguageModel:
                 grid = fast()
             error = np.abs(grid[cell] - plain(*cell)).max()
             # A narrow dtype also rounds the logits themselves, which are of the order of ten.
-            dtype, coarse = self.anatomy.dtype, rounds_inputs(self._model)
+            dtype, coarse = self.hooked.dtype, rounds_inputs(self._model)
             if error <= tolerance(dtype, coarse) * (10 if dtype.itemsize < 4 or coarse else 1):
                 return grid
             problem = f"differs from a plain one by {error:.1e}"
@@ -99,4 +99,4 @@ class LanguageModel:
 
     def check_finite(self, values: np.ndarray) -> None:
         if not np.isfinite(values).all():
-            raise InputError(f"{self.anatomy.name} gave non-finite logits. Check its weights and any shifts' size.")
+            raise InputError(f"{self.hooked.name} gave non-finite logits. Check its weights and any shifts' size.")

@@ -10,13 +10,13 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 from transformers import DynamicCache
 
-from extract.anatomy import Anatomy
+from extract.hooked_model import HookedModel
 
 KeysAndValues = dict[int, tuple[Tensor, Tensor]]
 """For each layer, two of [1, heads, tokens, head width]."""
 
 
-class Memory(DynamicCache):
+class PrefixCache(DynamicCache):
     """Puts known keys and values before each layer's new ones, for every row of the batch.
 
     Unlike a generation cache it can serve many passes, and never drops what leaves a sliding window.
@@ -44,12 +44,12 @@ class Memory(DynamicCache):
         return {layer: (keys[:, :, index], values[:, :, index]) for layer, (keys, values) in self._seen.items()}
 
 
-def follows_tree_mask(anatomy: Anatomy) -> bool:
+def follows_tree_mask(hooked: HookedModel) -> bool:
     """Whether tokens meet only through causal attention that obeys a given mask and given positions.
 
     ALiBi, recurrent and convolutional layers go by a token's place in the row instead. Callers still check the result.
     """
-    stack, config = anatomy.stack, anatomy.config
+    stack, config = hooked.stack, hooked.config
     causal = [module.is_causal for module in stack.modules() if hasattr(module, "is_causal")]
     return (
         bool(causal)
@@ -62,26 +62,26 @@ def follows_tree_mask(anatomy: Anatomy) -> bool:
     )
 
 
-def additive(anatomy: Anatomy, allowed: Bool[np.ndarray, "*shape"]) -> Float[Tensor, "*shape"]:
+def additive(hooked: HookedModel, allowed: Bool[np.ndarray, "*shape"]) -> Float[Tensor, "*shape"]:
     """A mask in the form that is added to attention scores."""
-    mask = torch.zeros(allowed.shape, dtype=anatomy.dtype, device=anatomy.device)
-    return mask.masked_fill_(torch.from_numpy(~allowed).to(anatomy.device), torch.finfo(anatomy.dtype).min)
+    mask = torch.zeros(allowed.shape, dtype=hooked.dtype, device=hooked.device)
+    return mask.masked_fill_(torch.from_numpy(~allowed).to(hooked.device), torch.finfo(hooked.dtype).min)
 
 
 def tree_inputs(
-    anatomy: Anatomy, ids: Sequence[int], positions: Sequence[int], visible: np.ndarray, memory: Memory
+    hooked: HookedModel, ids: Sequence[int], positions: Sequence[int], visible: np.ndarray, memory: PrefixCache
 ) -> dict[str, Any]:
     """A model's arguments for new tokens `ids`. `positions` and the columns of `visible` start with the known ones."""
-    config, device = anatomy.config, anatomy.device
+    config, device = hooked.config, hooked.device
     place = np.asarray(positions)
     new = place[len(place) - len(ids) :]
-    mask: Any = additive(anatomy, visible)[None, None]
+    mask: Any = additive(hooked, visible)[None, None]
     window, kinds = getattr(config, "sliding_window", None), getattr(config, "layer_types", None)
     if window and place.max() >= window and (not kinds or "sliding_attention" in kinds):
-        sliding = additive(anatomy, visible & (new[:, None] - place < window))[None, None]
+        sliding = additive(hooked, visible & (new[:, None] - place < window))[None, None]
         mask = {"full_attention": mask, "sliding_attention": sliding} if kinds else sliding
     # transformers renamed this argument, a model at a time.
-    memory_name = "cache" if "cache" in inspect.signature(anatomy.stack.forward).parameters else "past_key_values"
+    memory_name = "cache" if "cache" in inspect.signature(hooked.stack.forward).parameters else "past_key_values"
     return {
         "input_ids": torch.tensor([ids], device=device),
         "position_ids": torch.from_numpy(new).to(device)[None],

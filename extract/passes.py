@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from extract.anatomy import Anatomy
 from extract.attention import Prefix, TreeAttention
+from extract.embedder import Vectors
+from extract.hooked_model import HookedModel
 from extract.kernels import only_at
 from extract.pooling import Pooler
+from extract.prefix_tree import grow, shared_length
 from extract.prompts import Prompt
-from extract.source import Vectors
-from extract.tree import grow, shared_length
 from probing_jax.activations.extraction import STREAM_SITES, Output
 
 Step = Callable[[Sequence[Prompt], int], tuple[int, Vectors]]
@@ -24,17 +24,19 @@ Step = Callable[[Sequence[Prompt], int], tuple[int, Vectors]]
 class PaddedPasses:
     """A `Step` over prompts from the longest to the shortest."""
 
-    def __init__(self, anatomy: Anatomy, wanted: dict[str, set[int]], outputs: Sequence[Output], types: bool) -> None:
-        self._anatomy, self._wanted, self._outputs, self._types = anatomy, wanted, outputs, types
-        pad = getattr(anatomy.config, "pad_token_id", 0) or 0
-        self._pad = pad if pad in range(anatomy.stack.get_input_embeddings().weight.shape[0]) else 0
+    def __init__(
+        self, hooked: HookedModel, wanted: dict[str, set[int]], outputs: Sequence[Output], types: bool
+    ) -> None:
+        self._hooked, self._wanted, self._outputs, self._types = hooked, wanted, outputs, types
+        pad = getattr(hooked.config, "pad_token_id", 0) or 0
+        self._pad = pad if pad in range(hooked.stack.get_input_embeddings().weight.shape[0]) else 0
 
     def __call__(self, prompts: Sequence[Prompt], tokens: int) -> tuple[int, Vectors]:
         length = len(prompts[0].ids)
         batch = [prompt for prompt in prompts[: max(1, tokens // length)] if 2 * len(prompt.ids) >= length]
 
         def padded(rows: Sequence[Any], filler: int = 0) -> Tensor:
-            return torch.tensor([[*row, *[filler] * (length - len(row))] for row in rows], device=self._anatomy.device)
+            return torch.tensor([[*row, *[filler] * (length - len(row))] for row in rows], device=self._hooked.device)
 
         inputs = {
             "input_ids": padded([prompt.ids for prompt in batch], self._pad),
@@ -43,20 +45,20 @@ class PaddedPasses:
         if batch[0].types and self._types:
             inputs["token_type_ids"] = padded([prompt.types for prompt in batch])
         members = [[row * length + i for i in each] for row, prompt in enumerate(batch) for each in prompt.selections]
-        pooler = Pooler(members, self._outputs, self._anatomy.device)
-        self._anatomy.read(inputs, self._wanted, lambda site, _, hidden: pooler.add(site, hidden.flatten(0, 1)))
+        pooler = Pooler(members, self._outputs, self._hooked.device)
+        self._hooked.read(inputs, self._wanted, lambda site, _, hidden: pooler.add(site, hidden.flatten(0, 1)))
         return len(batch), pooler.vectors()
 
 
 class PackedPasses:
     """A `Step` over sorted prompts, which keeps what the next pass shares with this one."""
 
-    def __init__(self, anatomy: Anatomy, wanted: dict[str, set[int]], outputs: Sequence[Output]) -> None:
-        self._anatomy, self._wanted, self._outputs = anatomy, wanted, outputs
+    def __init__(self, hooked: HookedModel, wanted: dict[str, set[int]], outputs: Sequence[Output]) -> None:
+        self._hooked, self._wanted, self._outputs = hooked, wanted, outputs
         # Nothing attends to what the deepest wanted block writes, so only the tokens that are read need its MLP.
-        deepest = anatomy.blocks[max(map(max, wanted.values()))]
+        deepest = hooked.blocks[max(map(max, wanted.values()))]
         reads_inside = not wanted.keys() <= {*STREAM_SITES, "heads"}  # and would find its tokens out of place
-        self._last_mlp = None if reads_inside or anatomy.blocks.count(deepest) > 1 else getattr(deepest, "mlp", None)
+        self._last_mlp = None if reads_inside or hooked.blocks.count(deepest) > 1 else getattr(deepest, "mlp", None)
         self._prefix: Sequence[int] = ()
         self._keys: Prefix = []
         self._hidden: dict[tuple[str, int], Tensor] = {}
@@ -68,8 +70,8 @@ class PackedPasses:
         shared = shared_length(last, prompts[count].ids) if count < len(prompts) else 0
         handed_on = tree.paths[-1][:shared]
         members = [[path[i] for i in each] for n, path in enumerate(tree.paths) for each in prompts[n].selections]
-        pooler = Pooler(members, self._outputs, self._anatomy.device)
-        indices = partial(torch.tensor, dtype=torch.long, device=self._anatomy.device)
+        pooler = Pooler(members, self._outputs, self._hooked.device)
+        indices = partial(torch.tensor, dtype=torch.long, device=self._hooked.device)
         read = indices(sorted(node - tree.known for node in pooler.rows().union(handed_on) if node >= tree.known))
         to_keep, kept = indices(handed_on), {}
 
@@ -78,10 +80,10 @@ class PackedPasses:
             pooler.add(site, nodes)
             kept[site, layer] = nodes[to_keep.to(nodes.device)]
 
-        attention = TreeAttention(self._anatomy, tree, self._keys, to_keep)
+        attention = TreeAttention(self._hooked, tree, self._keys, to_keep)
         inputs = {"input_ids": indices([tree.ids]), "position_ids": indices([tree.positions[tree.known :]])}
         with attention.installed(), only_at(self._last_mlp, read) if self._last_mlp and len(read) else nullcontext():
-            self._anatomy.read(inputs, self._wanted, visit)
+            self._hooked.read(inputs, self._wanted, visit)
         vectors = pooler.vectors()
         self._prefix, self._keys, self._hidden = last[:shared], attention.kept, kept
         return count, vectors

@@ -10,13 +10,13 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from extract.language_model import LanguageModel
-from extract.pretrained import opened
+from extract.loading import opened
+from extract.prefix_tree import shared_length
 from extract.replay import Branches, Recording, in_rows
-from extract.tree import shared_length
 from probing_jax.activations.extraction import Extraction
 from probing_jax.errors import InputError
 from probing_jax.models.interventions import PatchResult
-from probing_jax.models.protocol import ModelSource, TokenizerSource
+from probing_jax.models.sources import ModelSource, TokenizerSource
 from probing_jax.support.progress import progress_bar
 
 _ROW_TOKENS = 96  # a token attends over its whole row, so rows are short and batches tall
@@ -43,16 +43,17 @@ def patch_pairs(
         clean_logit_diff=float(np.mean([result.clean_logit_diff for result in results])),
         corrupted_logit_diff=float(np.mean([result.corrupted_logit_diff for result in results])),
         pairs=tuple(results),
+        rounding=max(result.rounding for result in results),
     )
 
 
 class _Pair:
     def __init__(self, model: LanguageModel, clean: str, corrupted: str, answers: Sequence[str]) -> None:
-        self._model, self._depth = model, model.anatomy.depth
+        self._model, self._depth = model, model.hooked.depth
         lead, self._answers = model.answer_ids(corrupted, answers)
         clean_ids, ids = (model.encode(prompt)["input_ids"] for prompt in (clean, corrupted))
         self._clean, self._corrupted, self._length = clean_ids + lead, ids + lead, len(ids)
-        longest, limit = max(len(self._clean), len(self._corrupted)), model.anatomy.max_positions
+        longest, limit = max(len(self._clean), len(self._corrupted)), model.hooked.max_positions
         if limit and longest > limit:
             raise InputError(f"A patching prompt has {longest} tokens, but the model takes {limit}. Shorten it.")
         # Before this position both runs are the same, and a patch changes nothing.
@@ -80,6 +81,7 @@ class _Pair:
             clean_logit_diff=self._ends[0],
             corrupted_logit_diff=self._ends[1],
             answer_tokens=tuple(decode([token]) for token in self._answers),
+            rounding=self._rounding,
         )
 
     def _difference(self, logits: Tensor) -> np.ndarray:
@@ -87,6 +89,8 @@ class _Pair:
 
     def _unpatched_grid(self, clean_logits: Tensor, corrupted_logits: Tensor) -> np.ndarray:
         self._ends = float(self._difference(clean_logits)), float(self._difference(corrupted_logits))
+        largest = float(torch.stack([clean_logits, corrupted_logits])[:, self._answers].abs().max())
+        self._rounding = 2 * torch.finfo(self._model.hooked.dtype).eps * largest  # of two logits
         return np.full((self._depth, self._length), self._ends[1], np.float32)
 
     def _packed_grid(self, bar: tqdm) -> np.ndarray:
@@ -106,7 +110,7 @@ class _Pair:
 
     def _patch_layers(self, branches: Branches, positions: list[int], first: int, tokens: int) -> np.ndarray:
         """[layers, positions] from `first` on. The batch gains a row at each layer, patched at that layer."""
-        end, sources = first + max(1, tokens // branches.size), [self._sources[p] for p in positions]
+        end, sources = first + branches.rows_within(tokens), [self._sources[p] for p in positions]
 
         def add_row(layer: int, output: Tensor) -> Tensor | None:
             if layer >= end:

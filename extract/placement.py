@@ -9,24 +9,32 @@ import torch
 from probing_jax.activations.extraction import Extraction
 from probing_jax.errors import InputError
 from probing_jax.models.gpu import nvidia_capability
-from probing_jax.models.ranks import place
+from probing_jax.models.ranks import this_rank
 
 _STRATEGIES = ("auto", "balanced", "balanced_low_0", "sequential")  # of transformers
 _WEIGHTS_SHARE = 0.8  # of a GPU's free memory; the rest is for the passes
-_UNQUANTISED_SHARE = 0.15  # of the parameters, about: embeddings, norms and scales
+_SCALE_BITS = 0.5  # for each quantised weight: a float32 for every 64
 
 
 def choose_placement(
-    settings: Extraction, stored_in_bfloat16: bool, count_parameters: Callable[[], int], bits: int | None = None
+    settings: Extraction,
+    stored_in_bfloat16: bool,
+    count_parameters: Callable[[], int],
+    bits: int | None = None,
+    count_quantized: Callable[[], int] | None = None,
 ) -> Extraction:
-    """The settings with a definite dtype, and one device wherever the model fits on one. `bits`: if it is quantised."""
+    """The settings with a definite dtype, and one device wherever the model fits on one.
+
+    A quantised model holds `count_quantized()` of its parameters, by default all, in `bits` each.
+    """
     dtype, device_map = settings.dtype, settings.device_map
     check_device_map(device_map)
     if settings.names_cpu or not torch.cuda.is_available():
         if device_map == "auto" and nvidia_capability():
             warnings.warn(
                 f"This machine has an NVIDIA GPU, but PyTorch {torch.__version__} cannot use it, so the model runs on "
-                "the CPU. Install a CUDA build that suits the driver, or set device_map (--device_map) to cpu.",
+                "the CPU. With a driver before 580, install the cuda12 extra (pip install '.[cuda12]'). Or set "
+                "device_map (--device_map) to cpu.",
                 stacklevel=2,
             )
         dtype, device_map = "float32" if dtype == "auto" else dtype, "cpu" if device_map == "auto" else device_map
@@ -34,13 +42,13 @@ def choose_placement(
     if "auto" not in (dtype, device_map):
         return settings
     gpus, parameters = _gpus(device_map), count_parameters()
+    quantized = (count_quantized or count_parameters)() if bits else 0
 
     def room(gpu: int) -> float:
         return _WEIGHTS_SHARE * torch.cuda.mem_get_info(gpu)[0]
 
     def size(dtype: str) -> float:
-        whole = parameters * getattr(torch, dtype).itemsize
-        return parameters * bits / 8 + _UNQUANTISED_SHARE * whole if bits else whole
+        return (parameters - quantized) * getattr(torch, dtype).itemsize + quantized * ((bits or 0) + _SCALE_BITS) / 8
 
     if dtype == "auto" and not torch.cuda.is_bf16_supported(including_emulation=False):
         dtype = "float32"
@@ -58,7 +66,8 @@ def choose_placement(
                 stacklevel=2,
             )
     if device_map == "auto":  # which cuts some models inside a block, and is slower than one GPU
-        device_map = next((f"cuda:{gpu}" for gpu in gpus if size(dtype) <= room(gpu)), "auto")
+        needed = size(replace(settings, dtype=dtype).weights_dtype)
+        device_map = next((f"cuda:{gpu}" for gpu in gpus if needed <= room(gpu)), "auto")
     return replace(settings, dtype=dtype, device_map=device_map)
 
 
@@ -84,5 +93,5 @@ def _gpus(device_map: object) -> list[int]:
     """Those that the model may use."""
     if isinstance(device_map, str) and device_map.startswith("cuda"):
         return [torch.device(device_map).index or 0]
-    count, own = torch.cuda.device_count(), place()
+    count, own = torch.cuda.device_count(), this_rank()
     return [own.local_rank % count] if device_map == "auto" and own.ranks > 1 else list(range(count))

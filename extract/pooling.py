@@ -7,7 +7,7 @@ from jaxtyping import Float
 from torch import Tensor
 from torch.nn.functional import embedding_bag
 
-from extract.source import Vectors
+from extract.embedder import Vectors
 from probing_jax.activations.extraction import Output, position_of
 
 

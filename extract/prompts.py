@@ -8,12 +8,12 @@ import numpy as np
 from transformers import PreTrainedTokenizerBase
 
 from extract.chat import Chat
-from extract.tree import shared_length
+from extract.prefix_tree import shared_length
 from probing_jax.activations.extraction import PLACEHOLDER, Extraction
-from probing_jax.activations.passages import Span, Text
+from probing_jax.activations.passages import SpanLike, TextLike
 from probing_jax.errors import InputError
 
-Columns = dict[str, list]
+TokenColumns = dict[str, list]
 """What is known of each token of one prompt: its id, and perhaps its type, its characters and their text."""
 
 
@@ -29,20 +29,20 @@ class Prompt:
 
 
 @dataclass(frozen=True)
-class _Written:
+class _PromptText:
     """A prompt before it is tokenized."""
 
     text: str
-    picked: list[list[Span]] | None  # the characters of each selection; None for the whole prompt
+    picked: list[list[SpanLike]] | None  # the characters of each selection; None for the whole prompt
     conversation: Chat | None = None
 
 
-class Prompter:
+class PromptTokenizer:
     """Tokenizes texts one at a time in effect, whatever the tokenizer's padding and truncation sides."""
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase, settings: Extraction, max_positions: int | None) -> None:
         self._tokenizer, self._settings = tokenizer, settings
-        self.max_length = min(settings.max_length, max_positions or settings.max_length)
+        self.max_length = min(settings.token_limit, max_positions or settings.token_limit)
         added = getattr(tokenizer, "added_tokens_decoder", {})
         special = {*tokenizer.all_special_ids, *(i for i, token in added.items() if token.special)}
         self._special = special - {tokenizer.unk_token_id} | {tokenizer.bos_token_id, tokenizer.eos_token_id}
@@ -61,24 +61,31 @@ class Prompter:
         self._check_room(*self._frame)
 
     def __call__(
-        self, texts: Sequence[Text], spans: Sequence[Sequence[Span]] | None = None, pieces: bool = False
+        self, texts: Sequence[TextLike], spans: Sequence[Sequence[SpanLike]] | None = None, pieces: bool = False
     ) -> list[Prompt]:
         """`spans[i]` are all those of text i."""
         written = [self._write(text, None if spans is None else spans[i]) for i, text in enumerate(texts)]
         return list(map(self._prompt, written, self._tokenize(written, pieces)))
 
+    def count_unknown(self, prompt: Prompt) -> tuple[int, int]:
+        """How many of the text's own tokens are the unknown token, and how many it has."""
+        head, tail = self._frame
+        own = prompt.ids[head : len(prompt.ids) - tail]
+        unknown = self._tokenizer.unk_token_id
+        return 0 if unknown in self._special else own.count(unknown), len(own)  # GPT-2's is its end of text
+
     def _ids(self, text: str) -> list[int]:
         prompt = self._before + text + self._after
-        written = _Written(self._as_turn(prompt).text if self._settings.chat else prompt, None)
+        written = _PromptText(self._as_turn(prompt).text if self._settings.chat else prompt, None)
         return self._tokenize([written])[0]["input_ids"]
 
     def _as_turn(self, prompt: str) -> Chat:
         return Chat(self._tokenizer, [{"role": "user", "content": prompt}], self._settings.chat_options)
 
-    def _write(self, text: Text, spans: Sequence[Span] | None) -> _Written:
+    def _write(self, text: TextLike, spans: Sequence[SpanLike] | None) -> _PromptText:
         if not isinstance(text, str):
             chat = Chat(self._tokenizer, text, self._settings.chat_options)
-            return _Written(chat.text, self._of_role(chat), chat)
+            return _PromptText(chat.text, self._of_role(chat), chat)
         own = text.removeprefix(self._bos)
         prompt = self._before + own + self._after
         start, end = len(self._before), len(self._before) + len(own)
@@ -86,22 +93,22 @@ class Prompter:
         if self._settings.chat:
             chat = self._as_turn(prompt)
             if spans is None:
-                return _Written(chat.text, self._of_role(chat))
+                return _PromptText(chat.text, self._of_role(chat))
             start, end = (chat.of_turns([len(chat.turns) - 1]) or [(0, 0)])[0]
             if (found := prompt.find(chat.text[start:end])) < 0:
                 raise InputError("The chat template alters the text, so its spans cannot be found. Turn chat off.")
             prompt, shift = chat.text, shift + start - found
         if spans is None:
-            return _Written(prompt, None)
-        return _Written(prompt, [[(max(start, left + shift), min(end, right + shift))] for left, right in spans])
+            return _PromptText(prompt, None)
+        return _PromptText(prompt, [[(max(start, left + shift), min(end, right + shift))] for left, right in spans])
 
-    def _of_role(self, chat: Chat) -> list[list[Span]] | None:
+    def _of_role(self, chat: Chat) -> list[list[SpanLike]] | None:
         settings = self._settings
         if settings.role is None:
             return None
         return [chat.of_role(settings.role, settings.last_turn, not settings.skip_thinking)]
 
-    def _tokenize(self, written: Sequence[_Written], pieces: bool = False) -> list[Columns]:
+    def _tokenize(self, written: Sequence[_PromptText], pieces: bool = False) -> list[TokenColumns]:
         is_chat = self._settings.chat or written[0].conversation is not None
         own_specials = is_chat or starts_with_bos(self._tokenizer, self._before)
         offsets = self._tokenizer.is_fast and bool(pieces or written[0].picked or written[0].conversation)
@@ -120,14 +127,14 @@ class Prompter:
                 self._drop_repeats(columns)
         return rows
 
-    def _pieces(self, text: str, columns: Columns) -> list[str]:
+    def _pieces(self, text: str, columns: TokenColumns) -> list[str]:
         """Slices of the text, since a token that is part of a character cannot be decoded. Added tokens have none."""
         ends = [end for _, end in columns.get("offset_mapping", ())] or [0] * len(columns["input_ids"])
         starts = itertools.accumulate(ends, max, initial=0)
         tokens = zip(columns["input_ids"], starts, ends, strict=False)
         return [text[start:end] if end else str(self._tokenizer.decode([token])) for token, start, end in tokens]
 
-    def _drop_repeats(self, columns: Columns) -> None:
+    def _drop_repeats(self, columns: TokenColumns) -> None:
         """Keeps one of each where a text already has the tokens that the tokenizer puts around it, such as a BOS."""
         ids, start, closing = columns["input_ids"], len(self._opening), len(self._closing)
         if start and ids[start : len(ids) - closing][:start] == self._opening:
@@ -135,7 +142,7 @@ class Prompter:
         if closing and ids[start:-closing][-closing:] == self._closing:
             _delete(columns, slice(-2 * closing, -closing))
 
-    def _prompt(self, written: _Written, columns: Columns) -> Prompt:
+    def _prompt(self, written: _PromptText, columns: TokenColumns) -> Prompt:
         ids, cut = columns["input_ids"], self._cut(written, columns)
         selections = [list(range(len(ids)))] if written.picked is None else _overlapping(columns, written.picked)
         if cut:
@@ -149,7 +156,7 @@ class Prompter:
             selections = [[i for i in each if i >= first and ids[i] not in skipped] or each for each in selections]
         return Prompt(ids, columns.get("token_type_ids"), selections, bool(cut), columns.get("pieces", []))
 
-    def _cut(self, written: _Written, columns: Columns) -> range:
+    def _cut(self, written: _PromptText, columns: TokenColumns) -> range:
         """The positions that truncation removes. The template's tokens before and after the text stay."""
         length, (head, tail) = len(columns["input_ids"]), self._frame
         if (excess := length - self.max_length) <= 0:
@@ -173,7 +180,7 @@ def starts_with_bos(tokenizer: PreTrainedTokenizerBase, prompt: str) -> bool:
     return bool(tokenizer.bos_token) and prompt.startswith(tokenizer.bos_token)
 
 
-def _overlapping(columns: Columns, picked: Sequence[Sequence[Span]]) -> list[list[int]]:
+def _overlapping(columns: TokenColumns, picked: Sequence[Sequence[SpanLike]]) -> list[list[int]]:
     """For each selection, the tokens that share a character with any of its spans."""
     if "offset_mapping" not in columns:
         raise InputError(
@@ -185,6 +192,6 @@ def _overlapping(columns: Columns, picked: Sequence[Sequence[Span]]) -> list[lis
     return [np.flatnonzero(((left < end) & (right > start) & (start < end)).any(0)).tolist() for start, end in bounds]
 
 
-def _delete(columns: Columns, tokens: slice) -> None:
+def _delete(columns: TokenColumns, tokens: slice) -> None:
     for column in columns.values():
         del column[tokens]

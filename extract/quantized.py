@@ -1,5 +1,6 @@
 """Quantised models: bitsandbytes through transformers, since it runs on a CPU and on a GPU and needs no compiler."""
 
+import copy
 import sys
 from contextlib import AbstractContextManager
 from functools import partial
@@ -8,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from transformers import BitsAndBytesConfig
+from transformers.pytorch_utils import Conv1D
 
 from extract.kernels import replaced_forward
 from probing_jax.activations.extraction import Extraction
@@ -21,6 +23,15 @@ def quantizer(settings: Extraction) -> dict[str, BitsAndBytesConfig]:
         return {}
     config = BitsAndBytesConfig(**{f"load_in_{BITS[settings.quantize]}bit": True}, bnb_4bit_quant_type="nf4")
     return {"quantization_config": config}
+
+
+def quantized_parameters(model: Any, is_bitsandbytes: bool) -> int:
+    """How many weights quantising packs. bitsandbytes takes only linear layers, and so no fused experts."""
+    unpacked = model.get_output_embeddings()
+    modules = [module for module in model.modules() if module is not unpacked and not isinstance(module, nn.Embedding)]
+    if is_bitsandbytes:
+        modules = [module for module in modules if isinstance(module, nn.Linear | Conv1D)]
+    return sum(weight.numel() for module in modules for weight in module.parameters(recurse=False) if weight.ndim > 1)
 
 
 def weights_only(model: nn.Module) -> AbstractContextManager[None]:
@@ -50,7 +61,10 @@ def _linear(layer: Any, x: Tensor) -> Tensor:
 
     packed = layer.weight
     if hasattr(packed, "quant_state"):
-        weight = functional.dequantize_4bit(packed.data, packed.quant_state)
+        # As one row. The AVX-512 kernel takes each row to start a block of scales, and else applies the wrong ones.
+        flat = copy.copy(packed.quant_state)
+        flat.shape = torch.Size([1, flat.shape.numel()])
+        weight = functional.dequantize_4bit(packed.data, flat).view(packed.quant_state.shape)
     else:  # the scales move at the layer's first own call
         weight = functional.int8_vectorwise_dequant(packed.data, layer.state.SCB if packed.SCB is None else packed.SCB)
     bias = None if layer.bias is None else layer.bias.to(x.dtype)

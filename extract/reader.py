@@ -8,24 +8,26 @@ single: one text at a time.
 import traceback
 import warnings
 from collections.abc import Sequence
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
-from extract.anatomy import Anatomy
-from extract.budget import Budget, tolerance
-from extract.kernels import fast_products
+from extract.batch_size import TokenBudget, tolerance
+from extract.embedder import CheckedInputs, OnProgress, SiteShape, SpansOfTexts, Vectors
+from extract.hooked_model import HookedModel
+from extract.input_checks import check_inputs
+from extract.kernels import bfloat16_products, fast_products
 from extract.masks import follows_tree_mask
+from extract.mixed_blocks import mixed_blocks
 from extract.passes import PackedPasses, PaddedPasses, Step
-from extract.prompts import Prompt, Prompter
+from extract.prefix_tree import shared_length
+from extract.prompts import Prompt, PromptTokenizer
 from extract.quantized import rounds_inputs
-from extract.source import Layout, Progress, Spans, Survey, Vectors
-from extract.survey import survey
-from extract.tree import shared_length
 from probing_jax.activations.extraction import Extraction, Output, position_of
-from probing_jax.activations.passages import Passages, Text
+from probing_jax.activations.passages import Passages, TextLike
 from probing_jax.activations.writer import rows_of
 from probing_jax.errors import InputError
 
@@ -35,32 +37,35 @@ _MANY_TEXTS, _LEAST_SHARED = 256, 0.15
 
 
 class Reader:
-    """A `Source` over a loaded model."""
+    """An `Embedder` over a loaded model."""
 
     def __init__(self, model: Any, tokenizer: Any, settings: Extraction) -> None:
-        self._anatomy = anatomy = Anatomy(model, settings.blocks)
+        self._hooked = hooked = HookedModel(model, settings.blocks)
         self._tokenizer, self._settings = tokenizer, settings
-        self._prompter = Prompter(tokenizer, settings, anatomy.max_positions)
-        self.depth, self.max_length = anatomy.depth, self._prompter.max_length
-        self.dtype = str(anatomy.dtype).removeprefix("torch.")
+        self._prompt_tokenizer = PromptTokenizer(tokenizer, settings, hooked.max_positions)
+        self.depth, self.max_length = hooked.depth, self._prompt_tokenizer.max_length
+        self._mixed = settings.dtype == "mixed"
+        self.dtype = "mixed" if self._mixed else str(hooked.dtype).removeprefix("torch.")
         self._layouts = {site: self._measure(site) for site in settings.sites}
-        self._quantised = rounds_inputs(model)
-        self._causal = follows_tree_mask(anatomy)
+        self._tolerance = tolerance(torch.bfloat16 if self._mixed else hooked.dtype, rounds_inputs(model))
+        self._causal = follows_tree_mask(hooked)
         self._trusted = ["packed", "sorted", "single"] if settings.pack and self._causal else ["sorted", "single"]
         self.method = self._trusted[0]  # the latest used
-        self._hardware = "cpu" if anatomy.device.type == "cpu" else "accelerator"
-        self._budgets = {name: Budget(settings.batch_tokens or size) for name, size in _TOKENS[self._hardware].items()}
-        self._budgets["single"] = Budget(1)
+        self._hardware = "cpu" if hooked.device.type == "cpu" else "accelerator"
+        self._budgets = {
+            name: TokenBudget(settings.batch_tokens or size) for name, size in _TOKENS[self._hardware].items()
+        }
+        self._budgets["single"] = TokenBudget(1)
         # LongRoPE takes other frequencies for a whole pass once a text in it is longer than this.
-        rope = getattr(anatomy.config, "rope_parameters", None) or {}
+        rope = getattr(hooked.config, "rope_parameters", None) or {}
         self._short = rope.get("original_max_position_embeddings", 0) if rope.get("rope_type") == "longrope" else 0
         self._checked_length: dict[str, int] = {}
 
-    def start(self, passages: Passages, outputs: Sequence[Output]) -> Survey:
+    def start(self, passages: Passages, outputs: Sequence[Output]) -> CheckedInputs:
         self._checked_length.clear()
-        return survey(self._prompter, passages, self._settings, [pooling for _, pooling in outputs])
+        return check_inputs(self._prompt_tokenizer, passages, [pooling for _, pooling in outputs])
 
-    def layout(self, site: str) -> Layout:
+    def layout(self, site: str) -> SiteShape:
         return self._layouts[site]
 
     def pooled_token(self, passages: Passages, pooling: str) -> str | None:
@@ -70,13 +75,22 @@ class Reader:
         return self._tokenizer.decode([prompt.ids[prompt.selections[0][position]]])
 
     def read(
-        self, texts: Sequence[Text], outputs: Sequence[Output], progress: Progress, spans: Spans = None
+        self, texts: Sequence[TextLike], outputs: Sequence[Output], progress: OnProgress, spans: SpansOfTexts = None
     ) -> tuple[Vectors, list[bool]]:
         prompts = self._prompts(texts, spans)
+        with bfloat16_products(self._mixed_blocks):
+            vectors = self._checked_run(prompts, outputs, progress)
+        return vectors, [prompt.truncated for prompt in prompts for _ in prompt.selections]
+
+    @cached_property
+    def _mixed_blocks(self) -> torch.nn.ModuleList:
+        return mixed_blocks(self._hooked, self._tokenizer) if self._mixed else torch.nn.ModuleList()
+
+    def _checked_run(self, prompts: Sequence[Prompt], outputs: Sequence[Output], progress: OnProgress) -> Vectors:
         self.method = self._choose_method(prompts)
         while self.method != "single":
             try:
-                with fast_products(self._anatomy.stack):
+                with fast_products(self._hooked.stack):
                     vectors = self._run(self.method, prompts, outputs, progress)
             except Exception as error:
                 if _is_ours(error):
@@ -86,23 +100,21 @@ class Reader:
                 self._redo_non_finite(prompts, vectors)
                 problem = self._disagreement(prompts, vectors)
             if not problem:
-                break
+                return vectors
             self._trusted.remove(failed := self.method)
             self.method, progress = self._trusted[0], _no_progress
             warnings.warn(f"The {failed} method {problem}; falling back to the slower {self.method}.", stacklevel=2)
-        else:
-            vectors = self._run("single", prompts, outputs, progress)
-        return vectors, [prompt.truncated for prompt in prompts for _ in prompt.selections]
+        return self._run("single", prompts, outputs, progress)
 
-    def _measure(self, site: str) -> Layout:
+    def _measure(self, site: str) -> SiteShape:
         """Under "all", the layers are those that have the site, such as a router."""
-        anatomy, layers = self._anatomy, sorted(self._settings.layers_at(site, self.depth))
-        lacking = anatomy.lacking(site)
+        hooked, layers = self._hooked, sorted(self._settings.layers_at(site, self.depth))
+        lacking = hooked.lacking(site)
         if self._settings.layers == "all" and len(lacking) < self.depth:
             layers = [layer for layer in layers if layer not in lacking]
-        anatomy.measure([site], layers)
-        heads = anatomy.heads if site == "heads" else None
-        return Layout(layers, anatomy.widths[site] // (heads or 1), heads, lacking)
+        hooked.measure([site], layers)
+        heads = hooked.heads if site == "heads" else None
+        return SiteShape(layers, hooked.widths[site] // (heads or 1), heads, lacking)
 
     def _choose_method(self, prompts: Sequence[Prompt]) -> str:
         if self._hardware != "cpu" and self._trusted[:2] == ["packed", "sorted"] and len(prompts) >= _MANY_TEXTS:
@@ -111,12 +123,10 @@ class Reader:
                 return "sorted"
         return self._trusted[0]
 
-    def _prompts(self, texts: Sequence[Text], spans: Spans) -> list[Prompt]:
-        prompts = self._prompter(texts, spans)
-        known = self._anatomy.stack.get_input_embeddings().weight.shape[0]
+    def _prompts(self, texts: Sequence[TextLike], spans: SpansOfTexts) -> list[Prompt]:
+        prompts = self._prompt_tokenizer(texts, spans)
+        known = self._hooked.stack.get_input_embeddings().weight.shape[0]
         for text, prompt in zip(texts, prompts, strict=True):
-            if not prompt.ids:
-                raise InputError(f"The text {text!r:.80} has no tokens. Remove it.")
             if max(prompt.ids) >= known:
                 raise InputError(
                     f"The text {text!r:.80} has token {max(prompt.ids)}, but the model knows only {known} tokens. "
@@ -154,16 +164,16 @@ class Reader:
             # A text's mean, since among its many tokens rounding alone will take one far.
             texts = np.split(errors, np.cumsum(np.diff(bounds)[rows])[:-1], axis=1)
             error = np.max([each.mean(1) for each in texts])
-            if not error <= tolerance(self._anatomy.dtype, self._quantised):
+            if not error <= self._tolerance:
                 return f"differs from one text at a time by a relative {error:.1e}"
         self._checked_length[self.method] = max(lengths)
         return None
 
-    def _run(self, method: str, prompts: Sequence[Prompt], outputs: Sequence[Output], progress: Progress) -> Vectors:
+    def _run(self, method: str, prompts: Sequence[Prompt], outputs: Sequence[Output], progress: OnProgress) -> Vectors:
         wanted = {site: set(self._layouts[site].layers) for site, _ in outputs}
         bounds = {pooling: _bounds(prompts, pooling) for _, pooling in outputs}
         vectors = {
-            (site, pooling): np.empty((len(wanted[site]), bounds[pooling][-1], self._anatomy.widths[site]), np.float32)
+            (site, pooling): np.empty((len(wanted[site]), bounds[pooling][-1], self._hooked.widths[site]), np.float32)
             for site, pooling in outputs
         }
         for is_long in (False, True):
@@ -171,10 +181,10 @@ class Reader:
             step: Step
             if method == "packed":
                 order.sort(key=lambda i: prompts[i].ids)
-                step = PackedPasses(self._anatomy, wanted, outputs)
+                step = PackedPasses(self._hooked, wanted, outputs)
             else:
                 order.sort(key=lambda i: -len(prompts[i].ids))  # running out of memory comes early
-                step = PaddedPasses(self._anatomy, wanted, outputs, types=not self._causal)
+                step = PaddedPasses(self._hooked, wanted, outputs, types=not self._causal)
             while order:
                 count, part = self._budgets[method].run(partial(step, [prompts[i] for i in order]))
                 for output in outputs:

@@ -9,12 +9,12 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
-from torch import Tensor
+from torch import Tensor, nn
 
 from extract.kernels import replaced_forward
 from extract.language_model import Edit, LanguageModel
-from extract.masks import Memory, tree_inputs
-from extract.tree import grow
+from extract.masks import PrefixCache, tree_inputs
+from extract.prefix_tree import grow
 
 
 class Recording:
@@ -22,9 +22,9 @@ class Recording:
 
     def __init__(self, model: LanguageModel, sequences: Sequence[Sequence[int]]) -> None:
         self.model, self.tree = model, grow(sequences)
-        self.memory = Memory({}, record=True)
+        self.memory = PrefixCache({}, record=True)
         self.hidden: list[Tensor] = []  # for each layer, [nodes, width]
-        inputs = tree_inputs(model.anatomy, self.tree.ids, self.tree.positions, self.tree.visible(), self.memory)
+        inputs = tree_inputs(model.hooked, self.tree.ids, self.tree.positions, self.tree.visible(), self.memory)
         ends = [path[-1] for path in self.tree.paths]
         self.logits = model.logits(inputs, ends, lambda _, output: self.hidden.append(output[0].clone()))[0]
 
@@ -39,6 +39,7 @@ class Branches:
         known = sorted({node for stem in stems for node in stem})
         self._nodes = [node for branch in branches for node in branch]
         self.size = len(self._nodes)
+        self._key_sources = [block for block in recording.model.hooked.blocks if _shares_keys(block)]
         bounds = np.cumsum([0, *map(len, branches)]).tolist()
         self.firsts, self._lasts = bounds[:-1], [bound - 1 for bound in bounds[1:]]
         visible = np.zeros((self.size, len(known) + self.size), bool)
@@ -46,12 +47,16 @@ class Branches:
             visible[first:end, np.searchsorted(known, stem)] = True
             visible[first:end, len(known) + first : len(known) + end] = np.tri(end - first, dtype=bool)
         self._inputs = tree_inputs(
-            recording.model.anatomy,
+            recording.model.hooked,
             [tree.ids[node] for node in self._nodes],
             [tree.positions[node] for node in known + self._nodes],
             visible,
-            Memory(recording.memory.select(known), record=False),
+            PrefixCache(recording.memory.select(known), record=False),
         )
+
+    def rows_within(self, tokens: int) -> int:
+        """How many edits one pass can take. Keys that later blocks reuse would lack the rows added since."""
+        return 1 if self._key_sources else max(1, tokens // self.size)
 
     def unedited(self, layer: int) -> Tensor:
         """A copy of a block's recorded output at the row's tokens, [1, tokens, width]."""
@@ -62,12 +67,13 @@ class Branches:
 
         def resume(layer: int, output: Tensor) -> Tensor | None:
             if layer < first_layer:
-                return None
+                return self.unedited(layer) if self._key_sources else None
             return edit(layer, self.unedited(layer) if layer == first_layer else output)
 
         model = self._recording.model
         # Earlier blocks pass their input on. The model's own loop, final norm and head run as they always do.
-        with replaced_forward(dict.fromkeys(model.anatomy.blocks[: first_layer + 1], _identity)):
+        skipped = [block for block in model.hooked.blocks[: first_layer + 1] if block not in self._key_sources]
+        with replaced_forward(dict.fromkeys(skipped, _identity)):
             return model.logits(self._inputs, self._lasts, resume)
 
 
@@ -81,6 +87,11 @@ def in_rows(lengths: Sequence[int], tokens: int) -> Iterator[range]:
         total += length
     if lengths:
         yield range(start, len(lengths))
+
+
+def _shares_keys(block: nn.Module) -> bool:
+    """Whether later blocks attend to this one's keys and values, as in Gemma-3n and Gemma 4."""
+    return any(getattr(module, "store_full_length_kv", False) for module in block.modules())
 
 
 def _identity(hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:

@@ -42,6 +42,8 @@ _INPUTS = {
     "neurons": r"(?i)(mlp|ffn?|feed_forward)\.(down_proj|c_proj|dense_4h_to_h|fc2|fc_out|lin2|layer_2|w2|wo)"
     r"|fc2|output\.dense|albert_layers\.0\.ffn_output|layer\.1\.DenseReluDense\.wo",
 }
+# A block of Nemotron-H has one sublayer, called mixer. The end of its class's name gives its usual name.
+_MIXERS = {"Attention": "self_attn", "MLP": "mlp", "MoE": "mlp"}
 _WHY_ABSENT = {
     "heads": "Site heads needs attention whose output projection is a module.",
     "neurons": "Site neurons needs a dense MLP; for a mixture of experts, use site router or mlp.",
@@ -68,6 +70,8 @@ class Tap:
 def find_tap(stack: nn.Module, block: nn.Module, site: str) -> Tap | None:
     """Where a site is read in one block of a text stack, if the block has it."""
     modules = dict(block.named_modules(remove_duplicate=False))
+    if mixer := _MIXERS.get(re.sub(r".*(Attention|MLP|MoE)$", r"\1", type(modules.get("mixer")).__name__)):
+        modules |= {path.replace("mixer", mixer, 1): module for path, module in modules.items()}
     if site == "router":
         return _router(stack, modules)
     if site in _INPUTS:

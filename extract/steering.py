@@ -12,12 +12,12 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from extract.language_model import Edit, LanguageModel
-from extract.pretrained import opened
+from extract.loading import opened
 from extract.replay import Branches, Recording, in_rows
 from probing_jax.activations.extraction import PLACEHOLDER, Extraction, resolve_layers
 from probing_jax.errors import InputError
 from probing_jax.models.interventions import Steering, SteerResult
-from probing_jax.models.protocol import ModelSource, TokenizerSource
+from probing_jax.models.sources import ModelSource, TokenizerSource
 from probing_jax.support.progress import progress_bar
 
 _ROW_TOKENS = 96  # recomputed for each condition
@@ -37,7 +37,7 @@ def steer_texts(model: ModelSource, tokenizer: TokenizerSource, settings: Extrac
     steering = Steering(**fields)
     with opened(model, tokenizer, settings, head=True) as (loaded, tokenizer):
         language_model = LanguageModel(loaded, tokenizer, settings)
-        run = _Run(language_model, steering, settings.max_length)
+        run = _Run(language_model, steering, settings.token_limit)
         with progress_bar("Steering", len(steering.shifts) * len(steering.texts), "answer") as bar:
             grid = language_model.checked(partial(run.packed_grid, bar), run.plain_cell, run.telling_cell())
             if grid is None:
@@ -50,24 +50,24 @@ class _Run:
     """Grids are [conditions, examples, 2]: the differences in probability and in logit."""
 
     def __init__(self, model: LanguageModel, steering: Steering, max_length: int) -> None:
-        anatomy = model.anatomy
+        hooked = model.hooked
         self._model, self._steering = model, steering
-        self._layers = [resolve_layers([layer], anatomy.depth)[0] for layer in steering.layers]
+        self._layers = [resolve_layers([layer], hooked.depth)[0] for layer in steering.layers]
         conditions, layers, _, width = steering.shifts.shape
-        site, count = ("residual", 1) if steering.heads is None else ("heads", anatomy.heads)
+        site, count = ("residual", 1) if steering.heads is None else ("heads", hooked.heads)
         heads = steering.heads or [0] * layers
         if len(set(zip(self._layers, heads, strict=True))) < layers:
             raise InputError(f"The layers to steer, {steering.layers}, name a block or head twice. Give each once.")
         if steering.heads:
-            anatomy.measure([site], self._layers)
-        if width * count != anatomy.widths[site] or not 0 <= min(heads) <= max(heads) < count:
+            hooked.measure([site], self._layers)
+        if width * count != hooked.widths[site] or not 0 <= min(heads) <= max(heads) < count:
             raise InputError(
-                f"The shifts have width {width}, but site {site} has {count} of width {anatomy.widths[site] // count}. "
+                f"The shifts have width {width}, but site {site} has {count} of width {hooked.widths[site] // count}. "
                 "Take the direction from that site of this model."
             )
         self._columns = [slice(head * width, (head + 1) * width) for head in heads]
         self._shifts = np.broadcast_to(steering.shifts, (conditions, layers, len(steering.texts), width))
-        self._limit = min(max_length, anatomy.max_positions or max_length)
+        self._limit = min(max_length, hooked.max_positions or max_length)
         self.questions = [self._question(row, text) for row, text in enumerate(steering.texts)]
 
     def telling_cell(self) -> tuple[int, int]:
@@ -113,7 +113,7 @@ class _Run:
     def _steer_conditions(self, branches: Branches, examples: Sequence[int], first: int, tokens: int) -> np.ndarray:
         counts = [len(self.questions[i].shifted) for i in examples]
         places = [start + i for start, count in zip(branches.firsts, counts, strict=True) for i in range(count)]
-        shifts = self._shifts[first : first + max(1, tokens // branches.size)][:, :, np.repeat(examples, counts)]
+        shifts = self._shifts[first : first + branches.rows_within(tokens)][:, :, np.repeat(examples, counts)]
         unchanged = min(self._layers) - bool(self._steering.heads)  # the last block that need not run
         with self._shifting(shifts, places) as edit:
             return self._differences(branches.run(unchanged, edit), examples)
@@ -124,7 +124,7 @@ class _Run:
         add = partial(self._add, shifts, places)
         with ExitStack() as hooks:
             for layer in set(self._layers) if self._steering.heads else ():
-                projection = self._model.anatomy.tap("heads", layer).module
+                projection = self._model.hooked.tap("heads", layer).module
                 hooks.enter_context(projection.register_forward_pre_hook(lambda _, args, at=layer: add(at, args[0])))
             yield (lambda _, output: output) if self._steering.heads else add
 

@@ -14,7 +14,7 @@ def untrained(like: PreTrainedModel, settings: Extraction) -> PreTrainedModel:
 
     The weights are drawn on the CPU, so that a seed gives the same model on any device.
     """
-    config, dtype = deepcopy(like.config), getattr(torch, settings.dtype)
+    config, dtype = deepcopy(like.config), getattr(torch, settings.weights_dtype)
     vars(config).pop("quantization_config", None)
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(settings.untrained or 0)

@@ -17,24 +17,26 @@ from probing_jax.errors import InputError
 from probing_jax.models.child import receive, send
 
 
-def main(folder: str, warnings_pipe: int) -> None:
-    """Does the task in a folder, and leaves the reply beside it. Warnings go to the parent as they come."""
+def main(folder: str, warnings_pipe: str, model: str) -> None:
+    """Waits for the task in a folder, and leaves the reply beside it. Warnings go to the parent as they come."""
 
     def pass_on(message: Warning | str, category: type[Warning], *_: object) -> None:
         builtin = next(kind.__name__ for kind in category.__mro__ if kind.__module__ == "builtins")
         print(json.dumps([str(message), builtin]), file=pipe, flush=True)
 
-    pipe, warnings.showwarning = os.fdopen(warnings_pipe, "w"), pass_on  # type: ignore[assignment]
-    os.set_inheritable(warnings_pipe, False)  # the parent reads until its last writer is gone
-    threading.Thread(target=_end_with_parent, daemon=True).start()
-    task = receive(Path(folder, "task.json"))
-    name, model, settings = task.pop("task"), task.pop("model"), Extraction(**task.pop("settings"))
+    pipe, warnings.showwarning = os.fdopen(int(warnings_pipe), "w"), pass_on  # type: ignore[assignment]
+    os.set_inheritable(pipe.fileno(), False)  # the parent reads until its last writer is gone
+    has_task = threading.Event()
+    threading.Thread(target=_follow_parent, args=[has_task], daemon=True).start()
     try:
         if not model.startswith(API_PREFIX):
-            import_module("extract.pretrained")
+            import_module("extract.loading")
         # The collector has been off, since these imports make millions of objects that all stay.
         gc.freeze()
         gc.enable()
+        has_task.wait()
+        task = receive(Path(folder, "task.json"))
+        name, settings = task.pop("task"), Extraction(**task.pop("settings"))
         reply = run(name, model, None, settings, **task)
     except InputError as error:
         reply = {"error": str(error)}
@@ -48,6 +50,8 @@ def main(folder: str, warnings_pipe: int) -> None:
     os._exit(0)  # tearing down torch takes a second and saves nothing
 
 
-def _end_with_parent() -> None:
-    os.read(sys.stdin.fileno(), 1)
+def _follow_parent(has_task: threading.Event) -> None:
+    """The parent sends a byte when the task is written, and its end closes our input."""
+    while os.read(sys.stdin.fileno(), 1):
+        has_task.set()
     os._exit(1)

@@ -1,12 +1,17 @@
-"""`python -m probing_jax.run --flagfile=demo.flags`; `--help` lists the flags."""
+"""Is this concept in this model, at which layer, and is it linear?
+
+Usage: python -m probing_jax.run --models=NAME --datasets=FILE [flags]
+"""
 
 import os
-import sys
 
-from probing_jax.cli.main import main
+from probing_jax.cli.main import start
 from probing_jax.errors import INTERRUPTED
 
 if __name__ == "__main__":
-    if (status := main(sys.argv[1:])) == INTERRUPTED:
-        os._exit(status)  # Python would wait for threads that compile or write, and report on their remains.
-    sys.exit(status)
+    try:
+        start()
+    except SystemExit as end:
+        if end.code == INTERRUPTED:
+            os._exit(INTERRUPTED)  # Python would wait for threads that compile or write, and report on their remains.
+        raise

@@ -34,5 +34,15 @@ def signal(layers=3, n=180, width=10, seed=0):
     return x.astype(np.float32), y
 
 
+def planned(*datasets, **flags):
+    """The plan that trains on the first of these examples: a sweep, or with several a transfer."""
+    from probing_jax.settings.study import Study
+    from probing_jax.studies.driver import Driver
+
+    study = Study(**{"experiment": "transfer" if datasets[1:] else "sweep"} | flags)
+    names = [data.name for data in datasets]
+    return Driver(study, dict(zip(names, datasets, strict=True)), names[:1], names).plans[0]
+
+
 def contents(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file() and path.name != ".lock"}

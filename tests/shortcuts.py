@@ -2,17 +2,14 @@
 
 import pytest
 
-from extract import tasks
-from probing_jax.cli.main import main
-from probing_jax.models import protocol
-from probing_jax.report import page
-
 
 def run_models_here(patch):
+    from extract import tasks
+
     def run(task, model, settings, arguments):
         return tasks.run(task, model, None, settings, **arguments)
 
-    patch.setattr(protocol, "run_in_child", run)
+    patch.setattr("probing_jax.models.model.run_in_child", run)
 
 
 @pytest.fixture
@@ -22,12 +19,14 @@ def no_child(monkeypatch):
 
 @pytest.fixture
 def no_figures(monkeypatch):
-    monkeypatch.setattr(page, "charts", lambda *_, **__: [])
+    monkeypatch.setattr("probing_jax.report.page.charts", lambda *_, **__: [])
 
 
 @pytest.fixture
 def command(no_child, tmp_path, monkeypatch, capsys):
     """The command line in this process, in an empty folder. Returns what it printed."""
+    from probing_jax.cli.main import main
+
     monkeypatch.chdir(tmp_path)
 
     def run(*flags, status=0):

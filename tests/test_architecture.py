@@ -3,6 +3,8 @@ import graphlib
 import subprocess
 import sys
 
+import pytest
+
 from tests.conftest import CHECKOUT
 
 # A part may import those before it.
@@ -11,19 +13,21 @@ ORDER = [
     "support",
     "data",
     "activations",
+    "copies",
     "models",
     "extract",
+    "backend",
     "solvers",
     "probes",
     "train",
     "scores",
     "stats",
+    "controls",
     "report",
-    "outputs",
-    "flags",
-    "plans",
-    "experiments",
+    "results",
+    "settings",
     "studies",
+    "api",
     "cli",
     "run",
 ]
@@ -44,6 +48,7 @@ def imports():
     return graph
 
 
+@pytest.mark.slow
 def test_imports_run_one_way():
     def rank(module):
         return ORDER.index(module.removeprefix("probing_jax.").split(".")[0])
@@ -53,6 +58,7 @@ def test_imports_run_one_way():
     assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(graph) > 100
 
 
+@pytest.mark.slow
 def test_the_packages_keep_to_their_own_framework():
     code = (
         "import sys, probing_jax, probing_jax.cli.main; [getattr(probing_jax, n) for n in probing_jax.__all__];"
@@ -62,9 +68,10 @@ def test_the_packages_keep_to_their_own_framework():
     subprocess.run([sys.executable, "-c", code], check=True)
 
 
+@pytest.mark.slow
 def test_a_model_waits_for_no_library_that_only_fitting_or_the_report_needs():
     code = (
-        "import sys, probing_jax.studies.conduct;"
+        "import sys, probing_jax.studies.runner;"
         "sys.exit(str({'orbax.checkpoint', 'matplotlib', 'sklearn', 'scipy.stats'} & set(sys.modules) or '') or None)"
     )
     subprocess.run([sys.executable, "-c", code], check=True)

@@ -2,6 +2,8 @@
 
 import ast
 import os
+import pkgutil
+import re
 import shutil
 import subprocess
 import sys
@@ -28,20 +30,26 @@ PLATFORMS = {
 needs_make = pytest.mark.skipif(not shutil.which("make"), reason="needs make")
 
 
-def imported(*folders):
+def dotted_imports(*folders):
     names = set()
     for file in (file for folder in folders for file in (CHECKOUT / folder).rglob("*.py")):
         for node in ast.walk(ast.parse(file.read_text(encoding="utf-8"))):
             if isinstance(node, ast.Import):
-                names |= {alias.name.split(".")[0] for alias in node.names}
+                names |= {alias.name for alias in node.names}
             elif isinstance(node, ast.ImportFrom) and not node.level:
-                names.add(node.module.split(".")[0])
+                names |= {f"{node.module}.{alias.name}" for alias in node.names}
+    return names
+
+
+def imported(*folders):
+    names = {name.split(".")[0] for name in dotted_imports(*folders)}
     return names - sys.stdlib_module_names - {"probing_jax", "extract", "tests", "benchmarks"}
 
 
 @pytest.mark.parametrize(
     ("folders", "declared"), [(("probing_jax", "extract"), [*NEEDED, *OPTIONAL]), (("tests",), ALL)]
 )
+@pytest.mark.slow
 def test_whatever_is_imported_is_declared(folders, declared):
     names, owners = {canonicalize_name(r.name) for r in declared}, metadata.packages_distributions()
     modules = imported(*folders)
@@ -109,7 +117,24 @@ def test_make_lock_keeps_the_markers(tmp_path):
 def test_the_demo_installs_the_extra_that_the_driver_can_run(tmp_path, gpus, extra):
     fake(tmp_path / "nvidia-smi", gpus)
     for name in ("pyproject.toml", "requirements.lock"):
-        (tmp_path / name).touch()
+        shutil.copy(CHECKOUT / name, tmp_path)
     demo = make(tmp_path, "--dry-run", "demo")
     assert (f"'jax[{extra}]'" in demo and f"PYTHONPATH=.venv/{extra} .venv" in demo) if extra else "cuda" not in demo
+    assert (f"{LOCK['torch']}+cu126" in demo) == (extra == "cuda12")
     assert "cuda" not in make(tmp_path, "--dry-run", "test")
+
+
+def test_the_cuda12_extra_keeps_to_a_pytorch_whose_default_wheel_is_for_cuda_12():
+    [torch] = [r.specifier for r in EXTRAS["cuda12"] if r.name == "torch"]
+    assert "2.10.0" in torch and "2.11.0" not in torch
+
+
+def test_what_is_imported_from_an_unstable_module_exists_and_has_an_upper_bound():
+    unstable = re.compile(r".*\.(experimental|_)|transformers\.(models|\w+_utils)")
+    names = {name for name in dotted_imports("probing_jax", "extract") if unstable.match(name)}
+    names = {name for name in names if not name.startswith(("probing_jax.", "extract."))}
+    bounded = {r.name for r in NEEDED if any(s.operator == "<" for s in r.specifier)}
+    assert "jax.experimental.multihost_utils" in names
+    assert not [name for name in names if name.split(".")[0] not in bounded]
+    for name in names:
+        assert pkgutil.resolve_name(name) is not None

@@ -5,14 +5,18 @@ import shlex
 
 import pytest
 
-from probing_jax.flags.flagfiles import expand
-from probing_jax.flags.parsing import from_arguments
-from probing_jax.flags.topics import FLAGS, describe_flag
+from probing_jax.settings.flagfiles import expand
+from probing_jax.settings.manual import tables_of_flags
+from probing_jax.settings.parsing import from_arguments
 from tests.conftest import CHECKOUT
 from tests.helpers import REAL_MODEL
-from tests.shortcuts import no_child, no_figures  # noqa: F401
 
-PAGES = [CHECKOUT / "README.md", CHECKOUT / "BUILD_NOTES.md", *sorted(CHECKOUT.glob("docs/*.md"))]
+PAGES = [
+    CHECKOUT / "README.md",
+    CHECKOUT / "BUILD_NOTES.md",
+    CHECKOUT / "CHANGELOG.md",
+    *sorted(CHECKOUT.glob("docs/*.md")),
+]
 TRUTH = "sp_en_trans"  # Marks the example that needs published files.
 
 
@@ -21,7 +25,7 @@ def blocks(page, language):
 
 
 @pytest.fixture
-def run_example(tiny_qwen, tmp_path, monkeypatch, capsys, no_child, no_figures):  # noqa: F811
+def run_example(tiny_qwen, tmp_path, monkeypatch, capsys, no_child, no_figures):
     def run(code):
         exec(code.replace(REAL_MODEL, tiny_qwen), {"__name__": "example"})
         return capsys.readouterr().out
@@ -30,11 +34,19 @@ def run_example(tiny_qwen, tmp_path, monkeypatch, capsys, no_child, no_figures):
     return run
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name)
 def test_the_python_examples_run(page, run_example):
-    run_example("\n".join(block for block in blocks(page, "python") if TRUTH not in block))
+    """What a page shows in a block of `text` is printed, unless it depends on the model that a tiny one replaces."""
+    code = "\n".join(block for block in blocks(page, "python") if TRUTH not in block)
+    printed = run_example(code)
+    for example, shown in re.findall(
+        r"^```python\n((?:(?!```).)*)```\n\n```text\n(.*?)^```", page.read_text(), re.S | re.M
+    ):
+        assert shown in printed or "extract." in example or "study(" in example
 
 
+@pytest.mark.slow
 def test_the_example_of_truth_probes_runs(run_example, data_dir):
     [code] = [block for block in blocks(CHECKOUT / "docs/python.md", "python") if TRUTH in block]
     code = code.replace("load_dataset(name)", f"load_dataset(name, data_dir={str(data_dir)!r})")
@@ -51,9 +63,7 @@ def test_the_commands_parse():
 
 
 def test_the_page_of_flags_is_current():
-    text = (CHECKOUT / "docs/flags.md").read_text()
-    for usage, meaning in map(describe_flag, FLAGS):
-        assert f"| `{usage.replace('|', ', ')}` | {meaning} |" in text
+    assert (CHECKOUT / "docs/flags.md").read_text().endswith(tables_of_flags()), "Run: make flags"
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

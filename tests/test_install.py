@@ -4,12 +4,15 @@ import subprocess
 import sys
 import zipfile
 
+import pytest
+
 from tests.conftest import CHECKOUT
 from tests.helpers import run
 
 FOLDERS = {"probing_jax": "probing_jax", "extract": "extract", "configs": "probing_jax/configs"}
 
 
+@pytest.mark.slow
 def test_the_wheel_is_whole_and_runs_the_demo_outside_the_checkout(tmp_path, tiny_qwen):
     source, site = tmp_path / "source", tmp_path / "site"
     for folder in FOLDERS:

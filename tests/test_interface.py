@@ -9,9 +9,8 @@ import pytest
 
 import extract
 import probing_jax
-from probing_jax.flags import topics
+from probing_jax.settings import stages
 from tests.helpers import REAL_MODEL, signal
-from tests.shortcuts import no_child, no_figures  # noqa: F401
 
 pytestmark = pytest.mark.usefixtures("no_child", "no_figures")
 
@@ -71,7 +70,7 @@ answers answer_space intervene_template intervene_layers intervene_tokens interv
 output_dir data_dir cache_dir dry_run list_cache clear_cache memory_gb precision device_map batch_tokens pack
 trust_remote_code distributed coordinator processes process_id schedule control_column span_column turn_columns
 text_format pair_columns class_files split_column slice_columns keep_columns resplit l1_ratio k role last_turn
-skip_thinking truncate storage quantize intervene_heads
+skip_thinking truncate storage quantize intervene_heads choice_column group_copies whiten linear_skip
 """
 
 
@@ -86,9 +85,10 @@ def test_arguments_keep_their_names_and_places(name):
 
 def test_everything_exported_is_recorded():
     assert {*probing_jax.__all__, *extract.__all__} == {*TYPES.split(), *(name.split(".")[0] for name in SIGNATURES)}
-    assert set(topics.FLAGS) == set(FLAGS.split())
+    assert set(stages.FLAGS) == set(FLAGS.split())
 
 
+@pytest.mark.slow
 def test_results_keep_their_attributes(tmp_path):
     result = probing_jax.sweep(*signal(layers=1), ["mass_mean", "lda"], output_dir=tmp_path)
     for value, names in [
@@ -113,6 +113,7 @@ PUBLIC |= {"stats": probing_jax.stats.paired}
 
 
 @pytest.mark.parametrize("name", PUBLIC)
+@pytest.mark.slow
 def test_each_public_name_has_an_example_that_runs(name, tiny_qwen, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     text = (PUBLIC[name].__doc__ or "").replace(REAL_MODEL, tiny_qwen)

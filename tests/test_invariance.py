@@ -65,6 +65,7 @@ def assert_unchanged(task, seed, x, labels, probes=None):
 
 @pytest.mark.parametrize("task", PROBES)
 @pytest.mark.parametrize(("dtype", "decades", "offset"), [(np.float32, 6, 100), (np.float64, 12, 1e9)])
+@pytest.mark.slow
 def test_units_and_offsets_of_features(seed, task, dtype, decades, offset):
     (x, labels), rng = world(task, seed), np.random.default_rng(100 + seed)
     units = 10.0 ** rng.uniform(-decades, decades, (2, 1, WIDTH))
@@ -74,6 +75,7 @@ def test_units_and_offsets_of_features(seed, task, dtype, decades, offset):
 @pytest.mark.parametrize(
     ("units", "offsets"), [([1e3, 1, 1], 0), ([1e-9, 1e-12, 1e-15], 0), ([1e20, 1, 1e-25], 0), (50, [1.7e9, -1e12, 0])]
 )
+@pytest.mark.slow
 def test_units_and_offsets_of_targets(seed, units, offsets):
     x, labels = world("regression", seed)
     assert_unchanged("regression", seed, x, labels * units + offsets)
@@ -89,6 +91,7 @@ def test_units_and_offsets_of_targets(seed, units, offsets):
         ("multiclass", [30, -2, 7]),
     ],
 )
+@pytest.mark.slow
 def test_names_of_classes(seed, task, names):
     """Without the MLP: classes in another order meet other random weights, as under another seed."""
     x, labels = world(task, seed)
@@ -96,6 +99,7 @@ def test_names_of_classes(seed, task, names):
 
 
 @pytest.mark.parametrize("task", ["multilabel", "regression"])
+@pytest.mark.slow
 def test_order_of_labels(seed, task):
     """Another order may draw another inner split, as another seed would, so the penalties are fixed."""
     x, labels = world(task, seed)

@@ -13,7 +13,9 @@ from typing import IO, Any
 
 import ml_dtypes
 import numpy as np
+from safetensors import SafetensorError, safe_open
 
+from probing_jax.activations.slabs import dense
 from probing_jax.data.user_files import missing_file
 from probing_jax.errors import InputError
 
@@ -24,36 +26,56 @@ _TENSOR_TYPES = {"BF16": ml_dtypes.bfloat16, "BOOL": "?"} | {
 Readers = dict[str, Callable[[], np.ndarray]]
 
 
-def open_arrays(path: Path) -> Readers:
-    """A reader for each array, so that one that is not wanted is never touched."""
+def open_arrays(path: Path, limit: int) -> Readers:
+    """A reader for each array, so that one that is not wanted is never touched.
+
+    Compressed arrays cannot be mapped, and are refused once those that are read pass `limit` bytes in all.
+    """
     if not os.path.exists(path):
         raise missing_file(path)
-    if path.suffix.lower() not in SUFFIXES:
+    suffix = path.suffix.lower()
+    if suffix not in SUFFIXES:
         raise InputError(f"{path} is not one of {', '.join(SUFFIXES)}. Save it with numpy.save or safetensors.")
-    lister = {".npy": _list_npy, ".npz": _list_npz, ".safetensors": _list_tensors}[path.suffix.lower()]
-    return {name: partial(_guarded, path, read) for name, read in _guarded(path, partial(lister, path)).items()}
+    readers: Readers = {"array": partial(_map_npy, path, 0)}
+    if suffix != ".npy":
+        readers = _guarded(path, partial(_list_npz, path, limit) if suffix == ".npz" else partial(_list_tensors, path))
+    return {name: partial(_guarded, path, read) for name, read in readers.items()}
 
 
 def _guarded(path: Path, read: Callable[[], Any]) -> Any:
-    from safetensors import SafetensorError
-
     try:
         return read()
     except InputError:
         raise
     except (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error, SafetensorError) as error:
-        raise InputError(
-            f"{path} is damaged, cut short or not a {path.suffix} file ({error}). Save it again."
-        ) from None
+        raise InputError(f"{path} is cut short or not a {path.suffix} file ({error}). Save it again.") from None
 
 
-def _list_npy(path: Path) -> Readers:
-    return {"array": partial(_map_npy, path, 0)}
+def _list_npz(path: Path, limit: int) -> Readers:
+    unpacked = {}
 
+    def read(part: zipfile.ZipInfo) -> np.ndarray:
+        unpacked[part.filename] = 0 if part.compress_type == zipfile.ZIP_STORED else part.file_size
+        if sum(unpacked.values()) > limit:
+            raise InputError(
+                f"{path} unpacks to more than the {limit // 2**20:,} MiB that there is room for in memory. Save it "
+                "with numpy.save or numpy.savez, whose files are read from disk."
+            )
+        return _read_member(path, part)
 
-def _list_npz(path: Path) -> Readers:
     with zipfile.ZipFile(path) as archive:
-        return {part.filename.removesuffix(".npy"): partial(_read_member, path, part) for part in archive.infolist()}
+        readers: Readers = {part.filename.removesuffix(".npy"): partial(read, part) for part in archive.infolist()}
+    if {"format", "shape", "data"} <= set(readers):  # As scipy.sparse.save_npz writes a matrix.
+        return {"array": partial(_read_sparse, path, readers)}
+    return readers
+
+
+def _read_sparse(path: Path, parts: Readers) -> np.ndarray:
+    from scipy import sparse
+
+    for read in parts.values():  # Which checks their sizes, and that none is a pickle.
+        read()
+    return dense(sparse.load_npz(path))
 
 
 def _read_member(path: Path, part: zipfile.ZipInfo) -> np.ndarray:
@@ -87,8 +109,6 @@ def _read_header(path: Path, file: IO[bytes]) -> tuple[tuple[int, ...], Any, np.
 
 
 def _list_tensors(path: Path) -> Readers:
-    from safetensors import safe_open
-
     # The library checks the file, but would copy a tensor into memory and has no bfloat16 for NumPy.
     with safe_open(path, "numpy") as checked, path.open("rb") as file:
         header = json.loads(file.read(int.from_bytes(file.read(8), "little")))

@@ -2,25 +2,27 @@
 
 import os
 import re
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 import ml_dtypes
 import numpy as np
-from jaxtyping import Float, Int
+import psutil
+from jaxtyping import Float
 
 from probing_jax.activations.array_files import SUFFIXES, Readers, open_arrays
-from probing_jax.data.cleaning import describe, lone_classes, warn_of
-from probing_jax.data.groups import Column, link, text_key
+from probing_jax.data.cleaning import RawData, describe, lone_classes, warn_of
+from probing_jax.data.dataset import Dataset, make_dataset
 from probing_jax.data.label_values import Label
-from probing_jax.data.tables import columns
-from probing_jax.data.tables.formats import read_table, refuse_pickle
-from probing_jax.data.tables.grid import TEXT_NAMES, name_key
-from probing_jax.data.tables.labels import find_targets
-from probing_jax.data.tables.split_column import parts_of, read_split
-from probing_jax.data.targets import Targets, as_targets
-from probing_jax.data.texts import Columns
+from probing_jax.data.limits import MAX_FILE_BYTES
+from probing_jax.data.readers.formats import read_table, refuse_pickle
+from probing_jax.data.readers.group_column import NO_GROUPS, find_row_groups
+from probing_jax.data.readers.options import ColumnOptions
+from probing_jax.data.readers.rows import read_label_table
+from probing_jax.data.readers.split_column import parts_of
+from probing_jax.data.readers.table import GROUP_NAMES, name_key
+from probing_jax.data.targets import as_targets
 from probing_jax.errors import InputError
 from probing_jax.support.files import StrPath
 from probing_jax.support.phrases import listed, suggest
@@ -39,25 +41,13 @@ class StoredActivations:
     layers: tuple[int, ...]
 
 
-@dataclass(frozen=True, eq=False)
-class Labels:
-    """One row for each example, in the file's order, with NaN where a label is missing."""
-
-    targets: Targets
-    groups: Int[np.ndarray, " examples"] | None
-    notes: tuple[str, ...]
-    warnings: tuple[str, ...] = ()  # What weakens any result on these labels.
-    split: np.ndarray | None = None
-    columns: Columns = field(default_factory=dict)
-
-
 def read_activations(source: StrPath) -> StoredActivations:
     """Reads activations, with or without axes of layers and heads. "FILE:NAME" picks one array of several.
 
     Arrays named like layer_0, layer_1, ... are stacked, which takes memory, as does a compressed .npz.
     """
     path, key = _parse_source(source)
-    readers = open_arrays(path)
+    readers = open_arrays(path, psutil.virtual_memory().available // 2)
     layers = {} if key else _layer_names(path, readers)
     if layers:
         names = list(layers)
@@ -91,65 +81,77 @@ def read_labels(
     sheet: str | None = None,
     split_column: str | None = None,
     other_columns: Sequence[str] = (),
-) -> Labels:
+) -> Dataset:
     """Reads labels from an array or a table, and checks that there is one row for each example of `activations`.
 
-    In a file of several arrays, the column options name arrays, and one called "groups" is used. A table gives
-    all its other columns, and a file of arrays only `other_columns`, since any other array may be huge.
+    No row is left out: a missing label is NaN. The dataset has texts only if the file has. In a file of several
+    arrays, the column options name arrays, and one called "groups" is used. A table gives all its other columns, and a
+    file of arrays only `other_columns`, since any other array may be huge.
     """
     path, key = _parse_source(source)
-    keys: list[Column] = []
-    doubts: list[str] = []
-    split = None
+    options = ColumnOptions.of(
+        sheet=sheet,
+        text_column=text_column,
+        group_column=group_column,
+        split_column=split_column,
+        label_columns=label_columns,
+    )
     if path.suffix.lower() in SUFFIXES:
-        readers = open_arrays(path)
-        if len(names := {key, *(label_columns or ())} - {""}) > 1:
-            raise InputError(f"Only one array of {path} can be the labels, not {listed(sorted(names))}. Stack them.")
-        name = _pick(path, readers, next(iter(names), ""), _LABELS)
-        values = readers[name]()
+        values, rows = _from_arrays(path, key, options, other_columns)
         _check_count(path, values.shape, activations)
+        for name, cells in rows.columns.items():
+            if cells.shape != values.shape[:1]:
+                raise InputError(f"{name!r} in {path} is {list(cells.shape)}, but there are {len(values):,} labels.")
         targets = as_targets(values, task, positive=positive)
-        notes = [f"Labels come from {name!r}."] if len(readers) > 1 else []
-        group_column = group_column or ("groups" if "groups" in readers and name != "groups" else None)
-        others = {}
-        for other in filter(None, (group_column, text_column, split_column, *other_columns)):
-            others[other] = cells = np.asarray(readers[_pick(path, readers, other, ())]())
-            if cells.shape != (len(targets),):
-                raise InputError(f"{other!r} in {path} is {list(cells.shape)}, but there are {len(targets):,} labels.")
-        for tie in filter(None, (group_column, text_column)):
-            keys.append(others[tie])
-            notes.append(f"Examples with the same {tie!r} share a fold.")
-        if split_column:
-            split = parts_of(split_column, others[split_column].tolist(), lambda row: f"{path}, row {row}")
     else:
-        wanted = [name for name in (text_column, group_column, split_column, *(label_columns or ())) if name]
-        table = read_table(path, wanted, sheet, text_column)
+        table = read_table(path, options.names, sheet, text_column)
         _check_count(path, (len(table),), activations, table.notes)
-        parts = [table.find(split_column, "split_column")] if split_column else []
-        split, notes, doubts = read_split(table, parts)
-        notes[:0] = table.notes
-        taken = [*parts, *([table.find(group_column, "group_column")] if group_column else [])]
-        labelled = [table.find(name, "label_columns") for name in label_columns or ()]
-        named = text_column if table.spans is None else "text"  # The words of a sentence share a fold.
-        texts = [table.find(named)] if named else columns.named_texts(table, taken + labelled)
-        for text in texts[:1]:
-            keys.append([text_key(cell) or None for cell in columns.read_text_column(table, text)])
-            notes.append(f"Rows with the same {table.header[text]!r} share a fold.")
-            taken += [text, *(i for i, name in enumerate(table.header) if name_key(name) in TEXT_NAMES)]
-        if group_column:
-            keys.append(groups := columns.read_groups(table, group_column))
-            described = columns.describe_groups(table, group_column, groups)
-            notes += described
-            doubts += described[1:]
-        targets, chosen, said = find_targets(table, labelled, [i for i in taken if i not in labelled], task, positive)
-        notes += said
-        others = columns.other_columns(table, chosen)
+        targets, rows = read_label_table(table, options, task, positive)
+    if group_column is None and rows.groups is None:
+        find_row_groups(str(path), rows)
     if unlabelled := int(np.isnan(targets.values).all(axis=1).sum()):
-        notes.append(f"{unlabelled:,} examples have no label.")
-    doubts += lone_classes(targets, "row {}, counted from 0".format)
-    warnings = targets.warnings + warn_of(path.name, doubts)
-    official = None if split is None else np.array(split)
-    return Labels(targets, link(*keys) if keys else None, (*notes, describe(targets)), warnings, official, others)
+        rows.notes.append(f"{unlabelled:,} examples have no label.")
+    doubts = rows.warnings + lone_classes(targets, "row {}, counted from 0".format)
+    return make_dataset(
+        path.name,
+        rows.texts,
+        targets,
+        groups=rows.groups,
+        split=rows.split,
+        notes=[*rows.notes, describe(targets)],
+        warnings=targets.warnings + warn_of(path.name, doubts),
+        spans=rows.spans,
+        columns=rows.columns,
+    )
+
+
+def _from_arrays(path: Path, key: str, options: ColumnOptions, others: Sequence[str]) -> tuple[np.ndarray, RawData]:
+    """The array of labels, and what the other arrays say of the examples."""
+    readers = open_arrays(path, MAX_FILE_BYTES)
+    if len(names := {key, *options.label_columns} - {""}) > 1:
+        raise InputError(f"Only one array of {path} can be the labels, not {listed(sorted(names))}. Stack them.")
+    name = _pick(path, readers, next(iter(names), ""), _LABELS)
+    group = None if options.group_column == NO_GROUPS else options.group_column
+    found = [other for other in readers if name_key(other) in GROUP_NAMES and other != name]
+    if options.group_column is not None:
+        found = []
+    elif "groups" in found:
+        group = "groups"
+    wanted = filter(None, (group, options.text_column, options.split_column, *found, *others))
+    arrays = {other: np.atleast_1d(readers[_pick(path, readers, other, ())]()) for other in wanted}
+    rows = RawData([], columns=arrays, place=lambda row: f"{path}, row {row}")
+    rows.notes += [f"Labels come from {name!r}."] * (len(readers) > 1)
+    if group:
+        rows.groups = arrays[group]
+        rows.notes.append(f"Examples with the same {group!r} share a fold.")
+    if options.text_column:
+        rows.texts = [
+            text.decode(errors="replace") if isinstance(text, bytes) else str(text)
+            for text in arrays[options.text_column]
+        ]
+    if options.split_column:
+        rows.split = parts_of(options.split_column, arrays[options.split_column].tolist(), rows.place)
+    return readers[name](), rows
 
 
 def _check_count(
@@ -157,17 +159,11 @@ def _check_count(
 ) -> None:
     if activations is None or shape[:1] == activations.values.shape[-2:-1]:
         return
-    layers, *heads, examples, width = activations.values.shape
-    advice = " ".join([*notes, "Give one row of labels for each example, in the same order, with NA where unknown."])
-    if heads and shape[:1] == tuple(heads):
-        advice = "If one axis of the activations is for tokens, pool over it first."
-    elif shape[:1] in ((layers,), (width,)):
-        advice = "The axes of the activations seem to be in another order: transpose them."
-    elif shape[1:] == (examples,):
-        advice = "The labels seem to be [labels, examples]: transpose them."
+    axes = "layers, heads, examples, width" if activations.values.ndim == 4 else "layers, examples, width"
     raise InputError(
         f"The labels in {path} have shape {list(shape)}, but the activations are {list(activations.values.shape)}, "
-        f"which is read as [layers, {'heads, ' * len(heads)}examples, width]. {advice}"
+        f"which is read as [{axes}]. If the axes are in another order, transpose them; if one is for tokens, pool over "
+        f"it. Give one row of labels for each example, in the same order, with NA where unknown. {' '.join(notes)}"
     )
 
 
@@ -188,25 +184,12 @@ def _layer_names(path: Path, readers: Readers) -> dict[str, int]:
         if (match := re.fullmatch(r"(\D*)(\d+)(\D*)", name)) and match[1] != "arr_":
             series.setdefault((match[1], match[3]), {})[name] = int(match[2])
     found = [one for (stem, _), one in series.items() if _LAYER_STEM.fullmatch(stem) and (len(one) > 1 or not usual)]
-    if series and not found and not usual:
-        # Under any other name, a series is the layers only if nothing else could be the activations.
-        matrices = {name for name in readers if name.lower() not in _LABELS and _is_matrix(readers[name])}
-        numbered = len(matrices) > 1 or any(re.search(r"[_.]\d+$", name) for name in matrices)
-        found = [one for one in series.values() if set(one) == matrices and numbered]
     if len(found) > 1:
         raise InputError(
             f"{path} holds several series of layers, such as {listed(min(members) for members in found)}. "
             f"Save one series on its own, or name one array as {path}:NAME."
         )
     return dict(sorted(found[0].items(), key=lambda item: item[1])) if found else {}
-
-
-def _is_matrix(read: Callable[[], np.ndarray]) -> bool:
-    try:
-        values = read()
-    except InputError:  # Such as pickled texts, which are not wanted here.
-        return False
-    return values.ndim > 1 and values.dtype.kind in "fV"
 
 
 def _pick(path: Path, readers: Readers, key: str, usual: Sequence[str]) -> str:
@@ -220,6 +203,6 @@ def _pick(path: Path, readers: Readers, key: str, usual: Sequence[str]) -> str:
     if len(names) != 1:
         raise InputError(
             f"Cannot tell which array of {path} holds the {usual[0]}: {listed(names or readers)}. "
-            f"Name it as {path}:NAME."
+            f"Name it as {path}:NAME. Arrays that are a layer each must be called layer_0, layer_1 and so on."
         )
     return names[0]

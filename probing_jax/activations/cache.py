@@ -1,5 +1,6 @@
 """The cache of dumps: their keys, finding them, and listing and removing them."""
 
+import itertools
 import re
 import shutil
 import warnings
@@ -11,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from probing_jax.activations.dump import ARRAY_FILE, Dump
-from probing_jax.activations.extraction import STREAM_SITES, Extraction, Output
+from probing_jax.activations.extraction import DEFAULT_MAX_LENGTH, STREAM_SITES, Extraction, Output
 from probing_jax.activations.metadata import DamagedDumpError, Metadata, stored_dtype
 from probing_jax.activations.passages import Passages, as_passages
 from probing_jax.activations.writer import PARTIAL_FILE
@@ -20,9 +21,11 @@ from probing_jax.support.files import StrPath, cache_root, writing_to
 from probing_jax.support.manifests import digest
 
 API_PREFIX = "openai:"
+PATCHING_FOLDER = "patching"
+SIZES_FOLDER = "sizes"
 
-# Layers, sites and poolings choose among dumps; the rest change only speed or placement.
-_NOT_IN_KEY = {"layers", "sites", "poolings", "device_map", "batch_tokens", "pack"}
+# Layers, sites and poolings choose among dumps; the rest change only speed, placement or what "auto" means.
+_NOT_IN_KEY = {"layers", "sites", "poolings", "device_map", "batch_tokens", "pack", "may_mix"}
 # These two reach the key through the model's revision.
 _IN_REVISION = {"revision", "api_base_url"}
 # Any later setting is in a key only where it is not at its default, so that adding one orphans no dump.
@@ -30,7 +33,7 @@ _ALWAYS_IN_KEY = {
     *("template", "chat", "chat_options", "max_length", "trim", "skip_first", "skip_special"),
     *("dtype", "trust_remote_code", "blocks"),
 }
-_KEY_VERSION = 2  # 1 was the first release's, whose keys could say "auto" for any dtype
+_KEY_VERSION = 4
 _ENTRY_NAME = re.compile(r"[0-9a-f]{24}-[0-9a-f]{8}")
 
 
@@ -44,12 +47,12 @@ class Request:
         texts: Passages | Iterable[str],
         settings: Extraction,
         cache_dir: StrPath | None,
-        sound_since: int = 1,
+        old_versions: Sequence[int] = (3, 2, 1),
     ) -> None:
-        """`sound_since` is the first version of the key under which such a request was read rightly."""
+        """`settings` are resolved. Dumps under the `old_versions` of the key are served too."""
         passages = texts if isinstance(texts, Passages) else as_passages(texts)
         self.passages = passages.trimmed() if settings.trim else passages
-        settings = replace(settings, chat=settings.chat or passages.are_conversations)
+        settings = replace(settings, chat=settings.chat or passages.are_conversations, max_length=settings.token_limit)
         self.model, self.revision, self.settings = model, revision, settings
         self.folder = cache_root(cache_dir) / "dumps"
         defaults = vars(type(settings)())
@@ -59,40 +62,48 @@ class Request:
             if name in _ALWAYS_IN_KEY or (name not in _NOT_IN_KEY | _IN_REVISION and value != defaults[name])
         }
         self.recorded |= {"spans": True} if passages.spans else {}
-        self._content, self._sound_since = self.passages.fingerprint(), sound_since
+        self._content = self.passages.fingerprint()
+        self._old_versions = old_versions
 
     def stored_as(self, output: Output) -> Output:
         """An embedding API has one vector a text, whatever site and pooling are asked for."""
         return ("final", "api") if self.model.startswith(API_PREFIX) else output
 
-    def key(self, output: Output, version: int | None = None, **changes: str) -> str:
-        version = version or max(_KEY_VERSION, self._sound_since)
+    def key(self, output: Output, version: int = _KEY_VERSION, **changes: object) -> str:
         return digest([[version, self.revision, self._content, self.recorded | changes], self.stored_as(output)])[:24]
 
     def entry(self, output: Output, layers: Sequence[int]) -> Path:
-        """The folder to write in: one where this dump was begun, or else a new one."""
-        suffix = digest(sorted(layers))[:8]
-        begun = (folder for folder in self._holding(output, PARTIAL_FILE) if folder.name.endswith(suffix))
-        return next(begun, self.folder / f"{self.key(output)}-{suffix}")
+        """The folder to write in."""
+        return self.folder / f"{self.key(output)}-{digest(sorted(layers))[:8]}"
 
-    def _holding(self, output: Output, file: str) -> Iterator[Path]:
-        """This request's entries that have a file, the first release's included."""
+    def _finished(self, output: Output) -> Iterator[Path]:
+        """The entries that hold this request's numbers, the newest kind of key first."""
 
         def entries(key: str) -> list[Path]:
-            return sorted(path.parent for path in self.folder.glob(f"{key}-*/{file}"))
+            return sorted(path.parent for path in self.folder.glob(f"{key}-*/{ARRAY_FILE}"))
 
         yield from entries(self.key(output))
-        if self._sound_since > 1:
-            return
-        yield from entries(self.key(output, 1))
-        for folder in entries(self.key(output, 1, dtype="auto")):
-            with suppress(DamagedDumpError):  # with no record of its dtype, it is of no use
-                if Metadata.read(folder).dtype == self.settings.dtype:
-                    yield folder
+        # The key has the texts as they are after any trimming, and earlier releases had other defaults.
+        limits = {self.settings.token_limit}
+        if self._fits_in(min(*limits, DEFAULT_MAX_LENGTH)):
+            limits.add(DEFAULT_MAX_LENGTH)
+        for version, trim, limit in itertools.product(self._old_versions, (False, True), sorted(limits)):
+            yield from entries(self.key(output, version, trim=trim, max_length=limit))
+            # The first release's keys could say "auto" for any dtype.
+            for folder in entries(self.key(output, version, trim=trim, max_length=limit, dtype="auto")):
+                with suppress(DamagedDumpError):
+                    if Metadata.read(folder).dtype == self.settings.dtype:
+                        yield folder
+
+    def _fits_in(self, tokens: int) -> bool:
+        """Whether no prompt can be longer. A token has a character at least, and the template's {text} makes up for
+        the special tokens."""
+        prompts = (self.settings.template + text for text in self.passages.keys)
+        return not self.settings.chat and all(prompt.isascii() and len(prompt) <= tokens for prompt in prompts)
 
     def find(self, output: Output) -> Dump | None:
         """A finished dump that holds at least the layers asked for."""
-        for folder in self._holding(output, ARRAY_FILE):
+        for folder in self._finished(output):
             try:
                 dump = Dump(folder)
             except DamagedDumpError as error:
@@ -104,6 +115,11 @@ class Request:
             if set(layers) <= set(dump.layers):
                 return Dump(folder, layers)
         return None
+
+    def is_served_by_auto(self) -> bool:
+        """Whether every dump is there, from a run that left the dtype to its machine."""
+        dumps = [self.find(output) for output in self.settings.outputs]
+        return all(dump is not None and dump.metadata.dtype_was_auto for dump in dumps)
 
     def missing(self) -> list[Output]:
         absent = (self.stored_as(output) for output in self.settings.outputs if self.find(output) is None)
@@ -151,7 +167,8 @@ def list_cache(cache_dir: StrPath | None = None) -> list[CacheEntry]:
 def remove_from_cache(names: str | Iterable[str], cache_dir: StrPath | None = None) -> list[CacheEntry]:
     """Removes and returns the entries named by their name, its first six characters or more, their model, or "all"."""
     entries, chosen = list_cache(cache_dir), {}
-    for name in [names] if isinstance(names, str) else names:
+    names = [names] if isinstance(names, str) else list(names)
+    for name in names:
         matches = {
             entry.name: entry
             for entry in entries
@@ -168,6 +185,8 @@ def remove_from_cache(names: str | Iterable[str], cache_dir: StrPath | None = No
     for entry in chosen.values():
         with writing_to(entry.path, "cache_dir"):
             shutil.rmtree(entry.path)
+    for folder in (PATCHING_FOLDER, SIZES_FOLDER) if "all" in names else ():
+        shutil.rmtree(cache_root(cache_dir) / folder, ignore_errors=True)
     return list(chosen.values())
 
 

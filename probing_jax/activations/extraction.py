@@ -22,11 +22,13 @@ POOLINGS = ("last", "first", "mean", "max", "none")
 STORAGES = ("float32", "bfloat16")
 TRUNCATIONS = ("end", "start")
 QUANTIZATIONS = ("int8", "int4")
-DTYPES = ("auto", "float32", "bfloat16")
+DTYPES = ("auto", "float32", "bfloat16", "mixed")
 PLACEHOLDER = "{text}"
+AUTO = "auto"  # as a pooling: the one that suits the model
+DEFAULT_MAX_LENGTH = 512  # for a model that declares none
 # What is not saved with a probe, but chosen where it is used. So a folder from someone else can neither
 # run remote code nor name the server that gets the user's texts and key.
-MACHINE_SETTINGS = ("trust_remote_code", "api_base_url", "device_map", "batch_tokens", "pack")
+MACHINE_SETTINGS = ("trust_remote_code", "api_base_url", "device_map", "batch_tokens", "pack", "may_mix")
 
 _FIELD = r"""\{ *\w[^{}"',:\n]*(?::[^{}\s]*)?\}"""  # as in str.format or Jinja, but not JSON
 _MODULE, _POSITION = MODULE_SITE + r"\w+(\.\w+)*", r"0|-?[1-9]\d*"
@@ -50,16 +52,20 @@ class Extraction:
         sites: Any of residual, attention, mlp, heads, neurons, router, module:PATH, embeddings and final. The last
             two have one layer each.
         poolings: Any of last, first, mean, max, none (every token) and positions such as -2. They work on the tokens
-            of a span or role where there is one.
+            of a span or role where there is one. "auto" is the model's own, or else the mean for an encoder and the
+            last token for a decoder.
         template: A prompt in which `{text}` stands for the text. Other braces are ordinary characters.
         chat: Send the prompt as a user's turn through the tokenizer's chat template.
         chat_options: Passed to that template, such as `enable_thinking` or `add_generation_prompt` (true unless
             given). `system` is a system message.
-        max_length: The most tokens in a prompt. A longer text is truncated; the template stays whole.
-        trim: Remove white space around each text.
+        max_length: The most tokens in a prompt; by default the model's own limit if it declares one, or else 512. A
+            longer text is truncated; the template stays whole.
+        trim: Remove white space around each text, and at the end of each span.
         skip_first: Leave the first token, often an attention sink, out of the pooling.
         skip_special: Leave special tokens out of the pooling.
-        dtype: What the model computes in. "auto" is float32, but bfloat16 on a GPU for a model that is stored in it.
+        dtype: What the model computes in. "mixed" is float32, but for the products of the linear layers after the
+            first blocks, which are in bfloat16. "auto" is float32, except for a model that is stored in bfloat16: that
+            runs in bfloat16 on a GPU, and mixed on a CPU that has bfloat16 instructions.
         revision: A branch, tag or commit of a hub model.
         trust_remote_code: Run the Python code that comes with a model.
         device_map: As in transformers. "auto" is one GPU for each rank, or all of them for a model that needs them.
@@ -74,16 +80,17 @@ class Extraction:
         storage: What the dump is kept in: float32, or bfloat16 at half the size.
         quantize: int8 or int4, to quantise the weights as they load.
         untrained: The seed of random weights that replace the model's own.
+        may_mix: Whether "auto" may be mixed. Under a paper's recipe it may not.
     """
 
     layers: str | Sequence[int] = "all"
     sites: Sequence[str] = ("residual",)
-    poolings: Sequence[str] = ("last",)
+    poolings: Sequence[str] = (AUTO,)
     template: str = PLACEHOLDER
     chat: bool = False
     chat_options: Mapping[str, Any] = field(default_factory=dict, hash=False)
-    max_length: int = 512
-    trim: bool = False
+    max_length: int | None = None
+    trim: bool = True
     skip_first: bool = False
     skip_special: bool = False
     dtype: str = "auto"
@@ -101,6 +108,7 @@ class Extraction:
     storage: str = "float32"
     quantize: str | None = None
     untrained: int | None = None
+    may_mix: bool = True
 
     def __post_init__(self) -> None:
         for name, (kind, wanted) in _TYPES.items():
@@ -111,7 +119,7 @@ class Extraction:
         object.__setattr__(self, "device_map", _device_map(self.device_map))
         object.__setattr__(self, "layers", check_layers(self.layers))
         object.__setattr__(self, "sites", _choices("site", self.sites, (*SITES, f"{MODULE_SITE}PATH"), _MODULE))
-        object.__setattr__(self, "poolings", _choices("pooling", self.poolings, (*POOLINGS, "-2"), _POSITION))
+        object.__setattr__(self, "poolings", _choices("pooling", self.poolings, (AUTO, *POOLINGS, "-2"), _POSITION))
         object.__setattr__(self, "chat_options", dict(self.chat_options))
         if self.dtype == "float16":
             raise InputError("dtype float16 overflows on the activations of models like Gemma-3. Use bfloat16.")
@@ -134,11 +142,21 @@ class Extraction:
         except TypeError as error:
             raise InputError(f"chat_options must be plain JSON values, so they can be recorded: {error}.") from None
         for name in ("max_length", "batch_tokens"):
-            if (value := getattr(self, name)) is None and name == "batch_tokens":
+            if (value := getattr(self, name)) is None:
                 continue
             if not _is_whole(value) or value < 1:
                 raise InputError(f"{name} must be a positive whole number of tokens, not {value!r}.")
             object.__setattr__(self, name, int(value))
+
+    @property
+    def token_limit(self) -> int:
+        """`max_length` as a number. `Model.resolve` gives settings in which it follows the model."""
+        return self.max_length or DEFAULT_MAX_LENGTH
+
+    @property
+    def weights_dtype(self) -> str:
+        """What the model is held in."""
+        return "float32" if self.dtype == "mixed" else self.dtype
 
     @property
     def names_cpu(self) -> bool:

@@ -60,6 +60,7 @@ class Activations:
         self._datasets = [x if isinstance(x, Tokens | Dump) else checked_layers(x) for x in datasets]
         first = self._datasets[0]
         self._held = [int(layer) for layer in numbers or getattr(first, "layers", range(len(first)))]
+        self._held_by_each = [self._held] * len(datasets)
         self.depth = first.metadata.depth if isinstance(first, Dump) else max(self._held) + 1
         asked = "all" if layers is None else check_layers(layers)
         self.reading = first.metadata.reading if isinstance(first, Dump) else None
@@ -87,6 +88,19 @@ class Activations:
     def layout(self) -> Layout:
         narrow = all(str(values.dtype).endswith("bfloat16") for values in self._stored(self.places[0]))
         return Layout(narrow, self.offsets)
+
+    @classmethod
+    def joined(cls, parts: Sequence["Activations"]) -> "Activations":
+        """Several whole datasets as one, at the layers of the first."""
+        if len(parts) == 1:
+            return parts[0]
+        whole = cls(*(part._datasets[0] for part in parts), layers=parts[0].layers)
+        whole._held_by_each = [part._held for part in parts]
+        return whole
+
+    def with_all_layers(self) -> "Activations":
+        """The same examples, also at the layers that are held but not probed."""
+        return Activations(*self._datasets, numbers=self._held, rows=self._rows)
 
     def only(self, layer: int, head: int | None = None) -> "Activations":
         """The same examples at one place."""
@@ -155,8 +169,8 @@ class Activations:
 
     def _stored(self, place: Place) -> list[Any]:
         """Of each dataset. Other libraries pick rows in their own ways, and JAX cannot within a running program."""
-        position = self._held.index(place.layer)
-        found = (x[position] if place.head is None else x[position][place.head] for x in self._arrays)
+        layers = (x[held.index(place.layer)] for x, held in zip(self._arrays, self._held_by_each, strict=True))
+        found = (layer if place.head is None else layer[place.head] for layer in layers)
         return [values if hasattr(values, "detach") else np.asanyarray(values) for values in found]
 
     def _finite_blocks(self, place: Place) -> Iterator[np.ndarray]:

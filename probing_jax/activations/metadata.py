@@ -55,13 +55,18 @@ class Metadata:
     untrimmed: int = 0  # texts whose pooled last token is their trailing white space
     method: str = ""  # packed, sorted, single or api
     weights: str | None = None  # hash of a sample of them, the same for a named model and for that model loaded
-    origin: str | None = None  # of a loaded model: the folder or hub commit that has its weights, or "" if unknown
+    origin: str | None = None  # None for a named model, and a string for a loaded one
     notes: Sequence[str] = ()  # warnings that only the model could give
     storage: str = "float32"
     heads: int | None = None
     tokens: int | None = None  # the rows of a ragged dump
     lost: Sequence[int] = ()  # examples that were asked for, but whose span or role could not be read
     lacking: Sequence[int] = ()  # blocks that have no such site
+    chat_date: str | None = None  # what a chat template that prints today's date was told
+    dtype_was_auto: bool = False
+    # Sets of examples, numbered among all that were asked for, whose whole texts reached the model as the same tokens.
+    # None in an older dump, which did not record them.
+    same_input: Sequence[Sequence[int]] | None = None
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -99,7 +104,7 @@ class Metadata:
         if self.untrimmed:
             found.append(
                 f"{self.untrimmed} of {self.examples} texts end in whitespace, which can be the pooled last "
-                "token. Trim them with trim=True (--trim)."
+                "token. Leave trim (--trim) on to remove it."
             )
         return found
 

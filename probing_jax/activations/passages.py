@@ -14,17 +14,17 @@ from probing_jax.activations.extraction import PLACEHOLDER, Extraction, check_te
 from probing_jax.errors import InputError
 from probing_jax.support.phrases import listed, listing
 
-Text = str | Sequence[Mapping[str, Any]]
+TextLike = str | Sequence[Mapping[str, Any]]
 """A string, or the turns of a conversation."""
-Span = Sequence[int]
+SpanLike = Sequence[int]
 """The start and end of a slice of a string."""
 
 
 class Group(NamedTuple):
     """A distinct text with its distinct spans. `rows` has the examples of each span, or of the text if it has none."""
 
-    text: Text
-    spans: list[Span] | None
+    text: TextLike
+    spans: list[SpanLike] | None
     rows: list[list[int]]
 
 
@@ -32,8 +32,8 @@ class Group(NamedTuple):
 class Passages:
     """A text, and perhaps a span, for each example. All is plain JSON, so that it can cross processes."""
 
-    texts: Sequence[Text]
-    spans: Sequence[Span] | None = None
+    texts: Sequence[TextLike]
+    spans: Sequence[SpanLike] | None = None
 
     @property
     def are_conversations(self) -> bool:
@@ -53,7 +53,7 @@ class Passages:
 
     def grouped(self) -> list[Group]:
         """In sorted order. A text runs once, however many examples it makes."""
-        found: dict[str, dict[Span, list[int]]] = {}
+        found: dict[str, dict[SpanLike, list[int]]] = {}
         for row, key in enumerate(self.keys):
             found.setdefault(key, {}).setdefault(tuple(self.spans[row]) if self.spans else (), []).append(row)
         ordered = ((list(found[key]), list(found[key].values())) for key in sorted(found))
@@ -63,8 +63,8 @@ class Passages:
         return Passages([self.texts[i] for i in rows], None if self.spans is None else [self.spans[i] for i in rows])
 
     def trimmed(self) -> "Passages":
-        """Without white space around each text or turn. Spans keep their characters."""
-        texts: list[Text] = [
+        """Without white space around each text or turn. Spans keep their words."""
+        texts: list[TextLike] = [
             text.strip() if isinstance(text, str) else [{**turn, "content": turn["content"].strip()} for turn in text]
             for text in self.texts
         ]
@@ -73,8 +73,13 @@ class Passages:
         return Passages(texts, [_stripped_span(text, span) for text, span in zip(self.keys, self.spans, strict=True)])
 
 
-def _stripped_span(text: str, span: Span) -> list[int]:
-    """Where a span of `text` lies in `text.strip()`."""
+def _stripped_span(text: str, span: SpanLike) -> list[int]:
+    """Where a span of `text` lies in `text.strip()`, without the white space at its end.
+
+    Most tokenizers count a space to the next word, whose first token would then be read as the span's last.
+    """
+    start, end = span
+    span = start, start + (len(text[start:end].rstrip()) or end - start)
     removed, length = len(text) - len(text.lstrip()), len(text.strip())
     return [min(max(end - removed, 0), length) for end in span]
 

@@ -1,7 +1,6 @@
 """Telling models apart: the revision of a folder, and whether two dumps were read from one model."""
 
 import hashlib
-import os
 import warnings
 from collections.abc import Mapping
 from contextlib import suppress
@@ -13,7 +12,6 @@ from probing_jax.support.files import StrPath, cache_root, write_atomically
 from probing_jax.support.manifests import differences, digest
 
 UNCACHED = "uncached"  # the revision of a loaded model that was not hashed
-UNSAVED = "other weights than its files hold"
 IDENTITY = ("model", "revision", "weights", "origin")
 _MODEL_FILES = (
     *("*.json", "*.safetensors", "pytorch_model*.bin", "adapter_model.bin", "*.py"),
@@ -32,23 +30,15 @@ def model_differences(one: Mapping[str, Any], other: Mapping[str, Any]) -> list[
     """Compares the `IDENTITY` of two dumps. One model may go by two names, or be named once and loaded once."""
     if one["revision"] == other["revision"] != UNCACHED:
         return []
-    if one.get("weights") and other.get("weights"):
-        telling = "revision" if one["origin"] is other["origin"] is None else "weights"
-        was, now = one[telling], other[telling]
-    else:  # the first release recorded no weights
-        telling, was, now = "revision", _revision_of_files(one), _revision_of_files(other)
-        if UNSAVED not in (was, now) and not 0 < len(was) == len(now):  # unknown, or a commit and a hash
-            telling, was, now = "model", one["model"], other["model"]
+    are_named = all(each.get("origin") is None and each["revision"] != UNCACHED for each in (one, other))
+    if are_named and len(one["revision"]) == len(other["revision"]):  # two commits, or two hashes of folders
+        telling = "revision"
+    else:
+        telling = "weights" if one.get("weights") and other.get("weights") else "model"
+    was, now = one[telling], other[telling]
     if was == now:
         return []
     return differences({"model": one["model"], telling: was}, {"model": other["model"], telling: now})
-
-
-def _revision_of_files(about: Mapping[str, Any]) -> str:
-    """A loaded model's folder is hashed only here, since few dumps need it."""
-    if (origin := about.get("origin")) is None:
-        return "" if about["revision"] == UNCACHED else about["revision"]
-    return folder_revision(Path(origin), None) if os.path.isabs(origin) else origin
 
 
 def _file_hash(file: Path, memory: Path) -> str:

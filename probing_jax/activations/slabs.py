@@ -1,21 +1,22 @@
 """One layer or head as a matrix that is read some rows at a time, in whatever array it comes."""
 
+import math
 import mmap
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
 import numpy as np
-from jaxtyping import Float, Int
+import psutil
+from jaxtyping import Float
 from numpy.lib.array_utils import byte_bounds
 from numpy.typing import DTypeLike
 
+from probing_jax.data.dataset import Rows
 from probing_jax.errors import InputError
 
 TOKEN_POOLINGS = ("mean", "last", "first", "max")
 _BLOCK = 2**21  # Numbers that are read at once.
-
-Rows = Int[np.ndarray, " rows"]
 
 
 class Slab:
@@ -106,11 +107,11 @@ def checked_layers(x: Any) -> Any:
     if isinstance(x, list | tuple) and x and all(len(getattr(layer, "shape", ())) == 2 for layer in x):
         if len(shapes := {tuple(layer.shape) for layer in x}) > 1:
             raise InputError(f"Layers must all have one shape, but these have {sorted(shapes)}. Probe them apart.")
-        x = list(x)
+        x = list(map(dense, x))
     elif np.ma.is_masked(x):
         raise InputError("Some activations are masked, and probes need all of them. Fill them, or remove those rows.")
-    elif hasattr(x, "toarray"):
-        x = x.toarray()
+    elif _is_sparse(x):
+        x = dense(x)
     elif not hasattr(x, "shape") or hasattr(x, "to_numpy"):
         try:
             x = np.asarray(x, np.float64)
@@ -126,6 +127,23 @@ def checked_layers(x: Any) -> Any:
     if getattr(dtype, "kind", "") in ("O", "U", "S", "M") or "complex" in str(dtype):
         raise InputError(f"Activations must be real numbers, but these are of type {dtype}.")
     return [x] if len(shape) == 2 else x
+
+
+def dense(x: Any) -> Any:
+    """A sparse SciPy, PyTorch or JAX array with its zeros written out. Anything else is returned as it is."""
+    if not _is_sparse(x):
+        return x
+    size = math.prod(x.shape) * x.dtype.itemsize
+    if size > psutil.virtual_memory().available:
+        raise InputError(
+            f"This sparse array of shape {list(x.shape)} takes {size / 2**30:,.1f} GiB with its zeros, more than the "
+            "free memory. Keep only the features that are ever active, or write it densely to a .npy file."
+        )
+    return x.detach().cpu().to_dense() if hasattr(x, "to_dense") else np.asarray(x.todense())
+
+
+def _is_sparse(x: Any) -> bool:
+    return hasattr(x, "todense") or (hasattr(x, "to_dense") and "sparse" in str(x.layout))
 
 
 def shape_of(x: Any) -> tuple[int, ...]:

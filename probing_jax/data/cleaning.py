@@ -7,9 +7,9 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 import pandas as pd
 
-from probing_jax.data.dataset import Dataset, make_dataset
+from probing_jax.data.dataset import UNLABELLED, Dataset, make_dataset
 from probing_jax.data.groups import Column, text_key
-from probing_jax.data.limits import MAX_TEXT_CHARS
+from probing_jax.data.limits import MAX_SPAN_CHARS, MAX_TEXT_CHARS
 from probing_jax.data.targets import Targets, as_targets
 from probing_jax.data.texts import Columns, Spans, Text, contents, flatten, show, trimmed
 from probing_jax.errors import InputError
@@ -17,7 +17,7 @@ from probing_jax.support.phrases import listed
 
 
 @dataclass
-class Rows:
+class RawData:
     """Every row of a source, before any is left out."""
 
     texts: Sequence[Text]
@@ -27,6 +27,7 @@ class Rows:
     positions: Column | None = None  # Each row's position in the source, where that is not its own.
     spans: Spans | None = None
     pairs: np.ndarray | None = None
+    sides: bool | None = None
     columns: Columns = field(default_factory=dict)
     identities: Targets | None = None  # The source's own labels for identity groups, beside other targets.
     mentions: Sequence[str] | None = None  # What the lexicon reads, where that is not the text.
@@ -57,14 +58,21 @@ def filled_texts(name: str, texts: Sequence[Text]) -> np.ndarray:
 
 
 def conflicts(texts: Sequence[str], values: np.ndarray) -> np.ndarray:
-    """A number for each text whose labels disagree, in all of its rows, and -1 in the others."""
+    """A mask of the rows whose text also occurs with another label."""
     codes = pd.factorize(np.array([text_key(text) for text in texts], dtype=object))[0]
     by_text = pd.DataFrame(values).groupby(codes)
-    return np.where((by_text.max() > by_text.min()).any(axis=1).to_numpy()[codes], codes, -1)
+    return (by_text.max() > by_text.min()).any(axis=1).to_numpy()[codes]
 
 
-def clean_texts(name: str, rows: Rows, *, trim: bool) -> tuple[list[Text], Spans | None, np.ndarray, list[str]]:
-    """All texts and spans, a mask of those that are not blank, and notes. Adds to the warnings of `rows`."""
+def clean_texts(name: str, rows: RawData, *, trim: bool) -> tuple[list[Text], Spans | None, np.ndarray, list[str]]:
+    """All texts and spans, a mask of those that are not blank, and notes."""
+    if rows.spans is not None and sum(map(len, rows.texts)) > MAX_SPAN_CHARS:
+        row = max(range(len(rows.texts)), key=lambda row: len(rows.texts[row]))
+        raise InputError(
+            f"Each word or span of {name} brings its whole text, and together these pass the limit of "
+            f"{MAX_SPAN_CHARS:,} characters. The longest has {len(rows.texts[row]):,}, at {rows.place(row)}. Split "
+            "the texts into sentences (in a CoNLL file, by empty lines), or take a part of the file."
+        )
     for row, text in enumerate(map(flatten, rows.texts)):
         if len(text) > MAX_TEXT_CHARS:
             raise InputError(
@@ -87,23 +95,33 @@ def clean_texts(name: str, rows: Rows, *, trim: bool) -> tuple[list[Text], Spans
         marked = np.array([bool(flatten(text)[a:b].strip()) for text, (a, b) in zip(texts, spans, strict=True)])
         notes += left_out(rows.place, filled & ~marked, "a blank span")
         filled &= marked
-    elif count := sum(contents(texts[i])[-1][-1:].isspace() for i in np.flatnonzero(filled)):
-        notes.append(
-            f"{count:,} of {filled.sum():,} texts end in whitespace, so their last token is a space or a line break. "
-            "Set trim (--trim) to remove it."
-        )
-        rows.warnings.append(notes[-1])
     return texts, spans, filled, notes
 
 
-def to_dataset(name: str, rows: Rows, targets: Targets, task: str | None, *, trim: bool, deduplicate: bool) -> Dataset:
+def to_unlabelled(name: str, rows: RawData, *, trim: bool) -> Dataset:
+    texts, spans, filled, notes = clean_texts(name, rows, trim=trim)
+    return make_dataset(
+        name,
+        texts,
+        Targets(np.zeros((len(texts), 0), np.float32), UNLABELLED, ()),
+        rows=rows.positions,
+        notes=[*rows.notes, *notes],
+        warnings=warn_of(name, rows.warnings),
+        spans=spans,
+        columns=rows.columns,
+    ).take(filled)
+
+
+def to_dataset(
+    name: str, rows: RawData, targets: Targets, task: str | None, *, trim: bool, deduplicate: bool
+) -> Dataset:
     texts, spans, keep, notes = clean_texts(name, rows, trim=trim)
     unlabelled = keep & np.isnan(targets.values).all(axis=1)
     notes += left_out(rows.place, unlabelled, "a missing label")
     index = np.flatnonzero(keep & ~unlabelled)
     shown = show([texts[i] for i in index], None if spans is None else spans[index])
     first = ~pd.Index(list(map(text_key, shown)), dtype=object).duplicated()
-    conflicting = conflicts(shown, targets.values[index]) >= 0
+    conflicting = conflicts(shown, targets.values[index])
     unit = "text" if spans is None else "span"
     if not first.all():
         fate = "The duplicates and the conflicts were left out." if deduplicate else "All copies are kept, in one fold."
@@ -117,7 +135,8 @@ def to_dataset(name: str, rows: Rows, targets: Targets, task: str | None, *, tri
         rows.warnings.append(
             f"{conflicting.sum():,} of {len(index):,} rows have a {unit} that also occurs with another label (the "
             f"first is {rows.place(index[conflicting.argmax()])}). No probe can get these conflicting labels all "
-            "right; deduplicate (--deduplicate) leaves them out."
+            "right. If they depend on another column, add it with text_format (--text_format). Otherwise deduplicate "
+            "(--deduplicate) leaves them out."
         )
     if rows.pairs is not None:
         lone = np.bincount(rows.pairs[index])[rows.pairs[index]] < 2
@@ -141,6 +160,7 @@ def to_dataset(name: str, rows: Rows, targets: Targets, task: str | None, *, tri
         warnings=doubts + warn_of(name, rows.warnings),
         spans=None if spans is None else spans[index],
         pairs=take(rows.pairs),
+        sides=rows.sides,
         columns={key: cells[index] for key, cells in rows.columns.items()},
     )
 

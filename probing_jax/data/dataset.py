@@ -12,14 +12,23 @@ from jaxtyping import Int, Real, Shaped
 from numpy.typing import ArrayLike
 
 from probing_jax.data.groups import Column, link, text_key
+from probing_jax.data.splits import hold_out
 from probing_jax.data.targets import Targets, as_targets, narrowed
 from probing_jax.data.texts import Columns, Spans, Text, show
 from probing_jax.errors import InputError
 
+UNLABELLED = "unlabelled"  # The task of texts without labels.
+_PER_EXAMPLE = ("labels", "groups", "split", "rows", "spans", "pairs", "split_by", "identical")
+
+Rows = Int[np.ndarray, " rows"]
+"""Positions among the examples."""
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Dataset:
-    """Labelled texts.
+    """Examples, with their labels and groups.
+
+    Texts to score have no labels, and their task is "unlabelled". Labels for stored activations may have no texts.
 
     Attributes:
         texts: for each example a string, or a conversation as a list of {"role": ..., "content": ...}.
@@ -34,6 +43,12 @@ class Dataset:
         spans: the start and end, in characters, of the part of each text that is the example, if there are such.
         pairs: the id that the two members of a contrast pair share, if there are pairs.
         columns: the source's other columns. They hold strings ("" where empty), or a typed source's numbers.
+        grouped: whether the source gave the groups, by a column or as pairs. If not, they only join duplicate texts.
+        sides: whether a pair's two members are two templates, such as a statement and its negation. None if unknown.
+        split_by: ids that take the place of `groups` in splits, though not in statistics. The papers' recipes leave
+            only duplicate texts together.
+        identical: an id that identical examples share, where the given folds or groups part some. No fit trains on a
+            copy of an example that it is tested on.
 
     >>> import probing_jax
     >>> data = probing_jax.load_dataset({"text": ["Thanks", "Get lost", "Nice"], "rude": ["no", "yes", "no"]})
@@ -57,9 +72,13 @@ class Dataset:
     spans: Spans | None = None
     pairs: Int[np.ndarray, " examples"] | None = None
     columns: Columns = field(default_factory=dict)
+    grouped: bool = False
+    sides: bool | None = None
+    split_by: Int[np.ndarray, " examples"] | None = None
+    identical: Int[np.ndarray, " examples"] | None = None
 
     def __len__(self) -> int:
-        return len(self.texts)
+        return len(self.rows)
 
     def __repr__(self) -> str:
         return (
@@ -79,6 +98,16 @@ class Dataset:
         """One plain string for each example: a conversation has a line for each turn, and a span is marked ⟦so⟧."""
         return show(self.texts, self.spans)
 
+    @cached_property
+    def text_keys(self) -> list[str]:
+        """Equal for duplicate texts, and for the spans of one text."""
+        return list(map(text_key, self.texts))
+
+    @property
+    def together(self) -> Int[np.ndarray, " examples"]:
+        """The ids of the sets that a split keeps on one side."""
+        return self.groups if self.split_by is None else self.split_by
+
     @property
     def words(self) -> list[str] | None:
         """Each span's own text."""
@@ -86,7 +115,7 @@ class Dataset:
             return None
         return [str(text[start:end]) for text, (start, end) in zip(self.texts, self.spans.tolist(), strict=True)]
 
-    @property
+    @cached_property
     def targets(self) -> Targets:
         """The labels with their task and names, as the trainer and the splits take them."""
         dtype = np.float64 if self.task == "regression" else np.float32
@@ -97,17 +126,17 @@ class Dataset:
         """The examples at some indices, or under a mask. Group ids and source rows keep their values."""
         chosen = np.asarray(indices)
         index = np.arange(len(self))[chosen if chosen.size else []]
+        arrays = {name: values[index] for name in _PER_EXAMPLE if (values := getattr(self, name)) is not None}
+        texts = [self.texts[i] for i in index] if self.texts else []
         return replace(
-            self,
-            texts=[self.texts[i] for i in index],
-            labels=self.labels[index],
-            groups=self.groups[index],
-            split=None if self.split is None else self.split[index],
-            rows=self.rows[index],
-            spans=None if self.spans is None else self.spans[index],
-            pairs=None if self.pairs is None else self.pairs[index],
-            columns={name: cells[index] for name, cells in self.columns.items()},
+            self, texts=texts, columns={name: cells[index] for name, cells in self.columns.items()}, **arrays
         )
+
+    def hold_out(self, rows: Rows, fraction: float, stratify: bool, *seeds: int) -> Rows:
+        """A share of `rows`, chosen by their own labels and groups alone."""
+        seed = int(np.random.SeedSequence(seeds).generate_state(1)[0])
+        values, groups = self.targets.values[rows], self.together[rows]
+        return rows[hold_out(values, self.task, fraction, groups=groups, seed=seed, stratify=stratify)]
 
     @cached_property
     def fingerprint(self) -> str:
@@ -137,18 +166,22 @@ def make_dataset(
     spans: ArrayLike | None = None,
     pairs: Column | None = None,
     columns: Columns | None = None,
+    sides: bool | None = None,
 ) -> Dataset:
-    """Builds a dataset from labels in any form that `as_targets` reads, merging duplicate texts into one group."""
+    """Builds a dataset from labels in any form that `as_targets` reads, merging duplicate texts into one group.
+
+    `texts` is empty where there are none.
+    """
     targets = as_targets(labels)
     bounds = None if spans is None else np.asarray(spans, dtype=np.int64)
     given = {"labels": targets, "groups": groups, "split names": split, "rows": rows, "spans": bounds, "pairs": pairs}
     for what, column in given.items():
-        if column is not None and len(column) != len(texts):
+        if column is not None and texts and len(column) != len(texts):
             raise InputError(f"{name} has {len(texts):,} texts but {len(column):,} {what}. They must match.")
     values = targets.values
     if targets.task != "multilabel" and values.shape[1] == 1:
         values = values[:, 0].astype(np.int64) if targets.classes and not np.isnan(values).any() else values[:, 0]
-    keys = [text_key(text) for text in texts]
+    keys = [text_key(text) or None for text in texts] or [None] * len(targets)
     return Dataset(
         name=name,
         texts=list(texts),
@@ -158,10 +191,12 @@ def make_dataset(
         label_names=targets.label_names,
         classes=targets.classes,
         split=None if split is None else np.asarray(split, dtype=str),
-        rows=np.arange(len(texts)) if rows is None else np.asarray(rows, dtype=np.int64),
+        rows=np.arange(len(targets)) if rows is None else np.asarray(rows, dtype=np.int64),
         notes=tuple(notes),
         warnings=tuple(warnings),
         spans=bounds,
         pairs=None if pairs is None else link(pairs),
         columns={key: np.asarray(cells) for key, cells in (columns or {}).items()},
+        grouped=groups is not None or pairs is not None,
+        sides=sides,
     )

@@ -1,12 +1,10 @@
 """Dates as regression targets, in years: the middle of 1960 is 1960.5."""
 
-import calendar
 import re
-from contextlib import suppress
 from dataclasses import replace
-from datetime import UTC, datetime
 
 import numpy as np
+import pandas as pd
 
 from probing_jax.data.label_values import LabelColumn
 from probing_jax.errors import InputError
@@ -17,8 +15,7 @@ _DATE = re.compile(
     rf"|(\d\d?\w{{0,2}}\.?[ -])?{_MONTH}[ -](\d\d?\w{{0,2}},? )?(\d\d)?\d\d",
     re.IGNORECASE,
 )
-_DAYS = ("%Y %m %d", "%Y %m", "%d %b %Y", "%b %d %Y", "%b %Y")
-_TIMES = ("", " %H:%M", " %H:%M:%S", " %I:%M %p", " %I:%M:%S %p")
+_DAY_AND_MONTH = r"^(\d\d?)[-/.](\d\d?)[-/.]"
 
 
 def is_date(cell: object) -> bool:
@@ -29,37 +26,28 @@ def in_years(column: LabelColumn) -> LabelColumn:
     """A column of dates as numbers, and any other as it is. Whether days or months come first must show in it."""
     if sum(map(is_date, column.spellings)) <= len(column.spellings) / 2:
         return column
-    readings = [[_year(cell, order) for cell in column.spellings] for order in ("%d %m %Y", "%m %d %Y")]
-    years = min(readings, key=lambda reading: np.isnan(reading).sum())
-    if np.isnan(years).any():
-        level, fault = np.isnan(years).argmax(), "which is not a whole date like the others, with a year of four digits"
-    elif not np.isnan(readings).any() and readings[0] != readings[1]:
-        level, fault = (
-            np.not_equal(readings[0], readings[1]).argmax(),
-            "in which either the day or the month may come first",
-        )
-    else:
-        return replace(column, levels=list(years))
-    raise InputError(
-        f"{column.name!r} holds dates, and {column.spellings[level][:40]!r} (first in row "
-        f"{np.argmax(column.codes == level)}, counted from 0), {fault}. Write dates as YYYY-MM-DD, leave unknown ones "
-        "empty, or set task (--task) to multiclass."
-    )
+    cells = pd.Series(column.spellings, dtype=object)
 
+    def refuse(faulty: pd.Series, fault: str) -> None:
+        if faulty.any():
+            level = int(faulty.argmax())
+            raise InputError(
+                f"{column.name!r} holds dates, and {cells[level][:40]!r} (first in row "
+                f"{np.argmax(column.codes == level)}, counted from 0), {fault}. Write dates as YYYY-MM-DD, leave "
+                "unknown ones empty, or set task (--task) to multiclass."
+            )
 
-def _year(cell: str, order: str) -> float:
-    if cell.strip().startswith("-") or (moment := _moment(cell, order)) is None:  # datetime has no years BC.
-        return np.nan
-    moment = moment.astimezone(UTC) if moment.tzinfo else moment.replace(tzinfo=UTC)
-    days = (moment - datetime(moment.year, 1, 1, tzinfo=UTC)).total_seconds() / 86_400
-    return moment.year + days / (365 + calendar.isleap(moment.year))
-
-
-def _moment(cell: str, order: str) -> datetime | None:
-    with suppress(ValueError):
-        return datetime.fromisoformat(cell)
-    plain = re.sub(r"(?<=\d)(st|nd|rd|th)\b|(?<=[a-z]{3})[a-z]+|[-/.,]", " ", cell.lower()).strip()
-    for form in (day + time for time in _TIMES for day in (order, *_DAYS)):
-        with suppress(ValueError):
-            return datetime.strptime(plain, form)
-    return None
+    # pandas would guess the order for each cell apart, so all are rewritten with the month first.
+    first, second = (numbers for _, numbers in cells.str.extract(_DAY_AND_MONTH).astype(float).items())
+    day_first, month_first = (first > 12).any(), (second > 12).any()
+    if day_first == month_first:
+        refuse((first - second).abs() > 0, "in which either the day or the month may come first")
+    ordered = cells.str.replace(_DAY_AND_MONTH, r"\2/\1/" if day_first else r"\1/\2/", regex=True)
+    # pandas would also move a year such as 44 or 0044 into our own time, unless it comes first.
+    whole = cells.map(is_date) & cells.str.contains(r"^\d{4}|\b(?!00)\d{4}\b")
+    dates = pd.to_datetime(ordered.where(whole), format="mixed", utc=True, errors="coerce").dt
+    oldest = " (years before 1678 need pandas 3)" if pd.__version__.startswith("2.") else ""
+    refuse(dates.year.isna(), f"which is not a whole date like the others, with a year of four digits{oldest}")
+    days = dates.day_of_year - 1 + (dates.hour + dates.minute / 60 + dates.second / 3600) / 24
+    days += dates.microsecond / 86_400e6
+    return replace(column, levels=(dates.year + days / (365 + dates.is_leap_year)).tolist())

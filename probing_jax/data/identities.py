@@ -10,9 +10,9 @@ import numpy as np
 
 from probing_jax.data.dataset import Dataset
 from probing_jax.data.limits import MAX_LABELS
-from probing_jax.data.tables.columns import read_text_column
-from probing_jax.data.tables.formats import read_table
-from probing_jax.data.tables.grid import Table, name_key
+from probing_jax.data.readers.columns import read_text_column
+from probing_jax.data.readers.formats import read_table
+from probing_jax.data.readers.table import Table, name_key
 from probing_jax.data.targets import Targets
 from probing_jax.errors import InputError
 from probing_jax.support.files import StrPath

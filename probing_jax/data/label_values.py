@@ -5,6 +5,7 @@ import re
 import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import pandas as pd
@@ -40,7 +41,7 @@ class LabelColumn:
     spellings: list[str]
     doubts: list[str]
 
-    @property
+    @cached_property
     def numeric(self) -> bool:
         return all(isinstance(level, float) for level in self.levels)
 

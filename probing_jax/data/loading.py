@@ -9,17 +9,18 @@ import numpy as np
 
 from probing_jax.data.builtin.catalog import BUILT_IN, FILES, BuiltIn
 from probing_jax.data.builtin.downloads import PublishedFile, fetch, find, folders
-from probing_jax.data.cleaning import Rows, clean_texts, to_dataset, warn_of
+from probing_jax.data.cleaning import RawData, to_dataset, to_unlabelled
 from probing_jax.data.dataset import Dataset
 from probing_jax.data.identities import find_groups
 from probing_jax.data.label_values import Label
-from probing_jax.data.tables.class_files import class_names, read_class_files
-from probing_jax.data.tables.formats import Source
-from probing_jax.data.tables.grid import name_key
-from probing_jax.data.tables.layout import Layout
-from probing_jax.data.tables.rows import read_rows, read_unlabelled
+from probing_jax.data.readers.class_files import class_names, read_class_files
+from probing_jax.data.readers.columns import read_text_column
+from probing_jax.data.readers.formats import Source, read_table
+from probing_jax.data.readers.group_column import find_row_groups
+from probing_jax.data.readers.options import ColumnOptions
+from probing_jax.data.readers.rows import read_rows, read_unlabelled
+from probing_jax.data.readers.table import name_key
 from probing_jax.data.targets import Targets, as_targets
-from probing_jax.data.texts import Texts as Texts
 from probing_jax.data.texts import flatten
 from probing_jax.errors import InputError
 from probing_jax.support.files import StrPath
@@ -38,6 +39,7 @@ def load_dataset(
     turn_columns: Sequence[str] | None = None,
     text_format: str | None = None,
     pair_columns: Sequence[str] | None = None,
+    choice_column: str | None = None,
     class_files: Sequence[StrPath] | None = None,
     split_column: str | None = None,
     task: str | None = None,
@@ -58,11 +60,12 @@ def load_dataset(
         source: a built-in name, a file, a DataFrame or a Hugging Face dataset. A name or path followed by ":groups"
             sets `identity_groups`. CoNLL files, and lists of tokens and tags, give an example for each word.
         text_column, label_columns: needed only where they are not obvious.
-        group_column: rows with the same value in it share a fold.
+        group_column: rows with the same value in it share a fold. By default a column "group"; "none" for no column.
         span_column: the example is a part of its text. A column holds that part, or "start,end" columns its offsets.
         turn_columns: the turns of a conversation, by the user and the assistant in turn.
         text_format: makes each text from columns, as in "Q: {question} A: {answer}".
         pair_columns: the negative and the positive member of a contrast pair. In `text_format` each is {text}.
+        choice_column: a list of choices, each of which is an example, positive if the row's answer names it.
         class_files: in place of `source`, a file for each class, which is named after it. The negative one is first.
         split_column: the publisher's split, as train, dev and test, or as yes and no under a name like is_test.
         task: "binary", "multilabel", "multiclass" or "regression", where the labels do not show it.
@@ -87,7 +90,7 @@ def load_dataset(
     switches = {"trim": trim, "deduplicate": deduplicate, "identity_groups": identity_groups}
     _require(int | np.bool_ | None, "True or False", **switches)
     _require(str | os.PathLike | None, "a path", lexicon=lexicon, data_dir=data_dir, cache_dir=cache_dir)
-    layout = Layout.of(
+    options = ColumnOptions.of(
         sheet=sheet,
         text_column=text_column,
         text_format=text_format,
@@ -97,20 +100,23 @@ def load_dataset(
         span_column=span_column,
         turn_columns=turn_columns,
         pair_columns=pair_columns,
+        choice_column=choice_column,
     )
     files = _class_files(source, class_files)
     source, suffixed = _parse_source(files if source is None else source)
     identity_groups = identity_groups or suffixed
     if built_in := _built_in(source):
         others = [option for option, value in {"task": task, "positive": positive}.items() if value is not None]
-        _refuse_for_built_in(source, layout.given + others)
+        _refuse_for_built_in(source, options.given + others)
         name, rows = str(source), _read_built_in(str(source), data_dir, cache_dir)
         trim, deduplicate = True, deduplicate or built_in.deduplicate
     elif files:
-        name, rows = " vs ".join(class_names(files)), read_class_files(files, layout)
+        name, rows = " vs ".join(class_names(files)), read_class_files(files, options)
     else:
-        name, rows = _name(source), read_rows(source, layout, task, positive, labelled=not identity_groups)
-    if rows.targets is not None and (files or layout.pair_columns):
+        name, rows = _name(source), read_rows(source, options, task, positive, labelled=not identity_groups)
+    if not built_in and options.group_column is None:
+        find_row_groups(name, rows)
+    if rows.targets is not None and (files or options.pair_columns):
         rows.targets = as_targets(rows.targets, task, positive=positive)
 
     targets = rows.targets
@@ -125,38 +131,32 @@ def load_dataset(
 def load_texts(
     source: Source | None = None,
     *,
-    text_column: str | None = None,
-    span_column: str | Sequence[str] | None = None,
-    turn_columns: Sequence[str] | None = None,
-    text_format: str | None = None,
-    pair_columns: Sequence[str] | None = None,
     class_files: Sequence[StrPath] | None = None,
-    sheet: str | None = None,
     trim: bool = False,
     data_dir: StrPath | None = None,
     cache_dir: StrPath | None = None,
-) -> Texts:
-    """Reads, without labels, any source that `load_dataset` takes, a list, or a .txt file with a text a line."""
-    layout = Layout.of(
-        sheet=sheet,
-        text_column=text_column,
-        text_format=text_format,
-        span_column=span_column,
-        turn_columns=turn_columns,
-        pair_columns=pair_columns,
-    )
+    **columns: object,
+) -> Dataset:
+    """Reads, without labels, any source that `load_dataset` takes, a list, or a .txt file with a text a line.
+
+    `columns` are the options of `load_dataset` that say where the texts are, such as `text_column`.
+    """
+    options = ColumnOptions.of(**columns)
     files = _class_files(source, class_files)
     source, _ = _parse_source(files if source is None else source)
     name = " vs ".join(class_names(files)) if files else _name(source)
     if _built_in(source):
-        _refuse_for_built_in(source, [option for option in layout.given if option not in ("text_column", "sheet")])
+        _refuse_for_built_in(source, [option for option in options.given if option not in ("text_column", "sheet")])
         rows, trim = _read_built_in(name, data_dir, cache_dir), True
     else:
-        rows = read_class_files(files, layout) if files else read_unlabelled(source, layout)
-    texts, spans, filled, notes = clean_texts(name, rows, trim=trim)
-    warn_of(name, rows.warnings)
-    positions = np.arange(len(texts)) if rows.positions is None else np.asarray(rows.positions)
-    return Texts(name, texts, positions, (*rows.notes, *notes), spans, rows.columns).take(filled)
+        rows = read_class_files(files, options) if files else read_unlabelled(source, options)
+    return to_unlabelled(name, rows, trim=trim)
+
+
+def load_text_columns(source: Source, names: Sequence[str]) -> list[list[str]]:
+    """The named columns of any table, as texts, with "" for an empty cell."""
+    table = read_table(source, names)
+    return [read_text_column(table, table.find(name)) for name in names]
 
 
 def is_built_in(source: Source) -> bool:
@@ -222,14 +222,14 @@ def _name(source: Source) -> str:
     return Path(source).name if isinstance(source, str | os.PathLike) else "data"
 
 
-def _read_built_in(name: str, data_dir: StrPath | None, cache_dir: StrPath | None) -> Rows:
+def _read_built_in(name: str, data_dir: StrPath | None, cache_dir: StrPath | None) -> RawData:
     fetched = [fetch(file, folders(data_dir, cache_dir)) for file in FILES.get(name, [])]
     rows = BUILT_IN[name].read(*(path for path, _ in fetched))
     rows.notes[:0] = [note for _, notes in fetched for note in notes]
     return rows
 
 
-def _from_lexicon(name: str, rows: Rows, lexicon: StrPath | None, built_in: BuiltIn | None) -> Targets:
+def _from_lexicon(name: str, rows: RawData, lexicon: StrPath | None, built_in: BuiltIn | None) -> Targets:
     names = built_in.lexicon_groups if built_in and lexicon is None else None
     targets = find_groups(list(map(flatten, rows.texts)) if rows.mentions is None else rows.mentions, lexicon, names)
     if not targets.values.any():

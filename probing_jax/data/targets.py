@@ -11,6 +11,7 @@ from jaxtyping import Float
 from numpy.typing import ArrayLike
 
 from probing_jax.data.dates import in_years
+from probing_jax.data.label_lists import indicator_frame, split_joined
 from probing_jax.data.label_values import NO, YES, Label, LabelColumn, is_flag, is_yes, label_value, read_column
 from probing_jax.data.limits import MAX_LABELS
 from probing_jax.data.task_names import TASKS
@@ -56,7 +57,10 @@ def as_targets(labels: Targets | ArrayLike, task: str | None = None, *, positive
         if labels.classes and (positive is not None or labels.task == "multiclass"):
             cells = np.array([*labels.classes, None])[np.nan_to_num(cells, nan=-1).astype(int)]
         return as_targets(pd.DataFrame(cells, columns=list(labels.label_names)), task, positive=positive)
-    columns = [read_column(name, cells, task == "multiclass") for name, cells in _split_columns(labels)]
+    given = _split_columns(labels)
+    if len(given) == 1 and (lists := split_joined(*given[0], task)):
+        return as_targets(indicator_frame(lists, positive), "multilabel" if positive is None else "binary")
+    columns = [read_column(name, cells, task == "multiclass") for name, cells in given]
     if task == "regression" or (task is None and positive is None):
         few = max(2, min(_FEW_CLASSES, len(columns[0].codes) // 2))  # Dates that repeat are classes, as numbers are.
         dated = [in_years(column) if task or len(column.levels) > few else column for column in columns]
@@ -111,7 +115,9 @@ def _split_columns(labels: Any) -> list[tuple[str, np.ndarray]]:
         shape, array = labels.shape, None
     else:
         if hasattr(labels, "detach"):  # A PyTorch tensor, which may be on a GPU or in bfloat16.
-            labels = labels.detach().cpu().double()
+            labels = labels.detach().cpu().to_dense().double()
+        if hasattr(labels, "toarray"):  # A sparse matrix, as MultiLabelBinarizer can give.
+            labels = labels.toarray()
         if np.ma.is_masked(labels):
             labels = np.where(labels.mask, None, labels.data)
         array = np.asarray(labels, dtype=object if isinstance(labels, list | tuple) else None)
@@ -151,7 +157,7 @@ def _infer_task(columns: list[LabelColumn], positive: Label | None) -> str:
                 f"{np.argmax(column.codes == numbers)}, counted from 0). Correct or empty those cells, or set task "
                 "(--task) to multiclass if they are a class."
             )
-        if count > max(_FEW_CLASSES, len(column.codes) / 2):
+        if count > max(_FEW_CLASSES, len(column.codes)) / 2:
             raise InputError(
                 f"{column.name!r} has {count:,} different values in {len(column.codes):,} rows ({column.shown()}), too "
                 "many for classes. Write numbers without a currency or a mark for thousands, name the labels with "
@@ -159,8 +165,9 @@ def _infer_task(columns: list[LabelColumn], positive: Label | None) -> str:
             )
         return "multiclass"
     whole = all(float(level).is_integer() for level in column.levels)
-    codes = column.levels == list(range(count)) and len(column.codes) >= 2 * count
-    return "multiclass" if whole and (count <= _FEW_CLASSES or codes) else "regression"
+    recurring = count <= max(_FEW_CLASSES, len(column.codes)) / 2
+    few = count <= _FEW_CLASSES or column.levels == list(range(count))
+    return "multiclass" if whole and few and recurring else "regression"
 
 
 def _refuse_placeholder(column: LabelColumn) -> None:

@@ -2,9 +2,10 @@
 
 import codecs
 import gzip
-import math
-import re
 import zlib
+from collections.abc import Iterator
+from contextlib import suppress
+from io import BufferedIOBase
 from pathlib import Path
 
 from probing_jax.data.limits import MAX_FILE_BYTES
@@ -12,22 +13,33 @@ from probing_jax.errors import InputError
 from probing_jax.support.phrases import suggest
 
 _BLOCK = 2**20
+_ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
+_OTHER_CODE_PAGES = ("cp1251", "cp1253", "cp1255", "cp1256", "cp932", "cp949", "gb18030")  # Named to be refused.
 
 
 def read_bytes(path: Path, limit: int = MAX_FILE_BYTES) -> bytes:
     """A file's content, unpacked if its name ends in .gz."""
     try:
         check_size(str(path), path.stat().st_size, limit)
-        blocks: list[bytes] = []
-        with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
-            while block := file.read(_BLOCK):
-                check_size(str(path), len(blocks) * _BLOCK + len(block), limit)
-                blocks.append(block)
-        return b"".join(blocks)
+        if path.suffix.lower() != ".gz":
+            with path.open("rb") as file:  # A pipe has no size until it is read.
+                return b"".join(_blocks(file, path, limit))
+        with gzip.open(path) as packed:
+            size = sum(map(len, _blocks(packed, path, limit)))  # Measured first, so that a refusal takes no memory.
+            packed.seek(0)
+            return packed.read(size)
     except FileNotFoundError:
         raise missing_file(path) from None
     except (OSError, EOFError, zlib.error) as error:
         raise InputError(f"Cannot read {path}: {getattr(error, 'strerror', None) or error}.") from None
+
+
+def _blocks(file: BufferedIOBase, path: Path, limit: int) -> Iterator[bytes]:
+    size = 0
+    while block := file.read(_BLOCK):
+        size += len(block)
+        check_size(str(path), size, limit)
+        yield block
 
 
 def check_size(name: str, size: int, limit: int = MAX_FILE_BYTES) -> None:
@@ -44,32 +56,11 @@ def missing_file(path: Path) -> InputError:
 
 
 def decode(data: bytes, name: str) -> tuple[str, str]:
-    """The text and its encoding: UTF-8, UTF-16 or UTF-32, and failing those Windows-1252."""
-    from charset_normalizer import from_bytes
+    """The text and its encoding: Unicode, or Windows-1252 as Excel writes it."""
+    import chardet
 
-    # Almost any bytes are valid UTF-16, so without a mark it is a candidate only among many zeros.
-    unmarked = ["utf_16_le", "utf_16_be"] if data[:2000].count(0) > len(data[:2000]) / 8 else ["utf_8", "cp1252"]
-    # The library's measure of mess misjudges short files and informal texts. The right reading is the shortest.
-    matches = from_bytes(
-        data, cp_isolation=["utf_16", "utf_32", *unmarked], threshold=math.inf, preemptive_behaviour=False
-    )
-    match = min(matches, key=lambda match: (len(str(match)), len(match.output())), default=None)
-    if match is None or (match.encoding == "cp1252" and not _is_western(data)):
-        line = data.decode(errors="replace").partition("\ufffd")[0].count("\n") + 1
-        raise InputError(
-            f"{name}, line {line}: this is not text in one of UTF-8, UTF-16 or Windows-1252. Save it as UTF-8."
-        )
-    return str(match).lstrip("\ufeff"), match.encoding
-
-
-def _is_western(data: bytes) -> bool:
-    """Windows-1252 takes nearly any bytes, and would garble damaged Unicode and other code pages.
-
-    The first has many valid characters. In the second, whole words are high bytes, and not accents among plain letters.
-    """
-    runs = re.findall(rb"[\x80-\xff]+", data[: 16 * _BLOCK])
-    letters = b" ".join(runs).decode(errors="replace").replace(" ", "")
-    marked = data.startswith((codecs.BOM_UTF8, codecs.BOM_LE, codecs.BOM_BE))
-    if marked or letters.count("\ufffd") < 0.8 * len(letters):
-        return False
-    return 2 * sum(len(run) for run in runs if len(set(run)) > 3) <= max(sum(map(len, runs)), 16)
+    found = chardet.detect(data, max_bytes=len(data) + 1, include_encodings=_ENCODINGS + _OTHER_CODE_PAGES)
+    if found["encoding"] and (encoding := codecs.lookup(found["encoding"]).name) in _ENCODINGS:
+        with suppress(UnicodeError):
+            return data.decode(encoding).lstrip("\ufeff"), encoding
+    raise InputError(f"{name} is not text in UTF-8, UTF-16 or Windows-1252. Save it as UTF-8.")

@@ -23,7 +23,7 @@ _WEIGHT_FILES = ("model*.safetensors", "pytorch_model*.bin")
 
 
 @dataclass(frozen=True)
-class Size:
+class ModelSize:
     depth: int
     width: int
     parameters: int
@@ -37,7 +37,7 @@ class ModelInfo:
     Measuring builds it without weights, and so also refuses the prompts, blocks and classes that a run would.
     """
 
-    def __init__(self, name: str, config: Mapping[str, Any], measure: Callable[[], Size]) -> None:
+    def __init__(self, name: str, config: Mapping[str, Any], measure: Callable[[], ModelSize]) -> None:
         self.name, self.model_type, self._measure = name, str(config.get("model_type", "unknown")), measure
         self._config, self._classes = config.get("text_config") or config, config.get("architectures") or ()
 
@@ -47,7 +47,7 @@ class ModelInfo:
         return self.model_type.removesuffix("_text").removesuffix("_moe")
 
     @cached_property
-    def size(self) -> Size:
+    def size(self) -> ModelSize:
         return self._measure()
 
     @property
@@ -92,6 +92,12 @@ class ModelInfo:
 
     def _stated(self, names: Sequence[str]) -> int:
         return next((value for name in names if isinstance(value := self._config.get(name), int)), 0)
+
+
+def stated_widths(config: Mapping[str, Any]) -> list[int]:
+    """Those of the residual stream and of the MLP, where the config has them."""
+    text = config.get("text_config") or config
+    return [value for name in (*_WIDTH, *_NEURONS) if isinstance(value := text.get(name), int)]
 
 
 def no_logits(name: str) -> InputError:

@@ -53,6 +53,7 @@ class PatchResult:
     corrupted_logit_diff: float
     answer_tokens: tuple[str, ...]  # the two tokens whose logits are compared
     pairs: tuple["PatchResult", ...] = ()  # each pair's own result, where there are several
+    rounding: float = 0.0  # how far the model's dtype alone can move a cell
 
     @property
     def warnings(self) -> list[str]:
@@ -72,7 +73,8 @@ class PatchResult:
     def from_fields(cls, fields: dict[str, Any]) -> "PatchResult":
         """The inverse of `dataclasses.asdict`, also after a trip through JSON."""
         tuples = {name: tuple(fields[name]) for name in ("tokens", "substituted", "answer_tokens")}
-        return cls(**{**fields, **tuples, "pairs": tuple(map(cls.from_fields, fields["pairs"]))})
+        grid = np.asarray(fields["logit_diff"], np.float32)
+        return cls(**{**fields, **tuples, "logit_diff": grid, "pairs": tuple(map(cls.from_fields, fields["pairs"]))})
 
 
 @dataclass(frozen=True, eq=False)

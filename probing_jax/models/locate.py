@@ -15,6 +15,7 @@ from probing_jax.support.files import StrPath
 from probing_jax.support.manifests import digest
 
 CONFIG_FILE, ADAPTER_FILE = "config.json", "adapter_config.json"
+_FLOAT_DTYPES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32", "F64": "float64"}  # by safetensors' names
 
 
 @dataclass(frozen=True)
@@ -53,13 +54,24 @@ class Location:
         return {"num_hidden_layers": len(blocks), **kinds}
 
     def stored_dtype(self) -> str:
+        """As transformers finds it: in the config, or else in the weights. Before their download, by other signs."""
         config = self.config()
-        return str(config.get("dtype") or config.get("torch_dtype"))
+        if found := _stated_dtype(config) or _first_float_dtype(self.base.weights()):
+            return found
+        is_mxfp4 = self.quantizer() == "mxfp4"  # whose other weights are always bfloat16
+        return _stated_dtype(config.get("text_config") or {}) or ("bfloat16" if is_mxfp4 else "float32")
+
+    def quantizer(self) -> str | None:
+        """The method of a quantised checkpoint."""
+        stored = self.config().get("quantization_config")
+        return stored.get("quant_method", "bitsandbytes") if stored else None
 
     def stored_bits(self) -> int | None:
-        """Of a quantised checkpoint's weights. Where it does not say, 8 errs on the large side."""
-        stored = self.config().get("quantization_config")
-        return (4 if stored.get("load_in_4bit") else stored.get("bits", 8)) if stored else None
+        """Of a quantised checkpoint's weights, erring on the large side: without its kernel, MXFP4 is unpacked."""
+        if self.quantizer() in (None, "mxfp4"):
+            return None
+        stored = self.config()["quantization_config"]
+        return 4 if stored.get("load_in_4bit") else stored.get("bits", 8)
 
     def weights(self) -> list[Path]:
         """The weight files, if all of them are on this machine."""
@@ -75,6 +87,22 @@ class Location:
         """A string that changes whenever the model does: a hub commit, or a hash of a folder's files."""
         own = self.commit or folder_revision(self.folder, cache_dir)
         return digest([own, self.adapts.revision(cache_dir)]) if self.adapts else own
+
+
+def _stated_dtype(config: dict[str, Any]) -> str | None:
+    stated = config.get("dtype") or config.get("torch_dtype")
+    return stated.get("") if isinstance(stated, dict) else stated
+
+
+def _first_float_dtype(files: Sequence[Path]) -> str | None:
+    from safetensors import SafetensorError, safe_open
+
+    if not files or files[0].suffix != ".safetensors":
+        return None
+    with suppress(SafetensorError, OSError), safe_open(min(files), "np") as weights:  # `check_weights` reports damage
+        kinds = (weights.get_slice(name).get_dtype() for name in weights.keys())  # noqa: SIM118
+        return next((_FLOAT_DTYPES[kind] for kind in kinds if kind in _FLOAT_DTYPES), None)
+    return None
 
 
 def read_json(file: Path) -> dict[str, Any]:
@@ -122,10 +150,10 @@ def require_peft(location: Location) -> None:
 
 def check_quantizing(location: Location, quantize: str | None) -> None:
     """Refuses to quantise twice, or without the package that does it."""
-    stored = location.config().get("quantization_config")
+    stored = location.quantizer()
     if stored and quantize:
         raise InputError(f"{location.name} is quantised already, and loads as it is. Remove quantize (--quantize).")
-    is_needed = quantize or (stored and stored.get("quant_method", "bitsandbytes") == "bitsandbytes")
+    is_needed = quantize or stored == "bitsandbytes"
     if is_needed and not importlib.util.find_spec("bitsandbytes"):
         what = "quantize (--quantize)" if quantize else f"The quantised checkpoint {location.name}"
         raise InputError(f"{what} needs bitsandbytes, which the quantize extra installs: pip install '.[quantize]'.")

@@ -6,18 +6,18 @@ from typing import NamedTuple
 _VARIABLES = (("RANK", "WORLD_SIZE", "LOCAL_RANK"), ("SLURM_PROCID", "SLURM_NTASKS", "SLURM_LOCALID"))
 
 
-class Place(NamedTuple):
+class Rank(NamedTuple):
     rank: int = 0
     ranks: int = 1
     local_rank: int = 0  # among those on this host
 
 
-def place() -> Place:
+def this_rank() -> Rank:
     """torchrun's word comes first, since srun may have started it."""
     for rank, ranks, local_rank in _VARIABLES:
         if rank in os.environ:
-            return Place(int(os.environ[rank]), int(os.environ.get(ranks, 1)), int(os.environ.get(local_rank, 0)))
-    return Place()
+            return Rank(int(os.environ[rank]), int(os.environ.get(ranks, 1)), int(os.environ.get(local_rank, 0)))
+    return Rank()
 
 
 def is_rank_zero() -> bool:

@@ -3,8 +3,8 @@
 import math
 import numbers
 from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import dataclass, field, fields, replace
-from typing import Any, ClassVar, Self
+from dataclasses import dataclass, field, fields
+from typing import Any, ClassVar, NamedTuple, Self
 
 from jax import Array
 from jaxtyping import Float, Int
@@ -12,6 +12,7 @@ from jaxtyping import Float, Int
 from probing_jax.errors import InputError
 from probing_jax.solvers.features import Features
 from probing_jax.solvers.fits import Fits, Fitted, Task, Weights
+from probing_jax.solvers.preprocessing import SCALINGS
 
 KINDS: dict[str, type["Probe"]] = {}
 Layers = list[tuple[Any, Any]]
@@ -29,14 +30,36 @@ class Shape:
     block: int = 0  # The rows that a function gets at once, where the layer is not whole.
     tokens: int = 0  # Of all examples, and of the longest, for a probe that reads them.
     longest: int = 0
+    classes: int = 1  # Outputs that belong to one label.
 
     def __iter__(self) -> Iterator[int]:
         return iter((self.examples, self.width, self.outputs))
 
 
-def added(default: Any, *, was: Any) -> Any:
-    """A setting that is newer than format 1, whose probes all behave as if it `was` that."""
-    return field(default=default, metadata={"was": was})
+@dataclass(frozen=True, kw_only=True)
+class Traits:
+    """What a probe needs, and what its results mean. The defaults are those of an exact linear probe."""
+
+    tokens: bool = False  # It reads `Ragged` tokens, with nothing subtracted, in place of a vector for each example.
+    pairs: bool = False  # It reads `Fits.partner`.
+    validation: bool = False  # It needs an inner split.
+    halves: bool = False  # It cross-validates on two halves of its training rows.
+    pads: bool = True  # More padding in its lists of rows leaves a fit as it is.
+    exact: bool = True  # It is solved to a tolerance, and so always in full float32.
+
+    linear: bool = True
+    sparse: bool = False  # Most of its weights are exactly zero.
+    optimal: bool = True  # A fit is the optimum of a loss.
+    calibrated: bool = True  # Its scores for classes are logits.
+    fixed_steps: bool = False  # It trains for a set number of steps, converged or not.
+
+
+class Cost(NamedTuple):
+    """About how many numbers `fit_layer` holds besides the layer."""
+
+    shared: int  # Once for the layer.
+    each: int  # For each fit.
+    one_per_core: bool = False  # Whether a CPU fits these faster one at a time than in a batch.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,6 +69,14 @@ class Probe:
     `name` replaces the name of its kind in the results. Where the activations keep every token, `pooling` says what a
     probe of single vectors reads of them: "mean", "last", "first" or "max".
 
+    `scaling` is the preprocessing, which is fitted to the training rows:
+
+    - "robust" shrinks outlier rows, standardises the features, and gives sparse features one common scale. On data
+      with neither outliers nor sparse features, it is the same as "standardise".
+    - "standardise" is scikit-learn's `StandardScaler`.
+    - "centre" subtracts each dataset's own mean, held-out rows included, as the toxicity paper does.
+    - "none" leaves the activations as they are.
+
     >>> import probing_jax
     >>> probe: probing_jax.Probe = probing_jax.Logistic(C=0.1, name="strict")
     >>> probe.name
@@ -53,16 +84,14 @@ class Probe:
     """
 
     kind: ClassVar[str]
-    linear: ClassVar[bool] = True
-    sparse: ClassVar[bool] = False  # Whether most of its weights are exactly zero.
-    pads: ClassVar[bool] = True  # Whether more padding in its lists of rows leaves a fit as it is.
-    exact: ClassVar[bool] = True  # Solved to a tolerance, and so always in full float32.
-    optimal: ClassVar[bool] = True  # Whether a fit is the optimum of a loss.
-    calibrated: ClassVar[bool] = True  # Whether its scores for classes are logits.
     tasks: ClassVar[tuple[str, ...]] = ("binary", "multiclass", "regression")
 
     name: str | None = field(default=None, compare=False, repr=False)
-    pooling: str = added("mean", was="mean")
+    pooling: str = "mean"
+    scaling: str = "robust"
+
+    def __post_init__(self) -> None:
+        self._require_choice("scaling", *SCALINGS)
 
     def __init_subclass__(cls, by_name: bool = True) -> None:
         if by_name and "kind" in vars(cls):
@@ -78,7 +107,7 @@ class Probe:
         return x @ weights["kernel"] + weights["bias"][None]
 
     def score(self, weights: Weights, x: Any, rows: Int[Array, " rows"]) -> Float[Array, "rows outputs"]:
-        """What takes the place of `apply` in a probe that `reads_tokens`, whose `x` is `Ragged`."""
+        """What takes the place of `apply` in a probe that reads tokens, whose `x` is `Ragged`."""
         raise NotImplementedError
 
     def token_scores(self, weights: Weights, x: Float[Array, "tokens width"]) -> Float[Array, "tokens outputs"]:
@@ -89,26 +118,27 @@ class Probe:
         """`apply` as a stack that PyTorch can load, if it is one. A probe that is `linear` has one layer."""
         return [(weights["kernel"], weights["bias"])] if type(self).apply is Probe.apply else None
 
-    def floats(self, shape: Shape) -> tuple[int, int]:
-        """About how many numbers `fit_layer` holds besides `x`: once for the layer, and for each fit."""
+    @property
+    def traits(self) -> Traits:
+        """A subclass whose traits do not depend on its settings can make this a class attribute."""
+        return Traits()
+
+    def cost(self, shape: Shape) -> Cost:
+        """What the memory planner must allow for a layer of this shape."""
         raise NotImplementedError
 
     def identity(self, width: int, task: Task) -> str:
-        """What a resumed run must share. A newer setting that has its old value is left out, as it was then."""
-        shown = [f for f in fields(self) if f.repr and f.metadata.get("was", self) != getattr(self, f.name)]
+        """What a resumed run must share."""
+        shown = [f for f in fields(self) if f.repr]
         return f"{type(self).__qualname__}({', '.join(f'{f.name}={getattr(self, f.name)!r}' for f in shown)})"
-
-    def as_in_format_1(self) -> Self:
-        """The probe that these arguments gave then, for a run that was begun then."""
-        newer = [f for f in fields(self) if "was" in f.metadata and getattr(self, f.name) == f.default]
-        return replace(self, **{f.name: f.metadata["was"] for f in newer})
 
     def check_task(self, kind: str) -> None:
         if kind not in self.tasks:
             others = sorted(name for name, probe in KINDS.items() if kind in probe.tasks)
+            advice = "; or, if the labels are classes, set task (--task) to multiclass" * (kind == "regression")
             raise InputError(
-                f"The {self.kind} probe cannot fit {kind} targets. Choose probes (--probes) among {', '.join(others)}; "
-                "or, if the labels are classes, set task (--task) to multiclass."
+                f"The {self.kind} probe cannot fit {kind} targets. Choose probes (--probes) among {', '.join(others)}"
+                f"{advice}."
             )
 
     @property
@@ -122,34 +152,7 @@ class Probe:
 
         With "none" nothing is, nor with "own", where each fit returns a centre among its weights.
         """
-        return "typical"
-
-    @property
-    def reads_tokens(self) -> bool:
-        """Whether `fit_layer` gets `Ragged` tokens, with nothing subtracted, in place of a vector for each example."""
-        return False
-
-    @property
-    def needs_pairs(self) -> bool:
-        """Whether it reads `Fits.partner`."""
-        return False
-
-    @property
-    def needs_validation(self) -> bool:
-        return False
-
-    @property
-    def needs_halves(self) -> bool:
-        """Whether it cross-validates on two halves of its training rows."""
-        return False
-
-    @property
-    def fixed_steps(self) -> bool:
-        return False
-
-    def one_per_core(self, shape: Shape) -> bool:
-        """Whether a CPU fits these faster one at a time than in a batch."""
-        return False
+        return "dataset" if self.scaling == "centre" else "typical"
 
     def _require(self, setting: str, holds: bool, wanted: str) -> None:
         """None passes where it is the default, and stands for a value that is chosen later."""

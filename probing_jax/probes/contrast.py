@@ -9,56 +9,55 @@ import jax.numpy as jnp
 import optax
 from jax import Array, lax
 
-from probing_jax.probes.base import Probe, Shape
+from probing_jax.probes.base import Cost, Probe, Shape, Traits
 from probing_jax.solvers.endings import Ending
 from probing_jax.solvers.features import Features
 from probing_jax.solvers.fits import Fits, Fitted
 from probing_jax.solvers.losses import known
 from probing_jax.solvers.ops import batched
-from probing_jax.solvers.pairs import LANCZOS_STEPS, Pairs
+from probing_jax.solvers.pairs import LANCZOS_STEPS, TrainingPairs
 from probing_jax.solvers.streams import Key, derive, uniform
 
 
 @dataclass(frozen=True, kw_only=True)
-class Contrast(Probe):
+class ContrastProbe(Probe):
     """A subclass gives `find`. A held-out row is scored by itself, without its partner or its place in the pair.
 
     Attributes:
         sides: whether the earlier and the later members of the pairs are two templates, such as a statement and its
-            negation. Each side is then centred on its own mean. None does so unless that would erase the concept: where
-            the pairs were put in order by their labels, or differ in nothing else but noise.
+            negation. Each side is then centred on its own mean. None goes by the dataset, if that knows. Otherwise the
+            sides are centred if the differences then fall into two clusters. The labels have no say in it.
     """
 
-    optimal = False
+    traits = Traits(pairs=True, optimal=False)
     tasks = ("binary",)
 
     sides: bool | None = None
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         self._require_choice("sides", True, False)
 
-    def find(self, pairs: Pairs, key: Key) -> tuple[Array, Array, Array, int]:
+    def find(self, pairs: TrainingPairs, key: Key) -> tuple[Array, Array, Array, int]:
         """The direction, the logit of the mean row, the `Ending` and the steps."""
         raise NotImplementedError
 
-    @property
-    def needs_pairs(self) -> bool:
-        return True
-
-    def floats(self, shape: Shape) -> tuple[int, int]:
-        return 0, (3 * LANCZOS_STEPS + shape.outputs) * shape.width + 64 * shape.examples
+    def cost(self, shape: Shape) -> Cost:
+        return Cost(0, (3 * LANCZOS_STEPS + shape.outputs) * shape.width + 64 * shape.examples)
 
     @classmethod
     def fit_layer(cls, probes: Sequence[Self], x: Features, fits: Fits) -> list[Fitted]:
         return [batched(lambda fit: probes[0]._fit_one(x, fit), fits)] * len(probes)
 
     def _fit_one(self, x: Features, fit: Fits) -> Fitted:
-        pairs = Pairs.of(x, fit)
-        centred = _has_sides(pairs, fit) if self.sides is None else self.sides
+        pairs = TrainingPairs.of(x, fit, self.scaling)
+        centred = _has_sides(pairs, fit.key) if self.sides is None else self.sides
         w, middle, ended, steps = self.find(pairs._replace(centred=jnp.float32(centred)), derive(fit.key, 0))
-        scores, members = x.project(w[None])[0], jnp.abs(pairs.side)
+        scores = x.project(w[None])[0]
+        members = jnp.abs(pairs.side)
         mean = scores @ members / members.sum()
-        y, counted = jnp.nan_to_num(fit.y), known(fit.y) * members[None]
+        y = jnp.nan_to_num(fit.y)
+        counted = known(fit.y) * members[None]
         y -= (y * counted).sum(1, keepdims=True) / counted.sum(1, keepdims=True)
         sign = jnp.where((y * counted) @ (scores - mean) < 0, -1, 1).astype(jnp.float32)
         weights = {"kernel": w[:, None] * sign[None], "bias": (middle - mean) * sign}
@@ -66,26 +65,32 @@ class Contrast(Probe):
         return Fitted(weights, endings, counts, sign * jnp.nan, sign * jnp.nan)
 
 
-def _has_sides(pairs: Pairs, fit: Fits) -> Array:
-    steps = jnp.nan_to_num(fit.y - fit.y[:, pairs.partner]) * pairs.side[None]
-    ordered = (jnp.abs(steps.sum(1)) > 0.9 * jnp.abs(steps).sum(1)).any()
+def _has_sides(pairs: TrainingPairs, key: Key) -> Array:
+    """Whether the differences still show a concept once their mean is removed: a direction with two clusters."""
+    leading = pairs.leading(derive(key, 0))
     # The largest variance that noise alone would show, by Marchenko and Pastur.
-    noise = pairs.spread(derive(fit.key, 1)) * jnp.square(1 + jnp.sqrt(pairs.x.shape[1] / pairs.number))
-    return ~ordered & (pairs.leading(derive(fit.key, 0)).variance > 1.25 * noise)
+    noise = pairs.spread(derive(key, 1)) * jnp.square(1 + jnp.sqrt(pairs.x.shape[1] / pairs.number))
+    along = pairs.differences(leading.direction[None])[0] * (pairs.side > 0)
+    along *= lax.rsqrt(jnp.square(along).sum() / pairs.number)
+    # Kurtosis less squared skewness is 1 for two points and 3 for a normal distribution, give or take this error.
+    flatness = (along**4).sum() / pairs.number - jnp.square((along**3).sum() / pairs.number)
+    return (leading.variance > 1.25 * noise) & (flatness < 3 - 2 * jnp.sqrt(24 / (pairs.number + 50)))
 
 
 @dataclass(frozen=True, kw_only=True)
-class PairPCA(Contrast):
+class PairPCA(ContrastProbe):
     """The leading direction of the differences within pairs. Scores are in standard deviations, and not logits.
+
+    It reads the features in their own units under any `scaling`, of which "robust" leaves out pairs with an outlier.
 
     >>> import probing_jax
     >>> probe = probing_jax.PairPCA(sides=False)
     """
 
     kind = "pca"
-    calibrated = False
+    traits = Traits(pairs=True, optimal=False, calibrated=False)
 
-    def find(self, pairs: Pairs, key: Key) -> tuple[Array, Array, Array, int]:
+    def find(self, pairs: TrainingPairs, key: Key) -> tuple[Array, Array, Array, int]:
         w, variance, converged = pairs.leading(key)
         w = pairs.without_sides(w, jnp.ones_like(w)) * jnp.where(variance > 0, lax.rsqrt(variance), 0)
         ended = jnp.where(converged | (variance == 0), Ending.CONVERGED, Ending.OUT_OF_STEPS)
@@ -93,12 +98,16 @@ class PairPCA(Contrast):
 
 
 @dataclass(frozen=True, kw_only=True)
-class CCS(Contrast):
+class CCS(ContrastProbe):
     """Contrast-consistent search, from Burns et al., "Discovering Latent Knowledge in Language Models".
 
     On normalised features, it minimises (p + q - 1)^2 + min(p, q)^2, where p and q are the probabilities of the two
-    members. All `restarts` take `epochs` steps of AdamW together, and the one with the lowest loss is kept. The
-    `weight_decay` is strong, since a wide layer can otherwise be consistent about noise.
+    members.
+
+    Attributes:
+        restarts: random starts, which train together. The one with the lowest loss is kept.
+        epochs: steps of AdamW, each on all pairs.
+        learning_rate, weight_decay: AdamW's. The decay is strong, since a wide layer can be consistent about noise.
 
     >>> import probing_jax
     >>> probe = probing_jax.CCS(restarts=20, epochs=1000, sides=True)
@@ -118,11 +127,12 @@ class CCS(Contrast):
         self._require_between("learning_rate", 0)
         self._require_between("weight_decay", 0, or_low=True)
 
-    def floats(self, shape: Shape) -> tuple[int, int]:
-        return 0, super().floats(shape)[1] + 8 * self.restarts * (shape.examples + shape.width)
+    def cost(self, shape: Shape) -> Cost:
+        return Cost(0, super().cost(shape).each + 8 * self.restarts * (shape.examples + shape.width))
 
-    def find(self, pairs: Pairs, key: Key) -> tuple[Array, Array, Array, int]:
-        members, width = jnp.abs(pairs.side), pairs.x.shape[1]
+    def find(self, pairs: TrainingPairs, key: Key) -> tuple[Array, Array, Array, int]:
+        members = jnp.abs(pairs.side)
+        width = pairs.x.shape[1]
         inverse = pairs.inverse_spread()
 
         def losses(params: tuple[Array, Array]) -> Array:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from flax import nnx
 from jaxtyping import Float, Int
 from numpy.typing import ArrayLike
 from scipy.special import expit, softmax
@@ -20,7 +21,9 @@ from probing_jax.errors import InputError
 from probing_jax.models.plain_probe import PlainProbe
 from probing_jax.probes import inputs
 from probing_jax.probes.base import Layers, Probe
-from probing_jax.probes.members import Member, merged_layers, plain_network
+from probing_jax.probes.flax_module import as_module
+from probing_jax.probes.members import Member, merged_layers, plain_network, run_layers
+from probing_jax.probes.sequence import SequenceProbe
 from probing_jax.probes.thresholds import threshold_at
 from probing_jax.solvers.features import Dense
 from probing_jax.solvers.fits import Weights
@@ -54,6 +57,8 @@ class FittedProbe:
     >>> probe: probing_jax.FittedProbe = probing_jax.load_probe("fitted", probe="mass_mean")
     >>> probe.predict([[3, 0, 0, 0], [-3, 0, 0, 0]]).tolist()
     [True, False]
+    >>> np.allclose(probe.module(x), probe.decision_function(x), atol=1e-4)
+    True
     """
 
     name: str
@@ -79,9 +84,18 @@ class FittedProbe:
         """The indices of the activations that it reads, rising. A mean of folds reads what any of them does."""
         return np.flatnonzero(self._layers[0][0].any(1)) if self._layers else np.arange(self._width)
 
+    @cached_property
+    def module(self) -> nnx.Module:
+        """The probe as a Flax module, from raw activations [batch, width] to what `decision_function` gives.
+
+        It computes in float32, and works under `nnx.jit` and `grad`. That of a probe that reads tokens also takes
+        [batch, tokens, width], with a mask [batch, tokens] that is True on the real tokens, which come first.
+        """
+        return as_module(self._probe, self._fits, self._has_axis)
+
     def decision_function(self, x: Scored) -> Float[np.ndarray, "examples ..."]:
         """Logits, or predictions for regression. There is an axis of labels or classes only if there are several."""
-        if self._probe.reads_tokens:
+        if self._probe.traits.tokens:
             logits = self._score_texts(*self._select(x))
         else:
             values = self._vectors(*self._select(x))
@@ -92,7 +106,7 @@ class FittedProbe:
     def token_scores(self, x: ArrayLike) -> Float[np.ndarray, "tokens outputs"]:
         """What each token of one text, [tokens, width], says. This is what shades it in a report."""
         rows = np.atleast_2d(inputs.checked(x, self.layer, self._width))
-        if not self._probe.reads_tokens:
+        if not self._probe.traits.tokens:
             return self._score_rows(rows)
         return self._mean(self._probe.token_scores, rows)
 
@@ -141,7 +155,7 @@ class FittedProbe:
 
     def gradient(self, x: Scored) -> Float[np.ndarray, "examples outputs width"]:
         """Of each logit with respect to the activations. It is the same at every example for a linear probe."""
-        if self._probe.reads_tokens:
+        if self._probe.traits.tokens:
             raise InputError(f"The {self.name} probe reads whole texts, and has no gradient at a single vector.")
         values = self._vectors(*self._select(x))
         if self._layers:
@@ -188,12 +202,12 @@ class FittedProbe:
     def _pooling(self) -> str:
         if self._reading and self._reading["pooling"] != "none":
             return self._reading["pooling"]
-        return "none" if self._probe.reads_tokens else self._probe.pooling
+        return "none" if self._probe.traits.tokens else self._probe.pooling
 
     @cached_property
     def _plain(self) -> PlainProbe:
         network = plain_network(self._probe, self._fits)
-        if not network and self._probe.reads_tokens:
+        if not network and self._probe.traits.tokens:
             raise InputError(
                 f"The {self.name} probe is a network of your own over whole texts, which cannot follow a growing one. "
                 'Use a built-in probe, or score the text afterwards, with extract.activations(..., pooling="none").'
@@ -220,9 +234,12 @@ class FittedProbe:
         return inputs.checked(values, self.layer, self._width)
 
     def _score_rows(self, rows: np.ndarray) -> np.ndarray:
-        if self._layers and len(self._layers) == 1:
-            return rows @ self._layers[0][0] + self._layers[0][1]
-        return self._mean(self._probe.apply, rows)
+        if not self._layers:
+            return self._mean(self._probe.apply, rows)
+        if len(self._layers) == 1:
+            return run_layers(self._layers, rows)
+        # A fit at a time, since all their hidden units together may not fit in memory.
+        return self._mean(lambda weights, x: run_layers(self._probe.as_layers(weights) or [], x), rows)
 
     def _score_texts(self, values: Any, offsets: np.ndarray | None) -> np.ndarray:
         if offsets is None:
@@ -234,7 +251,10 @@ class FittedProbe:
         for first, end in itertools.pairwise([*firsts, len(offsets) - 1]):
             rows = inputs.checked(values[offsets[first] : offsets[end]], self.layer, self._width)
             bounds = (offsets[first : end + 1] - offsets[first]).astype(np.int32)
-            parts.append(self._mean(partial(self._score_ragged, bounds, int(np.diff(bounds).max())), rows))
+            if isinstance(self._probe, SequenceProbe):
+                parts.append(self._mean(partial(self._probe.text_scores, bounds), rows))
+            else:
+                parts.append(self._mean(partial(self._score_ragged, bounds, int(np.diff(bounds).max())), rows))
         return np.concatenate(parts)
 
     @cached_property

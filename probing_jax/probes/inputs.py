@@ -8,7 +8,7 @@ import numpy as np
 
 from probing_jax.activations.dump import Dump
 from probing_jax.activations.extraction import position_of
-from probing_jax.activations.slabs import Pooled
+from probing_jax.activations.slabs import Pooled, dense
 from probing_jax.activations.tokens import Tokens
 from probing_jax.errors import InputError
 
@@ -38,6 +38,7 @@ def pooled(values: Any, offsets: np.ndarray, pooling: str) -> np.ndarray:
 
 def checked(x: Any, layer: int, width: int) -> np.ndarray:
     """In float64."""
+    x = dense(x)
     try:
         values = np.asarray(x.detach().cpu().double() if hasattr(x, "detach") else x, np.float64)
     except (ValueError, TypeError):

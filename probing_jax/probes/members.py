@@ -52,6 +52,13 @@ def merged_layers(probe: Probe, fits: Sequence[Member]) -> Layers | None:
     return [*((np.concatenate(k, axis=1), np.concatenate(b)) for k, b in hidden), (kernel, np.sum(biases, axis=0))]
 
 
+def run_layers(layers: Layers, x: Float[np.ndarray, "rows width"]) -> Float[np.ndarray, "rows outputs"]:
+    """In NumPy, so that a saved probe starts no device."""
+    for i, (kernel, bias) in enumerate(layers):
+        x = (x.clip(0) if i else x) @ kernel + bias
+    return x
+
+
 def plain_network(probe: Probe, fits: Sequence[Member]) -> dict[str, Any] | None:
     """The arrays of a `PlainProbe`, unless the probe is a network of the user's."""
     if layers := merged_layers(probe, fits):

@@ -1,4 +1,4 @@
-"""Named sets of settings: the sound default, and what each paper did."""
+"""The probes of the default recipe and of each paper, and the names by which probes are chosen."""
 
 import pkgutil
 from collections.abc import Iterable, Mapping, Sequence
@@ -9,7 +9,6 @@ from typing import Any
 from probing_jax.errors import InputError
 from probing_jax.probes.base import KINDS, Probe
 from probing_jax.probes.custom import Custom
-from probing_jax.probes.gradient import GradientProbe
 from probing_jax.probes.linear import Linear
 from probing_jax.probes.logistic import Logistic
 from probing_jax.probes.mlp import MLP
@@ -17,26 +16,24 @@ from probing_jax.probes.mlp import MLP
 
 @dataclass(frozen=True, kw_only=True)
 class Recipe:
-    """Attributes:
-    logistic, mlp: what those names stand for.
-    validation: the share of the training rows that forms the inner split.
-    keep_groups, balance, site, pooling, eval_rows: how the command line prepares datasets. `sweep` is handed arrays,
-        and takes rows and groups as they come.
-    """
+    """What the names "logistic" and "mlp" stand for. A recipe's other flags are in `settings/recipes.py`."""
 
     logistic: Probe
     mlp: Probe
-    folds: int = 5
-    validation: float = 0.15
-    stratify: bool = True
-    keep_groups: bool = True
-    balance: bool = False
-    site: str = "residual"
-    pooling: str = "last"
-    eval_rows: str = "held_out"
 
 
 _POOLINGS = ("mean", "last", "first", "max")
+# An MLP as a plain PyTorch loop trains it.
+_PLAIN: dict[str, Any] = {
+    "whiten": False,
+    "linear_skip": False,
+    "init": "pytorch",
+    "head_rate": 1.0,
+    "betas": (0.9, 0.999),
+    "schedule": "constant",
+    "drop_last": False,
+    "validate": False,
+}
 _TOXICITY: dict[str, Any] = {"scaling": "centre", "patience": 0}
 _CONCEPTS: dict[str, Any] = {
     "scaling": "none",
@@ -55,20 +52,13 @@ RECIPES = {
     "default": Recipe(logistic=Logistic(), mlp=MLP()),
     "toxicity": Recipe(
         logistic=Linear(bias=False, learning_rate=1e-3, weight_decay=0.1, epochs=1000, batch_size=0, **_TOXICITY),
-        mlp=MLP(512, dropout=0.1, learning_rate=1e-4, weight_decay=1e-4, epochs=20, batch_size=32, **_TOXICITY),
-        keep_groups=False,
-        balance=True,
-        eval_rows="all",
+        mlp=MLP(
+            512, dropout=0.1, learning_rate=1e-4, weight_decay=1e-4, epochs=20, batch_size=32, **_TOXICITY, **_PLAIN
+        ),
     ),
     "concepts": Recipe(
         logistic=Linear(**_CONCEPTS),
-        mlp=MLP(0, **_CONCEPTS),
-        folds=4,
-        validation=0.1,
-        stratify=False,
-        keep_groups=False,
-        site="final",
-        pooling="mean",
+        mlp=MLP(0, **_CONCEPTS, **_PLAIN),
     ),
 }
 
@@ -97,13 +87,10 @@ def choose_probes(
     for spec in specs:
         base = _base_name(spec)
         namesakes = [other for other in specs if _base_name(other) == base]
-        # A setting that is not given shows as the value that it takes, unless the names would then be the same.
-        filled = [_settings(other, True) for other in namesakes]
-        alike = any(filled.count(each) > 1 for each in filled)
-        shown = [_settings(other, not alike) for other in namesakes]
+        shown = [_settings(other) for other in namesakes]
         differing = [
             f"{setting}={value}"
-            for setting, value in _settings(spec, not alike).items()
+            for setting, value in _settings(spec).items()
             if len({each.get(setting) for each in shown}) > 1
         ]
         name = f"{base}({', '.join(differing)})" if differing else base
@@ -117,11 +104,9 @@ def _base_name(probe: Probe) -> str:
     return probe.name or (probe.kind if probe.pooling == "mean" else f"{probe.kind}@{probe.pooling}")
 
 
-def _settings(probe: Probe, filled: bool) -> dict[str, Any]:
+def _settings(probe: Probe) -> dict[str, Any]:
     """Those that can be written in a name."""
     values = {field.name: getattr(probe, field.name) for field in fields(probe) if field.compare}
-    if filled and isinstance(probe, GradientProbe):
-        values |= probe.settings._asdict()
     return {name: value for name, value in values.items() if isinstance(value, Number | str | None)}
 
 
@@ -146,7 +131,7 @@ def _pooled_probe(recipe: Recipe, name: str) -> Probe:
     """From NAME@POOLING: that probe, on one vector made of each text's tokens."""
     bare, _, pooling = name.partition("@")
     probe = named_probe(recipe, bare)
-    if probe.reads_tokens:
+    if probe.traits.tokens:
         raise InputError(f"The {bare} probe reads every token, so it takes no pooling. Write {bare}, and not {name}.")
     if pooling not in _POOLINGS:
         raise InputError(f"Unknown pooling in the probe {name!r}. After the @, write one of {', '.join(_POOLINGS)}.")
@@ -167,18 +152,21 @@ def imported_probe(reference: str) -> Probe:
 
 
 def with_solver(recipe: Recipe, solver: str) -> Recipe:
-    """The recipe with its logistic probe solved to the optimum ("exact"), or trained as its MLP is ("gradient")."""
+    """The recipe with its logistic probe solved to the optimum ("exact"), or trained by gradient steps ("gradient")."""
     if (solver == "exact") == isinstance(recipe.logistic, Logistic):
         return recipe
-    training = {field.name: getattr(recipe.mlp, field.name) for field in fields(GradientProbe)}
-    return replace(recipe, logistic=Logistic() if solver == "exact" else Linear(**training))
+    return replace(recipe, logistic=Logistic() if solver == "exact" else Linear())
+
+
+def _has(probe: Probe | type[Probe], setting: str) -> bool:
+    return any(field.name == setting for field in fields(probe))
 
 
 def _override(probes: Sequence[Probe], settings: Mapping[str, Sequence[Any]]) -> list[Probe]:
     """Gives each setting to the probes that have it. Several values make as many probes."""
     for setting, values in settings.items():
-        if not any(hasattr(probe, setting) for probe in probes):
-            kinds = sorted(kind for kind, probe in KINDS.items() if hasattr(probe, setting))
+        if not any(_has(probe, setting) for probe in probes):
+            kinds = sorted(kind for kind, probe in KINDS.items() if _has(probe, setting))
             raise InputError(
                 f"--{setting} applies to none of the chosen probes. Remove it, or add one of {', '.join(kinds)} to "
                 "--probes; --solver says whether logistic is solved exactly or trained like linear."
@@ -186,6 +174,6 @@ def _override(probes: Sequence[Probe], settings: Mapping[str, Sequence[Any]]) ->
         probes = [
             changed
             for probe in probes
-            for changed in ([replace(probe, **{setting: v}) for v in values] if hasattr(probe, setting) else [probe])
+            for changed in ([replace(probe, **{setting: v}) for v in values] if _has(probe, setting) else [probe])
         ]
     return list(probes)

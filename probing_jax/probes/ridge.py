@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import jax.numpy as jnp
 from jax import Array
 
+from probing_jax.probes.base import Traits
 from probing_jax.probes.closed_form import ClosedForm
 from probing_jax.solvers.fits import Task
 from probing_jax.solvers.losses import known, one_hot
@@ -13,25 +14,32 @@ from probing_jax.solvers.moments import Moments
 
 @dataclass(frozen=True)
 class Ridge(ClosedForm):
-    """Scikit-learn's `Ridge(alpha)`, or `RidgeClassifier(alpha)`, on features standardised by the training rows.
+    """Scikit-learn's `Ridge(alpha)`, or `RidgeClassifier(alpha)`, after the preprocessing that `scaling` names.
 
-    An `alpha` of None is chosen on the inner split. For classes the scores are fits to -1 and 1, not logits.
+    It minimises `|X w + b - y|^2 + alpha |w|^2`. For classes the scores are fits to -1 and 1, not logits.
+
+    Attributes:
+        alpha: the penalty. None chooses it for each fit and label, on the inner split.
 
     >>> import probing_jax
     >>> probe = probing_jax.Ridge(alpha=100.0)
     """
 
     kind = "ridge"
-    calibrated = False
+    traits = Traits(validation=True, calibrated=False)
 
     alpha: float | None = None
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         self._require_between("alpha", 0)
 
     @property
     def penalties(self) -> tuple[float, ...]:
-        return tuple(10 ** (power / 2) for power in range(-2, 13)) if self.alpha is None else (self.alpha,)
+        return tuple(10 ** (power / 2) for power in range(-8, 13)) if self.alpha is None else (self.alpha,)
+
+    def candidates(self, variance: Array) -> Array:
+        return super().candidates(variance) * (variance if self.alpha is None else 1)
 
     def solve(self, task: Task, rows: Moments, y: Array, penalty: Array) -> tuple[Array, Array]:
         targets, mask = _targets(task, y).T, rows.mask[:, None]

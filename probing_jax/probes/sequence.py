@@ -1,26 +1,26 @@
 """Probes that read every token, from Kramár et al., "Building Production-Ready Probes For Gemini"."""
 
-from dataclasses import dataclass
+import itertools
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 from flax import nnx
 from jax import Array, lax
+from jaxtyping import Float, Int
+from numpy.lib.stride_tricks import sliding_window_view
+from scipy.special import softmax
 
-from probing_jax.probes.base import Layers, Probe, Shape
-from probing_jax.probes.gradient import Settings
-from probing_jax.probes.over_tokens import OverTokens
+from probing_jax.probes.base import Layers, Shape, Traits
+from probing_jax.probes.batches import Size, TokenBatches
+from probing_jax.probes.networks import TokenNetwork, linear
+from probing_jax.probes.trainer import GradientProbe
 from probing_jax.solvers import pooling
-from probing_jax.solvers.fits import Task, Weights
-from probing_jax.solvers.ragged import Packed, Ragged, Room
-from probing_jax.solvers.streams import derive, uniform
-from probing_jax.solvers.token_scale import FAR, TokenScale
-
-_ANNEALED = Settings(batch_size=16, patience=0, schedule="cosine", epochs=20)
-_FEWEST_EPOCHS, _FEWEST_STEPS = 5, 300
+from probing_jax.solvers.fits import Weights
+from probing_jax.solvers.ragged import Packed
+from probing_jax.solvers.streams import Key, derive, uniform
+from probing_jax.solvers.token_scale import FAR
 
 
 class Heads(NamedTuple):
@@ -39,75 +39,78 @@ class Heads(NamedTuple):
     window: int
 
 
-class _Network(nnx.Module):
-    def __init__(self, kernel: Array, hidden_bias: Array, queries: Array, values: Array, bias: Array) -> None:
-        self.kernel, self.hidden_bias = nnx.Param(kernel), nnx.Param(hidden_bias)
-        self.queries, self.values, self.bias = nnx.Param(queries), nnx.Param(values), nnx.Param(bias)
-
-    def hidden(self, x: Array) -> Array:
-        return jax.nn.relu(x @ self.kernel[...] + self.hidden_bias[...][None])
-
-    def __call__(self, x: Array) -> tuple[pooling.Queries, pooling.Values]:
-        y = self.hidden(x)
-        return y @ self.queries[...], jnp.tensordot(y, self.values[...], 1)
-
-
 @dataclass(frozen=True)
-class SequenceProbe(OverTokens):
+class SequenceProbe(GradientProbe):
     """A ReLU layer of `hidden` units maps each token to y. Each head has a query q and a value v, and heads add up.
 
-    It takes the training settings of `MLP`. By default it anneals for five epochs, or 300 steps if that is more.
+    It takes the settings of `Trainable`. By default it anneals for five epochs, or 300 steps if that is more.
     """
-
-    linear = False
 
     hidden: int = 64
     heads: int = 10
+    _: KW_ONLY
+    schedule: str = "cosine"
+    epochs: int | None = None
+    batch_size: int = 16
+    patience: int = 0
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self._require_count("hidden", 0)
         self._require_count("heads", 1)
-        self._require_choice("scaling", "standardise")
+        self._require_choice("scaling", "robust", "standardise")
 
-    def pool(self, network: _Network, texts: Packed) -> Array:
+    def pool(self, network: TokenNetwork, texts: Packed) -> Array:
         """What each head gives, [slots, heads, outputs]."""
         raise NotImplementedError
 
-    @property
-    def reads_tokens(self) -> bool:
-        return True
+    def pool_text(self, queries: np.ndarray, values: np.ndarray) -> np.ndarray:
+        """`pool` for one text, in NumPy: from [tokens, heads, 1] and [tokens, heads, outputs] to [heads, outputs]."""
+        raise NotImplementedError
 
     @property
-    def settings(self) -> Settings:
-        return _ANNEALED._replace(**{name: v for name in Settings._fields if (v := getattr(self, name)) is not None})
+    def traits(self) -> Traits:
+        return replace(super().traits, tokens=True, linear=False)
 
-    def identity(self, width: int, task: Task) -> str:
-        return Probe.identity(self, width, task)
-
-    def module(self, width: int, outputs: int, key: Array) -> _Network:
+    def module(self, width: int, outputs: int, key: Key) -> TokenNetwork:
         hidden = self.hidden or width
-        return _Network(
-            uniform(derive(key, 0), (width, hidden), 0.3 * width**-0.5),
-            jnp.zeros(hidden, jnp.float32),
-            uniform(derive(key, 1), (hidden, self.heads), hidden**-0.5),
-            uniform(derive(key, 2), (hidden, self.heads, outputs), (hidden * self.heads) ** -0.5),
-            jnp.zeros(outputs, jnp.float32),
+        return _network(
+            kernel=uniform(derive(key, 0), (width, hidden), 0.3 * width**-0.5),
+            hidden_bias=jnp.zeros(hidden, jnp.float32),
+            queries=uniform(derive(key, 1), (hidden, self.heads), hidden**-0.5),
+            values=uniform(derive(key, 2), (hidden, self.heads, outputs), (hidden * self.heads) ** -0.5),
+            bias=jnp.zeros(outputs, jnp.float32),
         )
 
-    def read(self, module: Any, x: Ragged, rows: Array, room: Room, scale: Any, training: bool) -> Array:
-        texts = x.packed(rows, room.tokens)
-        return self.pool(module, texts._replace(values=scale(texts.values))).sum(1) + module.bias[...][None]
+    def forward(self, module: Any, inputs: Packed, key: Key | None = None, places: Array | None = None) -> Array:
+        return self.pool(module, inputs).sum(1) + module.bias[...][None]
 
-    def weights(self, module: _Network, scale: Any, key: Array, width: int) -> Weights:
-        return {"network": nnx.to_pure_dict(nnx.state(module))}
+    def weights(self, module: Any, data: TokenBatches, key: Key) -> Weights:
+        network = {
+            "kernel": module.hidden.kernel[...],
+            "hidden_bias": module.hidden.bias[...],
+            "queries": module.queries.kernel[...],
+            "values": module.values.kernel[...].reshape(-1, self.heads, data.task.outputs),
+            "bias": module.bias[...],
+        }
+        return {"network": network} | data.texts.scale_weights
 
-    def restored(self, weights: Weights, width: int) -> tuple[_Network, int]:
-        return _Network(**jax.tree.map(jnp.asarray, weights["network"])), len(weights["network"]["bias"])
+    def restored(self, weights: Weights, width: int) -> tuple[TokenNetwork, int]:
+        return _network(**weights["network"]), len(weights["network"]["bias"])
 
-    def apply(self, weights: Weights, x: Array) -> Array:
-        """Each row as a text of one token."""
-        return self._tokens(weights, x)[1].sum(1) + weights["network"]["bias"][None]
+    def text_scores(
+        self, offsets: Int[np.ndarray, " texts+1"], weights: Weights, x: Float[np.ndarray, "tokens width"]
+    ) -> Float[np.ndarray, "texts outputs"]:
+        """`score` in NumPy, so that a saved probe starts no device."""
+        texts = (self.pool_text(*_tokens(weights, x[start:end])) for start, end in itertools.pairwise(offsets))
+        return np.array([heads.sum(0) for heads in texts]) + weights["network"]["bias"]
+
+    def token_scores(self, weights: Weights, x: Any) -> Any:
+        """Each token's logit as a text of its own."""
+        return _tokens(weights, x)[1].sum(1) + weights["network"]["bias"]
+
+    def as_layers(self, weights: Weights) -> None:
+        return None
 
     def as_heads(self, weights: Weights) -> Heads:
         network = weights["network"]
@@ -115,22 +118,30 @@ class SequenceProbe(OverTokens):
         layers = [(network["kernel"], network["hidden_bias"]), (last, np.zeros_like(last[0]))]
         return Heads(weights["mean"], weights["inverse"], FAR, layers, network["bias"], self.kind, pooling.WINDOW)
 
-    def floats(self, shape: Shape) -> tuple[int, int]:
+    def floats(self, shape: Shape) -> int:
         _, width, outputs = shape
         hidden, values = self.hidden or width, self.heads * (1 + outputs)
-        return 0, self._tokens_held(shape) * (2 * width + 3 * hidden + 8 * values) + 8 * hidden * (width + values)
+        return self._tokens_held(shape) * (2 * width + 3 * hidden + 8 * values) + 8 * hidden * (width + values)
 
-    def _tokens(self, weights: Weights, x: Array) -> tuple[pooling.Queries, pooling.Values]:
-        return self.restored(weights, x.shape[1])[0](TokenScale(weights["mean"], weights["inverse"])(x))
-
-    def _optimizer(self, width: int, outputs: int, batches: Array | int) -> optax.GradientTransformation:
+    def usual_shrinkage(self, size: Size, batches: Array, rate: Array | float) -> Array | float:
         # The weights must remember for a hundred steps, or they decay before a rare token has drawn any attention.
-        return super()._optimizer(width, outputs, jnp.maximum(batches, 50))
+        return super().usual_shrinkage(size, jnp.maximum(batches, 50), rate)
 
-    def _epochs(self, batches: Array | int) -> Any:
-        if self.epochs or self.patience or self.schedule == "constant":
-            return self.settings.epochs
-        return jnp.maximum(_FEWEST_EPOCHS, -(-_FEWEST_STEPS // batches))
+
+def _tokens(weights: Weights, x: Float[np.ndarray, "tokens width"]) -> tuple[np.ndarray, np.ndarray]:
+    """`TokenScale` and `TokenNetwork` in NumPy: queries [tokens, heads, 1] and values [tokens, heads, outputs]."""
+    network = weights["network"]
+    x = (x - weights["mean"]) * weights["inverse"]
+    x *= FAR / np.maximum(FAR, np.sqrt(np.square(x).mean(1, keepdims=True)))
+    units = (x @ network["kernel"] + network["hidden_bias"]).clip(0)
+    return (units @ network["queries"])[..., None], np.tensordot(units, network["values"], 1)
+
+
+def _network(kernel: Any, hidden_bias: Any, queries: Any, values: Any, bias: Any) -> TokenNetwork:
+    """From the stored arrays, whose `values` are [hidden, heads, outputs]."""
+    flat = values.reshape(len(values), -1)
+    bias = jnp.asarray(bias, jnp.float32)
+    return TokenNetwork(linear(kernel, hidden_bias), linear(queries, None), linear(flat, None), bias)
 
 
 @dataclass(frozen=True)
@@ -143,14 +154,16 @@ class Attention(SequenceProbe):
 
     kind = "attention"
 
-    def pool(self, network: _Network, texts: Packed) -> Array:
+    def pool(self, network: TokenNetwork, texts: Packed) -> Array:
         return pooling.attention_means(*network(texts.values), texts)
 
-    def token_scores(self, weights: Weights, x: Array) -> Array:
+    def pool_text(self, queries: np.ndarray, values: np.ndarray) -> np.ndarray:
+        return (softmax(queries, axis=0) * values).sum(0)
+
+    def token_scores(self, weights: Weights, x: Any) -> Any:
         """Each token's part in the logit, which is their mean."""
-        queries, values = self._tokens(weights, x)
-        parts = (jax.nn.softmax(queries, axis=0)[..., None] * values).sum(1)
-        return len(x) * parts + weights["network"]["bias"][None]
+        queries, values = _tokens(weights, x)
+        return len(x) * (softmax(queries, axis=0) * values).sum(1) + weights["network"]["bias"]
 
 
 @dataclass(frozen=True)
@@ -163,14 +176,17 @@ class MultiMax(SequenceProbe):
 
     kind = "multimax"
 
-    def pool(self, network: _Network, texts: Packed) -> Array:
+    def pool(self, network: TokenNetwork, texts: Packed) -> Array:
         values = network(texts.values)[1]
         best = pooling.best_tokens(lax.stop_gradient(values), texts)
         if 2 * best.size > len(values):
             return jnp.take_along_axis(values, best, axis=0)
         # Only these tokens have a gradient, so running them again spares a backward pass over all.
-        y = network.hidden(texts.values[best.ravel()]).reshape(*best.shape, -1)
-        return (y * jnp.moveaxis(network.values[...], 0, -1)[None]).sum(-1)
+        units = nnx.relu(network.hidden(texts.values[best.ravel()])).reshape(*best.shape, -1)
+        return (units * network.values.kernel[...].T.reshape(1, *best.shape[1:], -1)).sum(-1)
+
+    def pool_text(self, queries: np.ndarray, values: np.ndarray) -> np.ndarray:
+        return values.max(0)
 
 
 @dataclass(frozen=True)
@@ -183,10 +199,22 @@ class Rolling(SequenceProbe):
 
     kind = "rolling"
 
-    def pool(self, network: _Network, texts: Packed) -> Array:
+    def pool(self, network: TokenNetwork, texts: Packed) -> Array:
         return pooling.best_window_means(*network(texts.values), texts)
 
-    def token_scores(self, weights: Weights, x: Array) -> Array:
+    def pool_text(self, queries: np.ndarray, values: np.ndarray) -> np.ndarray:
+        return _window_means(queries, values)[min(pooling.WINDOW, len(values)) - 1 :].max(0)
+
+    def token_scores(self, weights: Weights, x: Any) -> Any:
         """The logit of the window that ends at each token."""
-        means = pooling.window_means(*self._tokens(weights, x), jnp.arange(len(x)))
-        return means.sum(1) + weights["network"]["bias"][None]
+        return _window_means(*_tokens(weights, x)).sum(1) + weights["network"]["bias"]
+
+
+def _window_means(queries: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """`pooling.window_means` for one text, in NumPy."""
+
+    def windows(a: np.ndarray, filler: float) -> np.ndarray:
+        padded = np.pad(a, ((pooling.WINDOW - 1, 0), (0, 0), (0, 0)), constant_values=filler)
+        return sliding_window_view(padded, pooling.WINDOW, axis=0)
+
+    return np.einsum("thw,thow->tho", softmax(windows(queries, -np.inf), axis=-1)[:, :, 0], windows(values, 0))

@@ -10,32 +10,36 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float
 
+from probing_jax.backend.linalg import top
 from probing_jax.errors import InputError
-from probing_jax.probes.base import Probe, Shape
+from probing_jax.probes.base import Cost, Probe, Shape, Traits
 from probing_jax.solvers import conjugate
 from probing_jax.solvers.elastic_net import MEMORY, ElasticNets
 from probing_jax.solvers.features import Dense, Features
 from probing_jax.solvers.fits import Fits, Fitted, row_mask
 from probing_jax.solvers.losses import known, one_hot
 from probing_jax.solvers.ops import add_axis, batched
-from probing_jax.solvers.platforms import top
+from probing_jax.solvers.preprocessing import Preprocessing, preprocess
 
 _MAX_STEPS = 5000
 
 
 @dataclass(frozen=True)
 class Sparse(Probe):
-    """`Logistic(C)` on the `k` features whose standardised class means differ most on the training rows.
+    """`Logistic(C)` on the `k` features whose preprocessed class means differ most on the training rows.
 
     That is scikit-learn's `SelectKBest(f_classif)`. Each label has features of its own, and classes share theirs.
+
+    Attributes:
+        k: the number of features.
+        C, class_weight: as in `Logistic`.
 
     >>> import probing_jax
     >>> probes = [probing_jax.Sparse(k=k) for k in (1, 4, 16)]  # In one sweep, they share the ranking.
     """
 
     kind = "sparse"
-    sparse = True
-    optimal = False
+    traits = Traits(sparse=True, optimal=False)
     tasks = ("binary", "multiclass")
 
     k: int = 16
@@ -44,6 +48,7 @@ class Sparse(Probe):
     class_weight: str | None = None
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         self._require_count("k", 1)
         self._require_between("C", 0)
         self._require_choice("class_weight", None, "balanced")
@@ -52,30 +57,34 @@ class Sparse(Probe):
     def shares_work(self) -> Hashable:
         return replace(self, k=1)
 
-    def floats(self, shape: Shape) -> tuple[int, int]:
+    def cost(self, shape: Shape) -> Cost:
         examples, width, outputs = shape
         if self.k > width:
             raise InputError(f"k (--k) is {self.k}, but the activations have only {width} features. Lower it.")
-        return 0, outputs * (examples * (3 * self.k + 8) + 8 * width + 6 * MEMORY * self.k)
+        return Cost(0, outputs * (examples * (3 * self.k + 8) + 8 * width + 6 * MEMORY * self.k))
 
     @classmethod
     def fit_layer(cls, probes: Sequence[Self], x: Features, fits: Fits) -> list[Fitted]:
-        first, sizes = probes[0], sorted({probe.k for probe in probes})
+        first = probes[0]
+        sizes = sorted({probe.k for probe in probes})
 
         def fit_label(fit: Fits) -> Fitted:
             """With a leading axis of sizes."""
-            chosen = top(_separation(x, fit), sizes[-1])
-            columns = x.rowwise(lambda x: x[:, chosen])
+            mask = row_mask(fit.train, x.shape[0]) * known(fit.y[0])
+            scale, shrink, _ = preprocessing = preprocess(x, mask, first.scaling)
+            chosen = top(_separation(x, fit, mask, preprocessing), sizes[-1])
+            columns = x.rowwise(lambda x, shrink: scale(x)[:, chosen] * shrink[:, None], shrink)
 
             def fit_size(k: Array) -> Fitted:
                 read = Dense(jnp.where(jnp.arange(sizes[-1])[None] < k, columns, 0))  # A constant gets no weight.
-                batch = ElasticNets(read, add_axis(fit), first.class_weight == "balanced", _MAX_STEPS, 0.0)
+                batch = ElasticNets(read, add_axis(fit), first.class_weight == "balanced", _MAX_STEPS, "none", 0.0)
                 c = jnp.full(batch.solvable.shape, first.C, jnp.float32)
                 solution = batch.solve(batch.train, c, batch.start, batch.solvable, last=True)
                 found = (*conjugate.unscale(solution.point, batch.scale), solution.ended, solution.steps, c)
                 w, b, ended, steps, c = (a[0, 0, 0] for a in found)
                 kernel = jnp.zeros((x.shape[1], len(w)), jnp.float32).at[chosen].set(w.T)
-                return Fitted({"kernel": kernel, "bias": b}, ended, steps, c * jnp.nan, c)
+                kernel, bias = scale.fold(kernel, b)
+                return Fitted({"kernel": kernel, "bias": bias}, ended, steps, c * jnp.nan, c)
 
             return lax.map(fit_size, jnp.array(sizes, jnp.int32))
 
@@ -90,10 +99,10 @@ class Sparse(Probe):
         return [jax.tree.map(itemgetter((slice(None), sizes.index(probe.k))), fitted) for probe in probes]
 
 
-def _separation(x: Features, fit: Fits) -> Float[Array, " width"]:
-    """The variance between the classes of one label, in units of each feature's own."""
-    mask = row_mask(fit.train, x.shape[0]) * known(fit.y[0])
-    members, scale = one_hot(fit.task, fit.y[0]) * mask[None], x.scaling(mask)
+def _separation(x: Features, fit: Fits, mask: Array, preprocessing: Preprocessing) -> Float[Array, " width"]:
+    """The variance of each preprocessed feature between the classes of one label."""
+    members = one_hot(fit.task, fit.y[0]) * mask[None]
     counts = members.sum(1, keepdims=True)
-    offsets = (x.accumulate(members / jnp.maximum(counts, 1)) - scale.mean[None]) * scale.inverse[None]
-    return (counts * jnp.square(offsets)).sum(0)
+    shares = members * preprocessing.shrink[None] / jnp.maximum(counts, 1)
+    offsets = x.accumulate(shares) - shares.sum(1, keepdims=True) * preprocessing.scale.mean[None]
+    return (counts * jnp.square(offsets * preprocessing.scale.inverse[None])).sum(0)

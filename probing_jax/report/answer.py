@@ -1,74 +1,141 @@
-"""The answer in plain words: whether the concept is decodable, where, and whether a non-linear probe adds anything."""
+"""The answer in three lines: is the concept there, at which layer, and is it linear? And the further questions."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from probing_jax.report.caveats import decoding_probe
-from probing_jax.report.evidence import control_findings, intervention_findings, patching_findings
-from probing_jax.report.findings import findings
-from probing_jax.report.verdicts import adds_anything
-from probing_jax.report.words import METRICS, unit_of, with_interval
+from probing_jax.controls.registry import CONTROLS, control_of, of_evaluation, rivals
+from probing_jax.report import causal, details
+from probing_jax.report.verdicts import how_they_compare, is_it_linear
+from probing_jax.report.words import Answers, attributed, distinctions, plain
 from probing_jax.scores.records import Evaluation, Run
-from probing_jax.stats import between
+from probing_jax.stats.comparison import could_copy
 from probing_jax.stats.comparison_table import comparable, group_by, reference_probe
-from probing_jax.stats.estimates import Side, chance, default_metric, estimate, headline_metric
-from probing_jax.stats.selection import best_layer, fair_losses
+from probing_jax.stats.estimates import chance, default_metric
+from probing_jax.stats.phrases import METRICS, place_name
+from probing_jax.stats.places import decoding_probe, is_reversed
+from probing_jax.stats.selection import best_layer
+from probing_jax.support.phrases import listing
 
-DECODABLE = "Is the concept decodable?"
-_LAST = ("Which examples", "Where does", "Do any labels")  # Details, which follow the verdicts.
+DECODABLE, WHERE, LINEAR = "Is the concept decodable?", "Where?", "Is it linear?"
 
 
-def answer(run: Run) -> dict[str, list[str]]:
-    """Question -> the paragraphs that answer it."""
+def headline(run: Run) -> dict[str, str]:
+    """Question -> its answer. A run without probes has none."""
+    if not run.real:
+        return {}
+    experiments = group_by(run.real, lambda e: e.experiment)
+
+    def of_each(answer: Callable[[Run, Sequence[Evaluation]], str]) -> str:
+        said = {name: answer(run, evaluations) for name, evaluations in experiments.items()}
+        if len(set(said.values())) == 1:
+            return next(iter(said.values()))
+        return " ".join(f"In the {name}: {text}" for name, text in said.items())
+
+    return {DECODABLE: of_each(_decodable), WHERE: _where(next(iter(experiments.values()))), LINEAR: of_each(_linear)}
+
+
+def further_answers(run: Run, in_full: bool = True) -> dict[str, list[str]]:
+    """Question -> the paragraphs that answer it. Unless `in_full`, without the detail of what `headline` has said."""
     found: list[tuple[str, str]] = []
     experiments = group_by(run.real, lambda e: e.experiment)
     for name, evaluations in experiments.items():
-        decodable = [_one(evaluations[0])] if len(evaluations) == 1 else _many(evaluations)
-        own = [*((DECODABLE, text) for text in decodable), *findings(run, evaluations)]
-        for (experiment, a, b, _), members in comparable(run).items():
-            if experiment == name and not members[0].probes[a].linear:
-                own.append((f"Does the {a} probe add anything?", adds_anything(run, members, a, b)))
-        own += control_findings(run, evaluations)
+        own = [*_in_detail(run, evaluations, in_full), *details.ranked(run, evaluations)]
+        own += [*_of_controls(run, evaluations), *details.of_examples(evaluations)]
         found += [(question, f"In the {name}: {text}" if len(experiments) > 1 else text) for question, text in own]
-    found += [*intervention_findings(run), *patching_findings(run)]
-    found.sort(key=lambda pair: pair[0].startswith(_LAST))
+    found += [*causal.interventions(run), *causal.patching(run)]
     return {question: [text for _, text in pairs] for question, pairs in group_by(found, lambda pair: pair[0]).items()}
 
 
-def _one(e: Evaluation) -> str:
-    decoder, metric = decoding_probe(e), default_metric(e)
+def _in_detail(run: Run, evaluations: Sequence[Evaluation], in_full: bool) -> Answers:
+    if in_full and len(inside := _in_domain(evaluations)) > 1:
+        question = "Where, in each?"
+        yield from attributed({e: [(question, details.location(e))] for e in inside})
+    judged = _judges_linearity(run, evaluations)
+    for (a, b), members in _contests(run, evaluations):
+        in_table = len(members) == 1
+        if in_full or not (in_table or (judged and judged[0] == (a, b))):
+            yield f"How does the {a} probe compare with the {b} probe?", how_they_compare(run, members, a, b)
+
+
+def _of_controls(run: Run, evaluations: Sequence[Evaluation]) -> Answers:
+    for control in CONTROLS:
+        if ran := [e for e in evaluations if control in of_evaluation(run, e)]:
+            yield from attributed({e: [(control.question, text) for text in control.answer_each(run, e)] for e in ran})
+            yield from ((control.question, text) for text in control.answer_all(run, ran))
+
+
+def _decodable(run: Run, evaluations: Sequence[Evaluation]) -> str:
+    return _in_one(run, evaluations[0]) if len(evaluations) == 1 else " ".join(_in_many(evaluations))
+
+
+def _in_one(run: Run, e: Evaluation) -> str:
+    decoder = decoding_probe(e)
     probe = decoder or reference_probe(e)
-    best = best_layer(e, probe, metric)
+    best = best_layer(e, probe)
     if np.isnan(best.interval[0]):
         return f"This run cannot tell: too few groups of examples have scores from the {probe} probe."
-    opening = "Not by these probes on these examples." if decoder is None else "Yes."
-    if decoder and any(scores.linear for scores in e.probes.values()):
-        opening = "Yes, by a linear probe." if e.probes[decoder].linear else "Yes, but no linear probe beat chance."
-        if e.probes[decoder].reads_tokens:
-            opening = "Yes, from the tokens, but no probe of a pooled vector beat chance."
-    text = (
-        f"{opening} On {len(e.rows):,} held-out examples the {probe} probe's {METRICS[metric]} is "
-        f"{with_interval(best.score, best.interval)}, where chance is {chance(e):.2f}."
+    if not decoder:
+        opening = "Only in reverse." if is_reversed(e) else "Not by these probes."
+    elif e.probes[decoder].reads_tokens and not all(scores.reads_tokens for scores in e.probes.values()):
+        opening = "Yes, from the tokens, but not from a pooled vector."
+    else:
+        opening = "Yes."
+    target = repr(plain(e.label_names[0])) if len(e.label_names) == 1 else f"{len(e.label_names):,} labels"
+    return (
+        f"{opening} The {probe} probe predicts {target} with {METRICS[best.metric]} {best.score:.3f} on "
+        f"{len(e.rows):,} held-out examples. Chance is {chance(e):.3f}{_best_rival(run, e)}."
     )
-    if fair_losses(e, probe)[1] == "other folds":
-        fair = estimate(*between.best(Side(e, probe)), metric).value[0]
-        text += f" With each fold at the {unit_of(e)} that was best on the others, which is fairer, it is {fair:.3f}."
-    if headline_metric(e) != metric:
-        other = best_layer(e, probe)
-        text += f" Its {METRICS[other.metric]} is {with_interval(other.score, other.interval)}."
-    return text + (" Only one layer was probed." if len(e.layers) == 1 else "")
 
 
-def _many(evaluations: Sequence[Evaluation]) -> Iterator[str]:
+def _best_rival(run: Run, e: Evaluation) -> str:
+    scores = {side: best_layer(*side, default_metric(e)).score for side in rivals(run, e).values()}
+    top = max((side for side in scores if scores[side] > chance(e) + 0.005), key=scores.__getitem__, default=None)
+    look = top and control_of(top.e.control).look(top.e.control, top.probe)
+    return f", and the {look.label} baseline scores {scores[top]:.3f}" if top and look else ""
+
+
+def _in_many(evaluations: Sequence[Evaluation]) -> Iterator[str]:
+    found = [e for e in evaluations if decoding_probe(e)]
+    yield "Yes." if len(found) == len(evaluations) else "In part." if found else "Not by these probes."
     for inside, members in group_by(evaluations, lambda e: e.train == e.eval).items():
-        linear = [e.probes[probe].linear for e in members if (probe := decoding_probe(e))]
-        setting = (
-            "trained and scored on one dataset" if inside else "scored on another dataset than they were trained on"
-        )
-        text = f"Probes {setting} beat chance in {len(linear)} of {len(members)} evaluations"
-        yield (
-            "Yes. " * (len(linear) == len(members))
-            + text
-            + (f"; in {sum(linear)} a linear probe does." if linear else ".")
-        )
+        setting = "On the dataset that they were trained on" if inside else "On another dataset"
+        text = f"{setting}, probes beat chance in {sum(e in found for e in members)} of {len(members)} evaluations"
+        reversals = sum(map(is_reversed, members))
+        yield f"{text}, and the direction is reversed in {reversals}." if reversals else f"{text}."
+
+
+def _in_domain(evaluations: Sequence[Evaluation]) -> Sequence[Evaluation]:
+    """A transfer is located on the datasets that it was trained on."""
+    return [e for e in evaluations if e.train == e.eval] or evaluations
+
+
+def _where(evaluations: Sequence[Evaluation]) -> str:
+    inside = _in_domain(evaluations)
+    if len(inside) == 1:
+        return details.location(inside[0])
+    if all(len(e.layers) == 1 for e in inside):
+        return "Only one layer of each model was probed."
+    found = {name: best_layer(e, probe) for e, name in distinctions(inside).items() if (probe := decoding_probe(e))}
+    places = [f"{place_name(best.layer, best.head)} ({name})" for name, best in found.items()]
+    return f"Best: {listing(places, 4)}." if places else details.NOWHERE
+
+
+Contest = tuple[tuple[str, str], list[Evaluation]]  # Two probes, and the evaluations over which they are compared.
+
+
+def _contests(run: Run, evaluations: Sequence[Evaluation]) -> list[Contest]:
+    experiment = evaluations[0].experiment
+    return [((a, b), members) for (name, a, b, _), members in comparable(run).items() if name == experiment]
+
+
+def _judges_linearity(run: Run, evaluations: Sequence[Evaluation]) -> Contest | None:
+    """The first non-linear probe that reads what the linear one does."""
+    return next(((pair, own) for pair, own in _contests(run, evaluations) if could_copy(own[0], *pair)), None)
+
+
+def _linear(run: Run, evaluations: Sequence[Evaluation]) -> str:
+    if not (contest := _judges_linearity(run, evaluations)):
+        return "Not tested: that takes a linear and a non-linear probe of the same vectors, such as logistic and mlp."
+    (a, b), members = contest
+    return is_it_linear(run, members, a, b)

@@ -7,9 +7,9 @@ import numpy as np
 import pandas as pd
 from scipy.special import softmax
 
-from probing_jax.report.findings import best_of_each_dataset
+from probing_jax.report.details import best_of_each_dataset
 from probing_jax.report.shading import shaded
-from probing_jax.report.tables import Table
+from probing_jax.report.tables import ShownTable
 from probing_jax.report.words import class_name, excerpt, plain, shown_label, titles
 from probing_jax.scores.records import Evaluation, Run
 from probing_jax.stats.comparison_table import reference_probe
@@ -19,16 +19,16 @@ from probing_jax.stats.suspects import suspects
 _EXAMPLES, _SUSPECTS, _DATASETS = 5, 10, 8
 
 
-def example_tables(run: Run) -> Iterator[Table]:
+def example_tables(run: Run) -> Iterator[ShownTable]:
     shown = best_of_each_dataset([e for e in run.real if e.texts is not None])[:_DATASETS]
     for e, title in titles(shown).items():
-        yield Table(f"Fitted best and worst: {title}, {reference_probe(e)} probe", _fits(e))
+        yield ShownTable(f"Fitted best and worst: {title}, {reference_probe(e)} probe", _fits(e))
         if len(table := suspects(e)):
             first = table.head(_SUSPECTS)
             cells = first[["row", *["label"] * (e.task == "multilabel"), "given", "suggested"]].map(plain)
             cells = cells.assign(confidence=first["confidence"].map("{:.3f}".format), text=first["text"].map(excerpt))
             note = f"The first {len(first)} of {len(table):,} in suspects.csv." * (len(table) > len(first))
-            yield Table(f"Suspect labels: {title}, {first['probe'].iloc[0]} probe", cells, note)
+            yield ShownTable(f"Suspect labels: {title}, {first['probe'].iloc[0]} probe", cells, note)
 
 
 def shaded_texts(run: Run) -> list[dict[str, Any]]:

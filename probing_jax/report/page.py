@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 import pandas as pd
 
 from probing_jax.report import tables
-from probing_jax.report.answer import answer
+from probing_jax.report.answer import further_answers, headline
 from probing_jax.report.caveats import caveats
 from probing_jax.report.examples import example_tables, shaded_texts
 from probing_jax.report.figures.canvas import render
-from probing_jax.report.figures.charts import Chart, charts
+from probing_jax.report.figures.charts import CONTROL_FIGURES, Chart, charts
 from probing_jax.report.latex import latex_table
 from probing_jax.report.summary import footnotes, summary_table, with_subject
 from probing_jax.report.template import FRAGMENT, PAGE, fill
@@ -30,7 +30,7 @@ _SECTIONS = (
     ("Slices and labels", ("slices", "gains", "labels"), tables.slice_tables),
     ("Sparse probes", ("sparsity",), tables.feature_tables),
     ("As a monitor", (), tables.recall_tables),
-    ("Controls", ("description_length", "erasure"), None),
+    ("Controls", ("description_length", *CONTROL_FIGURES), None),
     ("Causes", ("intervention", "patching"), None),
     ("Geometry", ("pca", "cosines"), None),
 )
@@ -53,7 +53,13 @@ def _caption(run: Run, about: Sequence[str]) -> list[str]:
 def _opening(run: Run) -> dict[str, Any]:
     about, table = with_subject(summary_table(run))
     notes = _caption(run, about) if run.real else []
-    return {"answer": answer(run), "caveats": caveats(run), "summary": table, "footnotes": notes}
+    return {
+        "headline": headline(run),
+        "summary": table,
+        "footnotes": notes,
+        "caveats": caveats(run),
+        "further": further_answers(run),
+    }
 
 
 def fragment(run: Run) -> str:
@@ -93,7 +99,7 @@ def page(run: Run, comparisons: pd.DataFrame, images: Sequence[Image]) -> str:
         sections=list(_sections(run, images)),
         examples=list(example_tables(run)),
         shaded=shaded_texts(run),
-        tests=tables.paper_tests(comparisons),
+        tests=tables.paper_tests(comparisons) if run.recipe != "default" else pd.DataFrame(),
         settings=pd.DataFrame(list(run.settings.items()), columns=["setting", "value"]),
     )
 

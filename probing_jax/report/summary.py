@@ -1,47 +1,71 @@
 """Each probe at its best layer and against the linear reference: the main table, and the terminal's summary."""
 
+from collections.abc import Iterator
+
 import numpy as np
 import pandas as pd
 
+from probing_jax.controls.registry import compare_probes, control_of, rivals
+from probing_jax.report.answer import further_answers, headline
 from probing_jax.report.caveats import caveats
-from probing_jax.report.evidence import control_findings, intervention_findings, patching_findings
-from probing_jax.report.findings import findings
-from probing_jax.report.verdicts import planted_outcome, verdict
-from probing_jax.report.words import METRICS, data_name, evidence, model_names, plain, unit_of, with_interval
+from probing_jax.report.verdicts import verdict
+from probing_jax.report.words import data_name, model_names, plain, plotted_metric, unit_of
 from probing_jax.scores.records import Evaluation, Run
-from probing_jax.stats.comparison import Comparison, compare, unfitted_layers
-from probing_jax.stats.comparison_table import comparable, group_by, probe_pairs
-from probing_jax.stats.estimates import default_metric
+from probing_jax.stats.comparison import Comparison, unfitted_layers
+from probing_jax.stats.comparison_table import probe_pairs
+from probing_jax.stats.estimates import chance, default_metric
+from probing_jax.stats.phrases import METRICS, with_interval
 from probing_jax.stats.selection import best_layer
 
-_TERMINAL_ROWS, _TERMINAL_ANSWERS = 20, 3
+_TERMINAL_ROWS, _TERMINAL_ANSWERS = 20, 4
 
 
 def summary_table(run: Run) -> pd.DataFrame:
-    """Text cells, one row per evaluation and probe."""
-    models, rows = model_names(run.real), []
-    mean = "mean " * any(len(e.layers) > 1 for e in run.real)
+    """Text cells: a row for each evaluation and probe, and then for each of its baselines."""
+    models = model_names(run.real)
+    rows = []
     for e in run.real:
-        pairs = dict(probe_pairs(e))
-        for probe in e.probes:
-            best = best_layer(e, probe)
-            place = f"{best.layer}" if best.head is None else f"{best.layer}, head {best.head}"
-            row = {
-                "experiment": e.experiment,
-                "model": models[e.title],
-                "data": data_name(e),
-                "probe": probe,
-                "best layer": place + "*" * (best.chosen_on == "test scores"),
-                f"{METRICS[best.metric]} (95%)": with_interval(best.score, best.interval),
-            }
-            if (ranking := default_metric(e)) != best.metric:  # With a rare class, accuracy is high for any probe.
-                row[METRICS[ranking]] = with_interval(best_layer(e, probe, ranking).score, (np.nan, np.nan))
-            if probe in pairs:
-                c = compare([e], probe, pairs[probe], run=run)
-                row[f"{mean}{METRICS[c.metric]} vs {c.b}"] = _outcome(e, c)
-            rows.append(row)
+        about = {"experiment": e.experiment, "model": models[e.title], "data": data_name(e)}
+        rows += [{**about, **row} for row in (*_probe_rows(run, e), *_rival_rows(run, e))]
     table = pd.DataFrame(rows).fillna("")
     return table.drop(columns="experiment") if rows and table["experiment"].nunique() == 1 else table
+
+
+def _probe_rows(run: Run, e: Evaluation) -> Iterator[dict[str, str]]:
+    references = dict(probe_pairs(e))
+    mean = "mean " * any(len(each.layers) > 1 for each in run.real)
+    for probe in e.probes:
+        best = best_layer(e, probe)
+        place = f"{best.layer}" if best.head is None else f"{best.layer}, head {best.head}"
+        row = {"probe": probe, "best layer": place, **_score_cells(run, e, e, probe)}
+        if probe in references:
+            c = compare_probes(run, [e], probe, references[probe])
+            row[f"{mean}{METRICS[c.metric]} vs {c.b}"] = _outcome(e, c)
+        yield row
+
+
+def _rival_rows(run: Run, e: Evaluation) -> Iterator[dict[str, str]]:
+    for name, (holder, probe) in rivals(run, e).items():
+        if len(run.real) > 1 and _is_a_guess(holder, probe):
+            continue
+        look = control_of(holder.control).look(holder.control, probe)
+        yield {"probe": f"{look.label if look else name} ({holder.control})", **_score_cells(run, e, holder, probe)}
+
+
+def _is_a_guess(e: Evaluation, probe: str) -> bool:
+    """Whether all examples of a fold get one score. A long table leaves that to its column of chance."""
+    logits = e.probes[probe].logits[0, 0, e.folds == e.fold_ids[0]]
+    return bool((logits == logits[0]).all())
+
+
+def _score_cells(run: Run, e: Evaluation, holder: Evaluation, probe: str) -> dict[str, str]:
+    """In the metric of `e`, and under a paper's recipe also in the paper's."""
+    best = best_layer(holder, probe, default_metric(e))
+    cells = {f"{METRICS[best.metric]} (95%)": with_interval(best.score, best.interval)}
+    cells["chance"] = "" if np.isnan(chance(e)) else f"{chance(e):.3f}"
+    if (papers := plotted_metric(run, e)) != best.metric:
+        cells[METRICS[papers]] = with_interval(best_layer(holder, probe, papers).score, (np.nan, np.nan))
+    return cells
 
 
 def _outcome(e: Evaluation, c: Comparison) -> str:
@@ -55,14 +79,11 @@ def _outcome(e: Evaluation, c: Comparison) -> str:
 
 def footnotes(run: Run) -> list[str]:
     """What the table's scores mean, where a reader would take them for those of the layer beside them."""
-    chosen_on, notes = {best_layer(e, probe).chosen_on for e in run.real for probe in e.probes}, []
-    units = " or ".join(dict.fromkeys(unit_of(e) for e in run.real))
-    if "inner split" in chosen_on:
-        notes.append(f"Each fold is scored at the {units} that its training rows chose, which need not be the peak.")
-    if any(len(e.layers) > 1 and probe_pairs(e) for e in run.real):
-        notes.append(f"Verdicts compare the means over all {units}s, which stand beside them.")
-    if "test scores" in chosen_on:
-        notes.append("* chosen on test scores, so the score is optimistic.")
+    deep = [e for e in run.real if len(e.layers) > 1]
+    units = " or ".join(dict.fromkeys(map(unit_of, deep)))
+    notes = [f"Each example is scored at a {units} that was chosen without it."] * bool(deep)
+    if any(map(probe_pairs, deep)):
+        notes.append(f"Verdicts compare the means over all {units}s.")
     return notes
 
 
@@ -73,31 +94,34 @@ def with_subject(table: pd.DataFrame) -> tuple[list[str], pd.DataFrame]:
 
 
 def closing_table(run: Run) -> str:
-    """For the terminal: the scores, the other findings, and all that weakens them."""
-    table = summary_table(run)
-    lines: list[str] = []
-    if len(table):
-        lines, shown = with_subject(table.head(_TERMINAL_ROWS))
-        cells = [[plain(cell, 50) for cell in row] for row in (shown.columns, *shown.to_numpy())]
-        widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-        lines += ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
-        if len(table) > len(shown):
-            lines.append(f"... and {len(table) - len(shown)} more rows in the report")
-        lines += footnotes(run)
-    for (experiment, a, b, metric), evaluations in comparable(run).items():
-        if len(evaluations) > 1:
-            c = compare(evaluations, a, b, run=run)
-            lines.append(f"Whole {experiment}, {a} vs {b}: {verdict(c)}; {METRICS[metric]} {evidence(c)}")
-        if text := planted_outcome(run, evaluations, a, b):
-            lines.append(f"Could the {a} probe have seen non-linearity? {text}")
-    experiments = group_by(run.real, lambda e: e.experiment).values()
-    found = [each for members in experiments for each in (*findings(run, members), *control_findings(run, members))]
-    for question, pairs in group_by(found, lambda pair: pair[0]).items():
-        if len(pairs) == 1:
-            lines.append(f"{question} {pairs[0][1]}")
-        elif len(pairs) <= _TERMINAL_ANSWERS:  # More are left to the report.
-            lines += [question, *(f"  {text}" for _, text in pairs)]
-    lines += [line for _, line in (*patching_findings(run), *intervention_findings(run))][:_TERMINAL_ROWS]
+    """For the terminal: the answer, the scores, the further questions, and all that weakens them."""
+    blocks = [[f"{question} {text}" for question, text in headline(run).items()], _table_lines(run), _further(run)]
     if weaknesses := caveats(run):
-        lines += ["What weakens this:", *(f"- {text}" for text in weaknesses)]
-    return "\n".join(plain(line, 1000) for line in lines)
+        blocks.append(["What weakens this:", *(f"- {text}" for text in weaknesses)])
+    return "\n\n".join("\n".join(plain(line, 1000) for line in block) for block in blocks if block)
+
+
+def _table_lines(run: Run) -> list[str]:
+    table = summary_table(run)
+    if table.empty:
+        return []
+    lines, table = with_subject(table)
+    shown = table.head(_TERMINAL_ROWS)
+    cells = [[plain(cell, 50) for cell in row] for row in (shown.columns, *shown.to_numpy())]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    lines += ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
+    if len(table) > len(shown):
+        lines.append(f"... and {len(table) - len(shown)} more rows in the report")
+    return lines + footnotes(run)
+
+
+def _further(run: Run) -> list[str]:
+    lines = []
+    for question, paragraphs in further_answers(run, in_full=False).items():
+        if len(paragraphs) == 1:
+            lines.append(f"{question} {paragraphs[0]}")
+        else:
+            lines += [question, *(f"  {text}" for text in paragraphs[:_TERMINAL_ANSWERS])]
+        if len(paragraphs) > _TERMINAL_ANSWERS:
+            lines.append(f"  ... and {len(paragraphs) - _TERMINAL_ANSWERS} more in the report")
+    return lines

@@ -5,23 +5,14 @@ from typing import NamedTuple
 
 import pandas as pd
 
-from probing_jax.report.findings import among, rankings
-from probing_jax.report.words import (
-    METRICS,
-    data_name,
-    distinctions,
-    model_names,
-    place_name,
-    plain,
-    subject,
-    titles,
-    with_interval,
-)
+from probing_jax.report.details import among, rankings
+from probing_jax.report.words import data_name, distinctions, model_names, plain, subject, titles
 from probing_jax.scores.metrics import RECALLS
 from probing_jax.scores.records import Run
 from probing_jax.stats.comparison_table import group_by, reference_probe
 from probing_jax.stats.estimates import too_few_negatives
 from probing_jax.stats.features import features
+from probing_jax.stats.phrases import METRICS, place_name, with_interval
 from probing_jax.stats.ranking import pairwise
 from probing_jax.stats.selection import best_layer
 from probing_jax.stats.slices import slices
@@ -30,13 +21,13 @@ from probing_jax.support.phrases import listing
 _ROWS, _PAIRS, _FEATURES = 12, 15, 16
 
 
-class Table(NamedTuple):
+class ShownTable(NamedTuple):
     title: str
     cells: pd.DataFrame
     note: str = ""
 
 
-def ranking_tables(run: Run) -> Iterator[Table]:
+def ranking_tables(run: Run) -> Iterator[ShownTable]:
     names, found = model_names(run.real), rankings(run, run.real)
     tests = pairwise(run) if found else pd.DataFrame()
     for e, table in found:
@@ -54,7 +45,7 @@ def ranking_tables(run: Run) -> Iterator[Table]:
             for _, x in table.iterrows()
         ]
         notes = ["ranking.csv has every probe, and pairwise.csv every test.", *table["note"].dropna().unique()]
-        yield Table(f"{data_name(e)}, {probe} probe", pd.DataFrame(rows), " ".join(filter(None, notes)))
+        yield ShownTable(f"{data_name(e)}, {probe} probe", pd.DataFrame(rows), " ".join(filter(None, notes)))
         own = tests.merge(table[["experiment", "train", "eval", "probe"]].head(1))
         rows = [
             {
@@ -66,14 +57,14 @@ def ranking_tables(run: Run) -> Iterator[Table]:
             for _, x in own.dropna(subset="verdict").iterrows()
         ]
         if 0 < len(rows) <= _PAIRS:
-            yield Table("", pd.DataFrame(rows), "The tests are corrected for the number of pairs.")
+            yield ShownTable("", pd.DataFrame(rows), "The tests are corrected for the number of pairs.")
 
 
 def _p(pvalue: float) -> str:
     return "" if pd.isna(pvalue) else "< 0.001" if pvalue < 0.001 else f"{pvalue:.3f}"
 
 
-def slice_tables(run: Run) -> Iterator[Table]:
+def slice_tables(run: Run) -> Iterator[ShownTable]:
     """The slices that differ from the rest. The figure has them all."""
     for e, title in titles([e for e in run.real if e.sliced and len(slices(e))]).items():
         table, probe = slices(e), reference_probe(e)
@@ -93,10 +84,10 @@ def slice_tables(run: Run) -> Iterator[Table]:
         ]
         if rows:
             note = f"{len(rows)} of the {len(table)} slices that differ from the rest, allowing for their number."
-            yield Table(f"{title}, {probe} probe", pd.DataFrame(rows), f"{note} slices.csv has every slice.")
+            yield ShownTable(f"{title}, {probe} probe", pd.DataFrame(rows), f"{note} slices.csv has every slice.")
 
 
-def recall_tables(run: Run) -> Iterator[Table]:
+def recall_tables(run: Run) -> Iterator[ShownTable]:
     """One for each dataset that has enough negatives for either rate."""
     for members in group_by([e for e in run.real if e.task == "binary"], lambda e: (e.experiment, e.eval)).values():
         rows = []
@@ -108,10 +99,10 @@ def recall_tables(run: Run) -> Iterator[Table]:
                 cells = {f"{METRICS[x.metric]} (95%)": with_interval(x.score, x.interval) for x in found}
                 rows.append({**({"of": title} if len(members) > 1 else {}), "probe": probe, **cells})
         if rows:
-            yield Table(subject(members), pd.DataFrame(rows).fillna(""), " ".join(reasons.values()))
+            yield ShownTable(subject(members), pd.DataFrame(rows).fillna(""), " ".join(reasons.values()))
 
 
-def feature_tables(run: Run) -> Iterator[Table]:
+def feature_tables(run: Run) -> Iterator[ShownTable]:
     """What each sparse probe reads at its best layer."""
     for e, title in titles(run.real).items():
         if (table := features(e)).empty:
@@ -124,7 +115,7 @@ def feature_tables(run: Run) -> Iterator[Table]:
             place = place_name(best.layer, best.head)
             rows.append({"probe": probe, "label": plain(label), "at": place, "features (folds that agree)": named})
         note = f"There are {len(e.fold_ids)} folds. features.csv has every layer and label, with the weights."
-        yield Table(title, pd.DataFrame(rows).head(2 * _ROWS), note)
+        yield ShownTable(title, pd.DataFrame(rows).head(2 * _ROWS), note)
 
 
 def paper_tests(comparisons: pd.DataFrame) -> pd.DataFrame:

@@ -23,18 +23,23 @@ _MACROS = """\
 {% endif %}
 {% endmacro %}
 {% macro opening() %}
+{% if headline %}
 <dl id="answer">
-{% for question, paragraphs in answer.items() %}
-<dt><b>{{ question }}</b></dt>{{ some(paragraphs, 3, "dd") }}{% endfor %}
-<dt><b>What weakens this?</b></dt>
-<dd>{% if caveats %}<ul>{{ some(caveats, 8, "li") }}</ul>
-{% else %}Nothing that this run checked. That a probe can read a concept does not show that the model uses it.
-{% endif %}</dd>
+{% for question, text in headline.items() %}<dt><b>{{ question }}</b></dt><dd>{{ text }}</dd>{% endfor %}
 </dl>
+{% endif %}
 {% if summary | length > 16 %}
 <details><summary>Every probe at its best layer ({{ summary | length }} rows)</summary>{{ table(summary) }}</details>
 {% elif summary | length %}{{ table(summary) }}{% endif %}
 {% if footnotes %}<p class="note">{{ footnotes | join(" ") }}</p>{% endif %}
+<dl>
+<dt><b>What weakens this?</b></dt>
+<dd>{% if caveats %}<ul>{{ some(caveats, 8, "li") }}</ul>
+{% else %}Nothing that this run checked. That a probe can read a concept does not show that the model uses it.
+{% endif %}</dd>
+{% for question, paragraphs in further.items() %}
+<dt><b>{{ question }}</b></dt>{{ some(paragraphs, 3, "dd") }}{% endfor %}
+</dl>
 {% endmacro %}
 {% macro tokens(blocks) %}
 {% for block in blocks %}
@@ -62,7 +67,7 @@ body { font: 16px/1.5 system-ui, sans-serif; color: #1c2128; background: #fff; m
 h1 { font-size: 1.4rem; line-height: 1.25; }
 h2 { font-size: 1.15rem; margin: 2rem 0 .25rem; padding-top: 1rem; border-top: 1px solid #d8dee4; }
 h3 { font-size: .95rem; margin: 1rem 0 0; }
-dl { background: #f3f7fa; border-left: 4px solid #0072b2; padding: .25rem 1rem 1rem; }
+#answer { background: #f3f7fa; border-left: 4px solid #0072b2; padding: .25rem 1rem 1rem; }
 dt { margin-top: .8rem; }
 dd { margin: .15rem 0 0; }
 ul { margin: 0; padding-left: 1.2rem; }
@@ -82,7 +87,7 @@ summary { cursor: pointer; color: #0062a0; }
 @media (max-width: 40rem) {
   body { font-size: 15px; padding: .5rem .6rem 3rem; }
   h1 { font-size: 1.15rem; }
-  dl { padding: .1rem .6rem .6rem; }
+  #answer { padding: .1rem .6rem .6rem; }
   table { font-size: .72rem; }
   th, td { padding-right: .45rem; white-space: normal; }
   td.long { min-width: 8rem; }

@@ -1,4 +1,4 @@
-"""How metrics, evaluations and intervals are named in sentences, tables and figures."""
+"""How models, datasets, layers and classes are named in sentences, tables and figures."""
 
 import re
 from collections import defaultdict
@@ -7,25 +7,20 @@ from itertools import groupby
 
 import numpy as np
 
-from probing_jax.scores.records import Evaluation, OnlineBlock, title_of
-from probing_jax.stats.comparison import Comparison
+from probing_jax.scores.records import Evaluation, OnlineBlock, Run, title_of
+from probing_jax.stats.estimates import default_metric
+from probing_jax.stats.phrases import place_name
 from probing_jax.support.phrases import listing
 
-METRICS = {
-    "accuracy": "accuracy",
-    "auroc": "AUROC",
-    "average_precision": "average precision",
-    "pr_auc": "PR-AUC",
-    "log_loss": "log loss",
-    "r2": "R²",
-    "mse": "mean squared error",
-    "mae": "mean absolute error",
-    "error_rate": "error rate",
-    "recall_at_fpr_0.01": "recall at 1% false positives",
-    "recall_at_fpr_0.001": "recall at 0.1% false positives",
-}
+Answers = Iterator[tuple[str, str]]  # Questions, each with a paragraph that answers it.
 ERRORS = ("error_rate", "mae")  # The metrics of slices in which less is better.
-BASELINES = {"majority": "majority", "length": "text length", "bag_of_words": "bag of words"}
+
+
+def plotted_metric(run: Run, e: Evaluation) -> str:
+    """The run's one metric, unless a paper's recipe asks for the paper's figures."""
+    if run.recipe == "default":
+        return default_metric(e)
+    return {"regression": "r2", "multilabel": "average_precision"}.get(e.task, "accuracy")
 
 
 def plain(text: object, limit: int = 48) -> str:
@@ -83,7 +78,7 @@ def distinctions(evaluations: Sequence[Evaluation]) -> dict[Evaluation, str]:
     return titles(evaluations)
 
 
-def attributed(found: Mapping[Evaluation, Iterable[tuple[str, str]]]) -> Iterator[tuple[str, str]]:
+def attributed(found: Mapping[Evaluation, Iterable[tuple[str, str]]]) -> Answers:
     """Each (question, answer) once, after the names of the evaluations that gave it, unless all did."""
     names, given = distinctions(list(found)), defaultdict(list)
     for e, pairs in found.items():
@@ -101,10 +96,6 @@ def subject(evaluations: Sequence[Evaluation]) -> str:
 
 def unit_of(e: Evaluation) -> str:
     return "layer" if e.heads is None else "head"
-
-
-def place_name(layer: int, head: int | None) -> str:
-    return f"layer {layer}" if head is None else f"head {head} of layer {layer}"
 
 
 def place_names(e: Evaluation, positions: Iterable[int]) -> str:
@@ -126,23 +117,3 @@ def class_name(e: Evaluation, value: int) -> str:
 def shown_label(e: Evaluation) -> int:
     """The label that stands for a multi-label task where only one can be shown: the commonest."""
     return int(np.nansum(e.labels, axis=0).argmax()) if e.task == "multilabel" else 0
-
-
-def p_value(p: float) -> str:
-    return "" if np.isnan(p) else "p < 0.001" if p < 0.001 else f"p = {p:.3f}"
-
-
-def with_interval(value: float, interval: tuple[float, float], sign: str = "") -> str:
-    if np.isnan(value):
-        return "not scored"
-    if np.isnan(interval[0]):
-        return f"{value:{sign}.3f}"
-    return f"{value:{sign}.3f} ({interval[0]:{sign}.3f} to {interval[1]:{sign}.3f})"
-
-
-def evidence(c: Comparison) -> str:
-    """The two scores that a verdict rests on, and their difference."""
-    if np.isnan(c.difference):
-        return "not scored"
-    test = ", ".join(filter(None, (with_interval(c.difference, c.interval, "+"), p_value(c.pvalue))))
-    return f"{c.scores[0]:.3f} against {c.scores[1]:.3f}, a difference of {test}"

@@ -11,10 +11,10 @@ from probing_jax.errors import InputError
 from probing_jax.scores.records import Evaluation
 from probing_jax.support.phrases import listed, suggest
 
-Columns: TypeAlias = pd.DataFrame | pd.Series | Mapping[str, ArrayLike] | Sequence[str] | str
+ColumnsLike: TypeAlias = pd.DataFrame | pd.Series | Mapping[str, ArrayLike] | Sequence[str] | str
 
 
-def lined_up(e: Evaluation, columns: Columns) -> dict[str, np.ndarray]:
+def lined_up(e: Evaluation, columns: ColumnsLike) -> dict[str, np.ndarray]:
     """Name -> [examples], from a table or from the names of columns that the run kept."""
     if isinstance(columns, pd.Series):
         columns = {"slice" if columns.name is None else columns.name: columns}

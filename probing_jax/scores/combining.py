@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from probing_jax.errors import InputError
-from probing_jax.scores.records import FINDINGS, VARIANTS, Evaluation, Run, title_of
+from probing_jax.scores.records import RECORDS, VARIANTS, Evaluation, Run, title_of
 from probing_jax.scores.storage import load_run
 from probing_jax.support.files import StrPath
 from probing_jax.support.phrases import listing
@@ -18,7 +18,7 @@ NAMELESS = "data"  # What examples are called that come without a name.
 def joined(runs: Iterable[Run]) -> Run:
     """All their records, each once. A setting on which they differ lists its values."""
     runs = list(runs)
-    records: dict[str, Any] = {kind: [each for run in runs for each in getattr(run, kind)] for kind in FINDINGS}
+    records: dict[str, Any] = {kind: [each for run in runs for each in getattr(run, kind)] for kind in RECORDS}
     for kind in ("failures", "notes"):
         records[kind] = list(dict.fromkeys(each for run in runs for each in getattr(run, kind)))
     names = dict.fromkeys(name for run in runs for name in run.settings)
@@ -40,9 +40,7 @@ def load_runs(folders: Sequence[StrPath]) -> Run:
                     f"{folders[owner]} and {folders[position]} both hold {content}. Leave one of them out. If their "
                     "examples differ, give each sweep a name; if their activations do, name those: sweep({'a': x}, y)."
                 )
-    # A study records only the flags that differ from their defaults, and does so with their dashes.
-    named = (run.settings.get("recipe", run.settings.get("--recipe", "default")) for run in runs if run.real)
-    if len(recipes := dict.fromkeys(named)) > 1:
+    if len(recipes := dict.fromkeys(run.recipe for run in runs if run.real)) > 1:
         runs.append(Run(notes=[f"The combined runs used different recipes: {', '.join(recipes)}."]))
     whole = joined(runs)
     # Runs that choose layers by patching each hold the model's grid, which no test counts.
@@ -53,7 +51,7 @@ def load_runs(folders: Sequence[StrPath]) -> Run:
 def with_earlier(run: Run, earlier: Run) -> Run:
     """Keeps what an earlier attempt found and this one, having skipped a model or dataset, did not."""
     missing: dict[str, Any] = {}
-    for kind in FINDINGS:
+    for kind in RECORDS:
         have = set(map(_origin, getattr(run, kind)))
         missing[kind] = [record for record in getattr(earlier, kind) if _origin(record) not in have]
     return joined([run, Run(**missing)])
@@ -68,8 +66,7 @@ def narrowed(run: Run, wanted: Mapping[str, str | None]) -> Run:
             found = listing(filter(None, known), 30) or "none to tell apart"
             raise InputError(f"There is no {name} {value!r} in this result. It has {found}.")
         kept: dict[str, Any] = {
-            kind: [record for record in getattr(run, kind) if getattr(record, name, value) == value]
-            for kind in FINDINGS
+            kind: [record for record in getattr(run, kind) if getattr(record, name, value) == value] for kind in RECORDS
         }
         run = replace(run, **kept)
     return run
@@ -131,5 +128,5 @@ def _renamed(run: Run, name: str) -> Run:
     def rename(record: Any) -> Any:
         return replace(record, **{role: name for role in ("train", "eval") if getattr(record, role, "") == NAMELESS})
 
-    records: dict[str, Any] = {kind: list(map(rename, getattr(run, kind))) for kind in FINDINGS}
+    records: dict[str, Any] = {kind: list(map(rename, getattr(run, kind))) for kind in RECORDS}
     return replace(run, **records)

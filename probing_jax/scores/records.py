@@ -1,21 +1,19 @@
 """What experiments hand over: plain frozen records, from which every table, test and figure is derived."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
 
 from probing_jax.data.task_names import TASKS
+from probing_jax.support.findings import Finding
 
-CONTROLS = (
-    *("", "shuffled", "erased", "erased_shuffled", "baseline"),
-    *("control_task", "untrained", "planted_linear", "planted_curved"),
-)
 VARIANTS = ("site", "pooling", "revision")  # What tells apart several readings of one model.
 BASELINE_LAYER = -1
 PER_FIT = ("converged", "steps", "inner_loss", "penalty", "ended")  # The fields of `ProbeScores` about each fit.
-FINDINGS = ("evaluations", "online", "patching", "interventions")  # The fields of `Run` that hold a model's records.
+DERIVED = ("choice_variance", "source")  # Fields that follow from the others, and are not stored.
+RECORDS = ("evaluations", "online", "patching", "interventions")  # The fields of `Run` that hold a model's records.
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -38,6 +36,7 @@ class ProbeScores:
         reads_tokens: a sequence probe, which sees more than any pooled one.
         directions: [layers, outputs, width] in the space of the raw activations, for a linear probe.
         support: the same shape, for a sparse probe: how many fits, of all seeds and folds, gave the feature a weight.
+        choice_variance: [layers], where each is a choice among real ones: the share that this adds to the variance.
     """
 
     logits: np.ndarray
@@ -53,6 +52,7 @@ class ProbeScores:
     reads_tokens: bool = False
     directions: np.ndarray | None = None
     support: np.ndarray | None = None
+    choice_variance: np.ndarray | float = 0.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -83,9 +83,8 @@ class Evaluation:
     Attributes:
         site, pooling, revision: set only where a run has several, and then part of the `key`.
         reading: the same three by name, wherever they are known. They tell apart runs that are combined later.
-        control: "" for the real thing. A control has the `key` of the evaluation that it belongs to, and the `labels`
-            that it was trained on. "baseline" has the probes "majority", "length" and "bag_of_words" on the one
-            pseudo-layer `BASELINE_LAYER`. The planted ones are at one layer.
+        control: "" for the real thing, or else one of a control's roles. A control has the `key` of the evaluation
+            that it belongs to, and the `labels` that it was trained on. What reads no layer is at `BASELINE_LAYER`.
         classes: class names by index, for a binary (negative, positive) or multiclass task; may be empty.
         layers: true block numbers.
         depth, width: the model's number of blocks, and the features that a probe reads; 0 where unknown.
@@ -99,7 +98,8 @@ class Evaluation:
         split_folds: [seeds, examples] where each seed has folds of its own, with the ids of `folds`.
         columns: name -> [examples], carried over from the source. `sliced` names those to slice by.
         slots: layer -> "a".."d", where layers were chosen by patching.
-        notes: whole sentences on what weakens the answer, such as truncation.
+        notes: findings or whole sentences on what weakens the answer, such as truncation.
+        source: where `eval` is another dataset, the same probes' evaluation on their own. A `Run` fills it in.
     """
 
     experiment: str = "sweep"
@@ -134,11 +134,12 @@ class Evaluation:
     shaded: Sequence[ShadedText] = ()
     slots: Mapping[int, str] = field(default_factory=dict)
     projection: Projection | None = None
-    notes: Sequence[str] = ()
+    notes: Sequence[Finding | str] = ()
+    source: "Evaluation | None" = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
-        if self.task not in TASKS or self.control not in CONTROLS:
-            raise ValueError(f"task must be one of {TASKS} and control one of {CONTROLS}.")
+        if self.task not in TASKS:
+            raise ValueError(f"task must be one of {TASKS}.")
         n, labels = len(self.rows), len(self.label_names)
         _expect("labels", self.labels.shape, (n, labels))
         _expect("groups", self.groups.shape, (n,))
@@ -189,6 +190,11 @@ class Evaluation:
         """[seeds, examples]: the fold that held each example out."""
         same = np.broadcast_to(self.folds, (len(self.seeds), len(self.folds)))
         return same if self.split_folds is None else self.split_folds
+
+    @property
+    def seeds_by_split(self) -> list[slice]:
+        """The seeds that share their folds: all of them, or each alone."""
+        return [slice(None)] if self.split_folds is None else [slice(i, i + 1) for i in range(len(self.seeds))]
 
     @cached_property
     def fold_ids(self) -> np.ndarray:
@@ -290,7 +296,24 @@ class Run:
     interventions: Sequence[InterventionEffect] = ()
     failures: Sequence[Failure] = ()
     settings: Mapping[str, str] = field(default_factory=dict)
-    notes: Sequence[str] = ()
+    notes: Sequence[Finding | str] = ()
+
+    def __post_init__(self) -> None:
+        def probes_of(e: Evaluation) -> tuple[object, ...]:
+            return e.experiment, e.title, e.train, e.control, *e.places
+
+        sources = {probes_of(e): e for e in self.evaluations if e.train == e.eval}
+
+        def linked(e: Evaluation) -> Evaluation:
+            source = sources.get(probes_of(e))
+            return e if source is None or e.source or e.train == e.eval else replace(e, source=source)
+
+        object.__setattr__(self, "evaluations", [linked(e) for e in self.evaluations])
+
+    @property
+    def recipe(self) -> str:
+        """A study records only the flags that differ from their defaults, and does so with their dashes."""
+        return self.settings.get("recipe", self.settings.get("--recipe", "default"))
 
     @property
     def real(self) -> list[Evaluation]:

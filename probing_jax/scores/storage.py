@@ -2,8 +2,8 @@
 
 The file is a NumPy archive. Its entry "index" is UTF-8 JSON with the format version and the records, in which each
 array is replaced by {"array": its entry} and each list or column of texts by its position in "texts". Nothing is
-pickled. Version 1 lacks `ProbeScores.ended`, and holds regression targets and predictions in float32. A field that a
-file lacks takes its default.
+pickled. Version 1 lacks `ProbeScores.ended`, and holds regression targets and predictions in float32. Before version
+3, all notes are sentences. A field that a file lacks takes its default.
 """
 
 import json
@@ -20,11 +20,12 @@ import pandas as pd
 
 from probing_jax.errors import InputError
 from probing_jax.scores import records
-from probing_jax.scores.records import Evaluation, Run
+from probing_jax.scores.records import DERIVED, Evaluation, Run
 from probing_jax.support.files import StrPath, replacing
+from probing_jax.support.findings import Finding
 from probing_jax.support.manifests import refuse_newer
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 SCORES_FILE = "scores.npz"
 
 
@@ -39,8 +40,12 @@ def save_run(run: Run, folder: Path) -> None:
             entry = f"{len(arrays)}_{name}"
             arrays[entry] = value.astype(str) if value.dtype == object else value
             return {"array": entry}
+        if isinstance(value, Finding):
+            return {"kind": value.kind, "facts": dict(value.facts)}
         if is_dataclass(value):
-            return {f.name: encode_field(getattr(value, f.name), f.name) for f in fields(value)}
+            return {
+                f.name: encode_field(getattr(value, f.name), f.name) for f in fields(value) if f.name not in DERIVED
+            }
         if isinstance(value, Mapping):
             return [[encode(key, name), encode(item, name)] for key, item in value.items()]
         if isinstance(value, Sequence) and not isinstance(value, str):
@@ -64,7 +69,7 @@ def save_run(run: Run, folder: Path) -> None:
 
     index = {"format_version": FORMAT_VERSION, "run": encode(run, "run"), "texts": list(texts)}
     with replacing(folder / SCORES_FILE) as file:
-        np.savez(file, index=np.frombuffer(json.dumps(index).encode(), np.uint8), **arrays)
+        np.savez(file, index=np.frombuffer(json.dumps(index, default=np.generic.item).encode(), np.uint8), **arrays)
 
 
 def load_run(folder: StrPath) -> Run:
@@ -102,12 +107,16 @@ def _decode(index: dict[str, Any], archive: Mapping[str, np.ndarray]) -> Run:
     def column(stored: int | dict[str, str]) -> np.ndarray:
         return np.array(index["texts"][stored], object) if isinstance(stored, int) else archive[stored["array"]]
 
+    def notes(stored: list[Any]) -> list[Finding | str]:
+        return [note if isinstance(note, str) else Finding(**note) for note in stored]
+
     def evaluation(stored: dict[str, Any]) -> Evaluation:
         return build(
             Evaluation,
             stored,
             probes={name: build(records.ProbeScores, scores) for name, scores in stored["probes"]},
             texts=None if stored["texts"] is None else index["texts"][stored["texts"]],
+            notes=notes(stored["notes"]),
             slots=dict(stored["slots"]),
             reading=dict(stored.get("reading", ())),
             columns={name: column(values) for name, values in stored.get("columns", ())},
@@ -123,5 +132,5 @@ def _decode(index: dict[str, Any], archive: Mapping[str, np.ndarray]) -> Run:
         interventions=[records.InterventionEffect(**stored) for stored in run["interventions"]],
         failures=[records.Failure(**stored) for stored in run["failures"]],
         settings=dict(run["settings"]),
-        notes=run["notes"],
+        notes=notes(run["notes"]),
     )

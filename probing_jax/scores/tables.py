@@ -1,4 +1,4 @@
-"""Long tables from a run's records: results, controls, description lengths and learning curves."""
+"""Long tables from a run's records."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
@@ -11,7 +11,6 @@ from probing_jax.scores.records import PER_FIT, VARIANTS, Evaluation, Run
 from probing_jax.solvers.endings import Ending
 
 FIT = ["experiment", "model", "layer", "probe", "train", "eval", "label", "fold", "seed"]
-CODE = ["model", "train", "layer", "probe", "label"]
 OPTIONAL = [*VARIANTS, "head"]  # Columns that a table has only where they apply.
 _ENDED = np.array([ending.name.lower() if ending else "" for ending in sorted(Ending)], object)
 _UNFITTED = {
@@ -34,7 +33,7 @@ def held_out(e: Evaluation, probe: str, label: int) -> Iterator[Fold]:
     logits = e.probes[probe].logits
     scores = logits if e.task == "multiclass" else np.ascontiguousarray(logits[..., label])
     y = e.labels[:, label].astype(np.float64)
-    for seeds in [slice(None)] if e.split_folds is None else [slice(i, i + 1) for i in range(len(e.seeds))]:
+    for seeds in e.seeds_by_split:
         for position, fold in enumerate(e.fold_ids):
             rows = np.flatnonzero((e.seed_folds[seeds][0] == fold) & ~np.isnan(y))
             yield Fold(seeds, position, rows, y[rows], scores[seeds].take(rows, axis=2))
@@ -141,51 +140,9 @@ def _why_missing(task: str, y: np.ndarray, measured: dict[str, np.ndarray], ende
     return np.where(unfitted, why, otherwise)
 
 
-def controls_table(run: Run, results: pd.DataFrame) -> pd.DataFrame:
-    """The controls' rows. `selectivity` is the real fit's accuracy (or r2) minus that on shuffled or control labels."""
-    parts = []
-    for evaluation in run.evaluations:
-        if not evaluation.control:
-            continue
-        table = results_table([evaluation])
-        table.insert(0, "control", evaluation.control)
-        table["selectivity"] = np.nan
-        metric = "r2" if evaluation.task == "regression" else "accuracy"
-        if evaluation.control in ("shuffled", "control_task") and len(results):
-            fit = with_optional(FIT, table)
-            real = table[fit].merge(results[[*fit, metric]].drop_duplicates(fit), on=fit, how="left")
-            table["selectivity"] = real[metric].to_numpy() - table[metric].to_numpy()
-        parts.append(table)
-    if not parts:
-        return pd.DataFrame(columns=["control", *FIT, *metrics.CLASSIFICATION, "selectivity"])
-    return stacked(parts)
-
-
 def records_table(records: Sequence[object]) -> pd.DataFrame:
     rows = [{k: v for k, v in vars(record).items() if k not in OPTIONAL or v not in (None, "")} for record in records]
     return stacked([pd.DataFrame(rows)])
-
-
-def description_lengths(run: Run) -> pd.DataFrame:
-    """Bits to send the labels by online coding, and their `compression` against a uniform code; mean over folds."""
-    blocks = records_table(run.online)
-    blocks["uniform_bits"] = blocks["size"] * np.log2(blocks["classes"])
-    code = with_optional(CODE, blocks)
-    codes = blocks.groupby([*code, "fold"], sort=False, dropna=False)
-    totals = codes[["bits", "uniform_bits"]].sum()
-    # A block whose fit failed must not make the code look short.
-    totals["bits"] = totals["bits"].where(codes["bits"].count() == codes.size())
-    totals = totals.add(codes["trained_on"].min() * np.log2(codes["classes"].first()), axis=0)
-    lengths = totals.groupby(code, sort=False, dropna=False).mean().reset_index()
-    return lengths.assign(compression=lengths["uniform_bits"] / lengths["bits"])
-
-
-def learning_curves(run: Run) -> pd.DataFrame:
-    """Accuracy by training size. Folds differ a little in size, so their blocks are matched by rank."""
-    blocks = records_table(run.online).query("trained_on > 0").sort_values("trained_on", kind="stable")
-    code = with_optional(CODE, blocks)
-    blocks["block"] = blocks.groupby([*code, "fold"], dropna=False).cumcount()
-    return blocks.groupby([*code, "block"], sort=False, dropna=False)[["trained_on", "accuracy"]].mean().reset_index()
 
 
 def patching_table(run: Run) -> pd.DataFrame:

@@ -1,8 +1,8 @@
 """Preconditioned conjugate gradients for many penalised logistic regressions on one `x`.
 
-Each problem minimises, over weights w on its own standardised features and an unpenalised bias b,
+Each problem minimises, over weights w on its own preprocessed rows z and an unpenalised bias b,
 
-    sum_i weight_i loss(w . scale(x_i) + b, y_i) + strength / 2 |w|^2.
+    sum_i weight_i loss(w . z_i + b, y_i) + strength / 2 |w|^2.
 
 A step costs two products with `x`, for all problems together; the line search works on the logits alone.
 """
@@ -31,7 +31,23 @@ class Problems(NamedTuple):
     y: Array  # [..., examples]
     weight: Array  # [..., examples], zero outside the training rows
     scale: Scaling  # [..., 1, width]
+    shrink: Array  # [..., examples], as in `Preprocessing`
     strength: Array  # [...]
+
+    def logits(self, x: Features, point: "Point") -> Array:
+        """[..., classes, examples]. The preprocessing goes into the weights, so that all problems share `x`."""
+        w = point.w * self.scale.inverse
+        raw = x.project(w.reshape(-1, x.shape[1])).reshape(*point.b.shape, -1)
+        centred = raw - (w * self.scale.mean).sum(-1, keepdims=True)
+        return centred * self.shrink[..., None, :] + point.b[..., None]
+
+    def loss_gradient(self, x: Features, residual: Array) -> "Point":
+        """Without the penalty, from the `residuals` [..., classes, examples]."""
+        weight = self.weight * self.shrink
+        shrunk = residual * weight[..., None, :]
+        raw = x.accumulate(shrunk.reshape(-1, x.shape[0])).reshape(*residual.shape[:-1], -1)
+        centred = raw - _over_examples(residual, weight)[..., None] * self.scale.mean
+        return Point(centred * self.scale.inverse, _over_examples(residual, self.weight))
 
 
 class Point(NamedTuple):
@@ -81,25 +97,32 @@ def solve(
 
     A problem that has converged or gone non-finite stands still, so no answer depends on the rest of the batch.
     The preconditioner is sharpened after `sharpen_at` steps, and again each time their number has tripled.
+
+    Args:
+        task: binary or multiclass.
+        x: the layer, [examples, width].
+        shared: the preconditioner's view of it.
+        problems: their labels, weights, preprocessing and penalties, with leading axes `...`.
+        start: weights [..., classes, width] on the preprocessed rows, and biases [..., classes].
+        wanted: [...]; the others stay at their start.
+        tolerance: in logits.
+        max_steps: a problem that needs more ends as `OUT_OF_STEPS`.
+        sharpen_at: the steps before the preconditioner first uses each problem's own curvature.
+
+    Returns:
+        The optima, their logits [..., classes, examples], and each problem's `Ending` and steps [...].
     """
-    weight, strength = problems.weight[..., None, :], problems.strength[..., None, None]
+    strength = problems.strength[..., None, None]
     total = jnp.maximum(problems.weight.sum(-1), 1e-30)
 
-    def logits_of(point: Point) -> Array:
-        w, b = unscale(point, problems.scale)
-        return x.project(w.reshape(-1, x.shape[1])).reshape(*b.shape, -1) + b[..., None]
+    def curvatures(state: _DescentState) -> Array:
+        return jnp.abs(state.residual) * (1 - jnp.abs(state.residual))
 
-    def curvatures(state: _State) -> Array:
-        return weight * jnp.abs(state.residual) * (1 - jnp.abs(state.residual))
+    def step(state: _DescentState) -> _DescentState:
+        gradient = problems.loss_gradient(x, state.residual)
+        gradient = gradient._replace(w=gradient.w + strength * state.point.w)
 
-    def step(state: _State) -> _State:
-        weighted = weight * state.residual
-        sums = weighted.sum(-1)
-        raw = x.accumulate(weighted.reshape(-1, x.shape[0])).reshape(state.point.w.shape)
-        centred = raw - sums[..., None] * problems.scale.mean
-        gradient = Point(centred * problems.scale.inverse + strength * state.point.w, sums)
-
-        curvature = jnp.maximum(curvatures(state).sum(-1).mean(-1), 1e-12 * total)
+        curvature = jnp.maximum(_over_examples(curvatures(state), problems.weight).mean(-1), 1e-12 * total)
         descent = _descent(shared, gradient, curvature, problems.strength, state)
         decrement = _dot(gradient, descent)
         # The decrement understates the error by up to the condition number, which goes with the square of the steps.
@@ -113,7 +136,7 @@ def solve(
         direction = _move(jax.tree.map(jnp.negative, descent), beta, state.direction)
         direction = select(active, direction, jax.tree.map(jnp.zeros_like, direction))
 
-        change = lax.optimization_barrier(logits_of(direction))  # Or each of its readers transposes it anew.
+        change = lax.optimization_barrier(problems.logits(x, direction))  # Or each of its readers transposes it anew.
         line = _Line(
             state.logits,
             change,
@@ -122,23 +145,32 @@ def solve(
             penalty_curvature=(strength * jnp.square(direction.w)).sum((-2, -1)),
         )
         length, residual, lost = _line_search(task, problems, line, state.residual, active)
-        point, logits = _move(state.point, length, direction), state.logits + length[..., None, None] * change
-        steps, lost = state.steps + active.astype(jnp.int32), state.lost + lost.astype(jnp.int32)
-        return _State(
-            point, logits, residual, gradient, direction, decrement, active, converged, steps, lost, *state[-2:]
+        return state._replace(
+            point=_move(state.point, length, direction),
+            logits=state.logits + length[..., None, None] * change,
+            residual=residual,
+            gradient=gradient,
+            direction=direction,
+            decrement=decrement,
+            active=active,
+            converged=converged,
+            steps=state.steps + active.astype(jnp.int32),
+            lost=state.lost + lost.astype(jnp.int32),
         )
 
-    def phase(carry: tuple[_State, Array]) -> tuple[_State, Array]:
+    def phase(carry: tuple[_DescentState, Array]) -> tuple[_DescentState, Array]:
         state, until = carry
         state = lax.while_loop(lambda state: state.active.any() & (state.steps.max() < until), step, state)
         penalty, on = (jnp.broadcast_to(a[..., None], start.b.shape).ravel() for a in (problems.strength, state.active))
-        rows = curvatures(state).reshape(-1, x.shape[0])
-        rough, sharp = partial(recentre, shared, rows, penalty), partial(sharpen, shared, rows, penalty, on)
+        rows = (problems.weight[..., None, :] * curvatures(state)).reshape(-1, x.shape[0])
+        rough = partial(recentre, shared, rows, penalty)
+        sharp = partial(sharpen, shared, rows, penalty, on)
         inverses = lax.cond(until < 27, rough, sharp) if task.classes >= MANY_CLASSES else sharp()
         return state._replace(direction=zero, sharp=jnp.array(True), inverses=inverses), 3 * until
 
-    logits, zero = logits_of(start), jax.tree.map(jnp.zeros_like, start)
-    state = _State(
+    logits = problems.logits(x, start)
+    zero = jax.tree.map(jnp.zeros_like, start)
+    state = _DescentState(
         start,
         logits,
         residuals(task, logits, problems.y),
@@ -159,7 +191,7 @@ def solve(
     return Solution(state.point, state.logits, ended, state.steps)
 
 
-class _State(NamedTuple):
+class _DescentState(NamedTuple):
     point: Point
     logits: Array
     residual: Array
@@ -186,11 +218,23 @@ def _dot(a: Point, b: Point) -> Array:
     return (a.w * b.w).sum((-2, -1)) + (a.b * b.b).sum(-1)
 
 
+def _over_examples(values: Array, weight: Array) -> Array:
+    """The weighted sums [..., classes]. As a product, it takes a CPU a quarter of the time of `sum`."""
+    return (values @ weight[..., None])[..., 0]
+
+
+def _over_classes(values: Array) -> Array:
+    """The sums [..., examples], likewise."""
+    if values.shape[-2] < MANY_CLASSES:
+        return values.sum(-2)
+    return (jnp.ones((*values.shape[:-2], 1, values.shape[-2]), values.dtype) @ values)[..., 0, :]
+
+
 def _move(point: Point, length: Array, direction: Point) -> Point:
     return Point(point.w + length[..., None, None] * direction.w, point.b + length[..., None] * direction.b)
 
 
-def _descent(shared: Spectrum, gradient: Point, curvature: Array, strength: Array, state: _State) -> Point:
+def _descent(shared: Spectrum, gradient: Point, curvature: Array, strength: Array, state: _DescentState) -> Point:
     """Classes are preconditioned as problems of their own. Their common shift changes nothing, and is left out."""
     curvature, strength = (jnp.broadcast_to(a[..., None], gradient.b.shape).ravel() for a in (curvature, strength))
     flat = gradient.w.reshape(gradient.b.size, -1), gradient.b.ravel()
@@ -204,9 +248,10 @@ def residuals(task: Task, logits: Array, y: Array) -> Array:
     if task.kind == "binary":
         sign = jnp.where(y == 1, -1.0, 1.0).astype(logits.dtype)[..., None, :]
         return sign * jax.nn.sigmoid(sign * logits)
-    truth, top = one_hot(task, y) > 0, logits.max(-2, keepdims=True)
+    truth = one_hot(task, y) > 0
+    top = logits.max(-2, keepdims=True)
     others = jnp.where(truth, 0, jnp.exp(logits - top))
-    rest = others.sum(-2, keepdims=True)
+    rest = _over_classes(others)[..., None, :]
     own = jnp.exp(jnp.take_along_axis(logits, _classes(y, logits), axis=-2, mode="promise_in_bounds") - top)
     return jnp.where(truth, -rest, others) * (1 / (rest + own))
 
@@ -225,12 +270,12 @@ def _line_search(task: Task, problems: Problems, line: _Line, residual: Array, a
     def refine(state: tuple[Array, ...]) -> tuple[Array, ...]:
         count, searching, length, low, high, slope, residual = state
         pull = residual * change
-        bend = (jnp.abs(pull * change)).sum(-2) - jnp.square(pull.sum(-2))
+        bend = _over_classes(jnp.abs(pull * change)) - jnp.square(_over_classes(pull))
         curvature = (problems.weight * bend).sum(-1) + line.penalty_curvature
         newton = length - slope / jnp.maximum(curvature, 1e-6 * jnp.abs(line.slope))
         length = jnp.where(searching, jnp.where((low < newton) & (newton < high), newton, (low + high) / 2), length)
         residual = residuals(task, line.logits + length[..., None, None] * line.change, problems.y)
-        slope = (problems.weight * (residual * change).sum(-2)).sum(-1)
+        slope = (problems.weight * _over_classes(residual * change)).sum(-1)
         slope += line.penalty_slope + length * line.penalty_curvature
         searching &= jnp.abs(slope) > 0.1 * jnp.abs(line.slope)
         low, high = jnp.where(slope < 0, length, low), jnp.where(slope < 0, high, length)

@@ -1,7 +1,6 @@
-"""Whole trainings as single loops on the device, for one model. The trainer adds the axes of layers and fits."""
+"""The loop over epochs, as one loop on the device: shuffling, the inner split, and early stopping."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -9,158 +8,144 @@ import jax.numpy as jnp
 import optax
 from flax import nnx
 from jax import Array, lax
+from jaxtyping import Int
 
+from probing_jax.backend.linalg import top
 from probing_jax.solvers.endings import Ending
 from probing_jax.solvers.ops import select
-from probing_jax.solvers.platforms import top
-from probing_jax.solvers.streams import bits, derive
+from probing_jax.solvers.streams import Key, bits, derive
+
+RowList = Int[Array, " rows"]
+"""Examples by their number, padded at the end with the number of examples."""
 
 
-class Model(NamedTuple):
+class ModelState(NamedTuple):
     params: Any
     state: Any  # What training changes without a gradient, such as a normalisation's running means.
 
 
-def split(module: nnx.Module) -> tuple[Any, Model]:
+def split(module: nnx.Module) -> tuple[Any, ModelState]:
     parts: Any = nnx.split(module, nnx.Param, ...)
-    return parts[0], Model(*parts[1:])
+    return parts[0], ModelState(*parts[1:])
 
 
 class Training(NamedTuple):
-    model: Model
+    model: ModelState
     optimizer: optax.OptState
 
 
-class Trained(NamedTuple):
-    model: Model
-    ended: Array
-    epochs: Array
-
-
-Loss = Callable[[Model, Any, Array | None], tuple[Array, Any]]
-"""From a model, a batch and a dropout key (None: not in training), to the loss and the model's new state."""
 Epoch = Callable[[Array, Training], Training]
+"""From the epoch's number and the training before it, to the training after it."""
 
 
-def step(loss: Loss, optimizer: optax.GradientTransformation, training: Training, batch: Any, key: Array) -> Training:
-    """A batch that is too large to hold is a function, which sums what it is given over the batch's parts."""
-    over = batch if callable(batch) else lambda function: function(batch)
+class Batching(NamedTuple):
+    """How an epoch is cut up, as in PyTorch's `DataLoader`. A `size` of zero makes one batch of all rows."""
 
-    def of(params: Any, part: Any) -> tuple[Array, Any]:
-        return loss(training.model._replace(params=params), part, key)
+    examples: int
+    size: int
+    drop_last: bool
 
-    params = training.model.params
-    (value, state), grads = over(partial(jax.value_and_grad(of, has_aux=True), params))
-    updates, moments = optax.with_extra_args_support(optimizer).update(
-        grads, training.optimizer, params, value=value, grad=grads, value_fn=lambda at: over(partial(of, at))[0]
-    )
-    return Training(Model(optax.apply_updates(params, updates), state), moments)
+    def steps_in(self, rows: RowList) -> Array:
+        """The steps in an epoch."""
+        if not self.size:
+            return jnp.int32(1)
+        real = (rows < self.examples).sum(dtype=jnp.int32)
+        return jnp.maximum(real // self.size, 1) if self.drop_last else -(-real // self.size)
+
+    def epoch(self, rows: RowList, step: Callable[[Training, Any, Key], Training], data: Any, key: Key) -> Epoch:
+        """One pass over `rows`. `data` makes the batches that `step` takes."""
+        if not self.size:
+            everything = data.full_batch(rows)
+            return lambda index, training: step(training, everything, derive(key, index))
+        padded = jnp.pad(rows, (0, -len(rows) % self.size), constant_values=self.examples)
+
+        def in_batches(index: Array, training: Training) -> Training:
+            batches = shuffled(padded, self.examples, derive(key, 2 * index)).reshape(-1, self.size)
+            dropout_key = derive(key, 2 * index + 1)
+
+            def advance(i: Array, training: Training) -> Training:
+                return step(training, data.batch(batches[i]), derive(dropout_key, i))
+
+            return lax.fori_loop(0, self.steps_in(rows), advance, training)
+
+        return in_batches
 
 
-def shuffled(rows: Array, examples: int, key: Array) -> Array:
-    """A padded list of rows in an order that does not depend on its padding, and so not on the other fits."""
+def shuffled(rows: RowList, examples: int, key: Key) -> RowList:
+    """The rows in an order that does not depend on their padding, and so not on the other fits."""
     return rows[top(jnp.where(rows < examples, ~(bits(key, rows.shape) >> 1), 0), len(rows))]
 
 
-def epoch_function(
-    loss: Loss,
-    optimizer: optax.GradientTransformation,
-    rows: Array,
-    examples: int,
-    batch_size: int,
-    key: Array,
-    everything: Any = None,
-) -> Epoch:
-    """One pass over `rows`, in shuffled batches, or as the one batch `everything` if `batch_size` is zero."""
+class EarlyStopping(NamedTuple):
+    """Stops after `patience` epochs in which `loss` has not fallen by `min_delta`."""
 
-    def whole(index: Array, training: Training) -> Training:
-        return step(loss, optimizer, training, everything, derive(key, index))
+    loss: Callable[[ModelState], Array]
+    patience: int
+    min_delta: float
+    keep_best: bool
 
-    def in_batches(index: Array, training: Training) -> Training:
-        order_key, dropout_key = derive(key, 2 * index), derive(key, 2 * index + 1)
-        padded = jnp.pad(rows, (0, -len(rows) % batch_size), constant_values=examples)
-        batches = shuffled(padded, examples, order_key).reshape(-1, batch_size)
-        count = (batches[:, 0] < examples).sum(dtype=jnp.int32)
-        return lax.fori_loop(
-            0, count, lambda i, now: step(loss, optimizer, now, batches[i], derive(dropout_key, i)), training
+
+class Progress(NamedTuple):
+    """A training between two epochs. The fields after `epochs` change only under early stopping."""
+
+    training: Training
+    epochs: Array
+    best: ModelState | None
+    loss: Array
+    lowest: Array
+    reference: Array  # The loss at the last gain of `min_delta`.
+    stale: Array  # Epochs since then.
+
+    @classmethod
+    def start(cls, training: Training, stopping: EarlyStopping | None) -> "Progress":
+        best = training.model if stopping and stopping.keep_best else None
+        infinity = jnp.float32(jnp.inf)
+        return cls(training, jnp.int32(0), best, jnp.float32(0), infinity, infinity, jnp.int32(0))
+
+    @property
+    def model(self) -> ModelState:
+        """The one to keep, if training ends here."""
+        return self.training.model if self.best is None else self.best
+
+
+def train_until(end: Array, epoch: Epoch, progress: Progress, stopping: EarlyStopping | None) -> Progress:
+    """Goes on until `end` epochs are done in all, or `stopping` ends the training."""
+
+    def unfinished(now: Progress) -> Array:
+        hopeful = (now.stale < stopping.patience) & jnp.isfinite(now.loss) if stopping else True
+        return (now.epochs < end) & hopeful
+
+    def advance(now: Progress) -> Progress:
+        now = now._replace(training=epoch(now.epochs, now.training), epochs=now.epochs + 1)
+        if not stopping:
+            return now
+        loss = stopping.loss(now.training.model)
+        gained = loss < now.reference - stopping.min_delta
+        return now._replace(
+            best=select(loss < now.lowest, now.training.model, now.best) if stopping.keep_best else None,
+            loss=loss,
+            lowest=jnp.where(loss < now.lowest, loss, now.lowest),
+            reference=jnp.where(gained, loss, now.reference),
+            stale=jnp.where(gained, 0, now.stale + 1),
         )
 
-    return in_batches if batch_size else whole
+    return lax.while_loop(unfinished, advance, progress)
 
 
-def train_for(epochs: int, epoch: Epoch, training: Training, training_loss: Callable[[Model], Array]) -> Trained:
-    """A set number of epochs. Converged means that the last tenth of them changed the training loss by under 1%."""
-
-    def phase(training: Training, bounds: Array) -> tuple[Training, Array]:
-        training = lax.fori_loop(bounds[0], bounds[1], epoch, training)
-        return training, training_loss(training.model)
-
-    late = epochs - max(1, epochs // 10)
-    training, losses = lax.scan(phase, training, jnp.array([[0, late], [late, epochs]], jnp.int32))
-    before, after = losses
-    ended = jnp.where(jnp.abs(before - after) <= 0.01 * after + 1e-4, Ending.CONVERGED, Ending.OUT_OF_STEPS)
-    return Trained(training.model, jnp.where(is_finite(training), ended, Ending.DIVERGED), jnp.int32(epochs))
-
-
-def train_to_end(epochs: Array | int, epoch: Epoch, training: Training) -> Trained:
-    """For a schedule, whose end is the end of the training whatever the loss does."""
-    training = lax.fori_loop(0, epochs, epoch, training)
-    ended = jnp.where(is_finite(training), Ending.SCHEDULE_DONE, Ending.DIVERGED)
-    return Trained(training.model, ended, jnp.int32(epochs))
-
-
-def train_until_stale(
-    epochs: int,
-    epoch: Epoch,
-    training: Training,
-    validation_loss: Callable[[Model], Array],
-    *,
-    patience: int,
-    min_delta: float,
-    keep_best: bool,
-) -> Trained:
-    """Stops after `patience` epochs without a gain of `min_delta`, or at `epochs`."""
-
-    def advance(state: _Stopping) -> _Stopping:
-        training = epoch(state.epochs, state.training)
-        loss = validation_loss(training.model)
-        gained, lowest = loss < state.reference - min_delta, loss < state.lowest
-        return _Stopping(
-            training,
-            best=select(lowest, training.model, state.best) if keep_best else None,
-            lowest=jnp.where(lowest, loss, state.lowest),
-            reference=jnp.where(gained, loss, state.reference),
-            stale=jnp.where(gained, 0, state.stale + 1),
-            epochs=state.epochs + 1,
-            finite=jnp.isfinite(loss),
-        )
-
-    def unfinished(state: _Stopping) -> Array:
-        return (state.epochs < epochs) & (state.stale < patience) & state.finite
-
-    infinity, zero = jnp.float32(jnp.inf), jnp.int32(0)
-    start = _Stopping(training, training.model if keep_best else None, infinity, infinity, zero, zero, jnp.array(True))
-    end = lax.while_loop(unfinished, advance, start)
-    ended = jnp.select(
-        [~(jnp.isfinite(end.lowest) & is_finite(end.training.optimizer)), ~end.finite, end.stale >= patience],
+def ending(end: Progress, stopping: EarlyStopping | None, otherwise: Array | Ending) -> Array:
+    """Why the training ended: `otherwise`, unless it diverged or stopped early."""
+    if not stopping:
+        return jnp.where(_is_finite(end.training), otherwise, Ending.DIVERGED)
+    diverged = ~(jnp.isfinite(end.lowest) & _is_finite(end.training.optimizer))
+    return jnp.select(
+        [diverged, ~jnp.isfinite(end.loss), end.stale >= stopping.patience],
         [Ending.DIVERGED, Ending.STALLED, Ending.STOPPED_EARLY],
-        Ending.OUT_OF_STEPS,
+        otherwise,
     )
-    return Trained(end.best if keep_best else end.training.model, ended, end.epochs)
 
 
-def is_finite(tree: Any) -> Array:
+def _is_finite(tree: Any) -> Array:
     """Once Adam's moments overflow, the weights stand still, and would pass for a probe that has converged."""
     # Optimisers such as L-BFGS keep an infinite scalar to say that they have no value yet.
     arrays = [leaf for leaf in jax.tree.leaves(tree) if leaf.ndim and jnp.issubdtype(leaf.dtype, jnp.floating)]
     return jnp.array([True, *(jnp.isfinite(leaf).all() for leaf in arrays)]).all()
-
-
-class _Stopping(NamedTuple):
-    training: Training
-    best: Any
-    lowest: Array
-    reference: Array  # The loss at the last gain of `min_delta`.
-    stale: Array
-    epochs: Array
-    finite: Array

@@ -1,8 +1,8 @@
 """Many logistic regressions with an L1 penalty on one `x`, by L-BFGS within an orthant.
 
-Each problem minimises, over weights w on its own standardised features and an unpenalised bias b,
+Each problem minimises, over weights w on its own preprocessed rows z and an unpenalised bias b,
 
-    sum_i weight_i loss(w . scale(x_i) + b, y_i) + strength (l1_ratio |w|_1 + (1 - l1_ratio) / 2 |w|^2).
+    sum_i weight_i loss(w . z_i + b, y_i) + strength (l1_ratio |w|_1 + (1 - l1_ratio) / 2 |w|^2).
 
 While no weight changes its sign, this is smooth. So a step is a quasi-Newton step in the weights that are free to move,
 and one that would cross zero stops there exactly. A step costs two products with `x`, for all problems together. After
@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from probing_jax.solvers import conjugate
-from probing_jax.solvers.conjugate import Point, Problems, Solution
+from probing_jax.solvers.conjugate import Point, Solution
 from probing_jax.solvers.endings import Ending
 from probing_jax.solvers.features import Features
 from probing_jax.solvers.fits import Fits
@@ -37,7 +37,7 @@ class _Seen(NamedTuple):
     rounding: Array  # A slope below this is noise.
 
 
-class _State(NamedTuple):
+class _OrthantState(NamedTuple):
     at: _Seen
     moves: Array  # [MEMORY, ...], the latest first
     changes: Array  # Of the gradient, in those moves.
@@ -48,15 +48,16 @@ class _State(NamedTuple):
 
 
 class ElasticNets(Regressions):
-    def __init__(self, x: Features, fits: Fits, balanced: bool, max_steps: int, l1_ratio: float) -> None:
-        super().__init__(x, fits, balanced, max_steps)
+    """`Regressions` in which the share `l1_ratio` of the penalty is L1. The other arguments and shapes are theirs."""
+
+    def __init__(self, x: Features, fits: Fits, balanced: bool, max_steps: int, scaling: str, l1_ratio: float) -> None:
+        super().__init__(x, fits, balanced, max_steps, scaling)
         self.l1_ratio = l1_ratio
 
     def solve(
         self, mask: Masks, c: Array, start: Point, wanted: Array, last: Array | bool, rough: float = 0
     ) -> Solution:
-        count, x = jnp.maximum(mask.sum(-1), 1), self.x
-        problems = Problems(self.y, self.weigh(mask, mask) / count[..., None], self.scale, 1 / (c * count))
+        problems = self.problems(mask, c)
         enough = jnp.where(last, _TOLERANCE, _SEARCH_TOLERANCE) * jnp.minimum(problems.strength, 1e-2)
 
         def flat(w: Array, b: Array) -> Array:
@@ -67,22 +68,22 @@ class ElasticNets(Regressions):
             return Point(each[..., :-1], each[..., -1])
 
         def logits_of(vector: Array) -> Array:
-            w, b = conjugate.unscale(unflat(vector), self.scale)
-            return x.project(w.reshape(-1, x.shape[1])).reshape(*b.shape, -1) + b[..., None]
+            return problems.logits(self.x, unflat(vector))
 
         penalty = problems.strength[..., None] * flat(jnp.ones_like(start.w), jnp.zeros_like(start.b))
-        l1, l2 = self.l1_ratio * penalty, (1 - self.l1_ratio) * penalty
+        l1 = self.l1_ratio * penalty
+        l2 = (1 - self.l1_ratio) * penalty
 
         def look(vector: Array) -> _Seen:
             logits = lax.optimization_barrier(logits_of(vector))
             value = (problems.weight * example_loss(self.task, logits, self.y)).sum(-1)
             value += (l1 * jnp.abs(vector) + l2 / 2 * jnp.square(vector)).sum(-1)
-            pull = problems.weight[..., None, :] * conjugate.residuals(self.task, logits, self.y)
-            raw, sums = x.accumulate(pull.reshape(-1, x.shape[0])).reshape(start.w.shape), pull.sum(-1)
-            gradient = flat((raw - sums[..., None] * self.scale.mean) * self.scale.inverse, sums) + l2 * vector
-            return _Seen(vector, value, gradient, 2e-6 * jnp.abs(pull).sum(-1).max(-1))
+            residual = conjugate.residuals(self.task, logits, self.y)
+            gradient = flat(*problems.loss_gradient(self.x, residual)) + l2 * vector
+            rounding = 2e-6 * (problems.weight[..., None, :] * jnp.abs(residual)).sum(-1).max(-1)
+            return _Seen(vector, value, gradient, rounding)
 
-        def step(state: _State) -> _State:
+        def step(state: _OrthantState) -> _OrthantState:
             w, g = state.at.point, state.at.gradient
             slope = jnp.where(w == 0, g - jnp.clip(g, -l1, l1), g + l1 * jnp.sign(w))
             converged = jnp.abs(slope).max(-1) <= enough + state.at.rounding
@@ -93,7 +94,8 @@ class ElasticNets(Regressions):
             new = look(jnp.where((trial * sign > 0) | (l1 == 0), trial, 0))
             move, change = new.point - w, new.gradient - g
             # Near the optimum, float32 cannot see the loss fall. The slopes at both ends of the step still can.
-            fall, bend = -(slope * move).sum(-1), (change * move).sum(-1)
+            fall = -(slope * move).sum(-1)
+            bend = (change * move).sum(-1)
             taken = active & (fall > 0.6 * bend) & (new.value <= 1.001 * state.at.value)
             moves, changes = (
                 jnp.where(taken[None, ..., None], jnp.concatenate([latest[None], old[:-1]]), old)
@@ -101,11 +103,12 @@ class ElasticNets(Regressions):
             )
             length = jnp.where(taken, 1, state.length * jnp.clip(fall / bend, 0.1, 0.5))
             steps = state.steps + active.astype(jnp.int32)
-            return _State(select(taken, new, state.at), moves, changes, length, steps, active, converged)
+            return _OrthantState(select(taken, new, state.at), moves, changes, length, steps, active, converged)
 
-        at, zero = look(flat(*start)), jnp.zeros(wanted.shape, jnp.int32)
+        at = look(flat(*start))
+        zero = jnp.zeros(wanted.shape, jnp.int32)
         none = jnp.zeros((MEMORY, *at.point.shape), jnp.float32)
-        state = _State(at, none, none, jnp.ones_like(at.value), zero, wanted, wanted)
+        state = _OrthantState(at, none, none, jnp.ones_like(at.value), zero, wanted, wanted)
         state = lax.while_loop(lambda state: state.active.any(), step, state)
         endings = [Ending.CONVERGED, Ending.OUT_OF_STEPS]
         ended = jnp.select([state.converged, state.steps >= self.max_steps], endings, Ending.STALLED)

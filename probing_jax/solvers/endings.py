@@ -6,7 +6,7 @@ from enum import IntEnum
 class Ending(IntEnum):
     """The numbers are stored in checkpoints and scores, so they never change."""
 
-    UNRECORDED = 0  # In format 1, which kept only whether a fit converged.
+    UNRECORDED = 0  # In the first release's files, which kept only whether a fit converged.
     CONVERGED = 1  # The tolerance was met, a formula gave the answer, or the loss had settled.
     STOPPED_EARLY = 2  # The loss on the inner split stopped falling.
     SCHEDULE_DONE = 3  # The learning rate was annealed to zero.

@@ -38,11 +38,11 @@ class Fits:
     train: Int[Array, "*fits rows"]
     inner: Int[Array, "*fits inner_rows"]  # `train` without `validation`
     validation: Int[Array, "*fits validation_rows"]  # All padding where a fit has no inner split.
-    half: Int[Array, "*fits half_rows"]  # Of `train`, in whole groups; all padding unless a probe `needs_halves`.
+    half: Int[Array, "*fits half_rows"]  # Of `train`, in whole groups; all padding unless a probe needs them.
     positive_weight: Float[Array, "*fits labels"]
     key: UInt32[Array, "*fits 2"]
     task: Task = field(metadata={"static": True})
-    # Each row's contrast partner, if a probe `needs_pairs`. Both members of a pair are in `train`, or neither is.
+    # Each row's contrast partner, if a probe needs pairs. Both members of a pair are in `train`, or neither is.
     partner: Int[Array, "*fits examples"] | None = None
 
 
@@ -55,6 +55,8 @@ class Fitted(NamedTuple):
     inner_loss: Float[Array, "*fits labels"]
     penalty: Float[Array, "*fits labels"]
     centre: Float[Array, "*fits width"] | None = None  # Subtracted from the activations before the probe reads them.
+    # Under "logits" [*fits, validation_rows, outputs], what a fit without the inner split says of it.
+    inner: dict[str, Array] | None = None
 
 
 def row_mask(rows: Int[Array, "*fits rows"], examples: int) -> Float[Array, "*fits examples"]:

@@ -3,12 +3,12 @@
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
+from probing_jax.backend.linalg import eigh
 from probing_jax.solvers.features import Features
 from probing_jax.solvers.moments import moments
-from probing_jax.solvers.platforms import eigh
-from probing_jax.solvers.streams import uniform
+from probing_jax.solvers.preprocessing import Preprocessing
 
 
 class Eraser(NamedTuple):
@@ -22,28 +22,26 @@ class Eraser(NamedTuple):
         return x - (x - self.mean[None]) @ self.read @ self.write
 
 
-def fit_eraser(x: Features, concepts: Array, mask: Array) -> Eraser:
-    """The least change to the rows under the mask that leaves them uncorrelated with `concepts` [rows, concepts].
+def fit_eraser(x: Features, rows: Array, concepts: Array, preprocessing: Preprocessing) -> Eraser:
+    """The least change to some rows that leaves them uncorrelated with their concepts.
 
     With S the covariance of x and C its covariance with the centred concepts, LEACE subtracts
     C (C' S^-1 C)^-1 C' S^-1 (x - mean). S^-1 C is a least-squares fit, given a trace of ridge for singular S; the
     erasure is exact whatever that ridge is.
+
+    Args:
+        x: the layer, [examples, width].
+        rows: a padded list of its rows.
+        concepts: [rows, concepts], centred, and zero for the padding.
+        preprocessing: of those rows. Outliers count as they are shrunk, since that is how a probe will see them.
     """
-    rows = moments(x, mask)
+    train = moments(x, rows, (rows < x.shape[0]).astype(jnp.float32), preprocessing)
+    scale = preprocessing.scale
     concepts = concepts / jnp.maximum(jnp.linalg.norm(concepts, axis=0, keepdims=True), 1e-30)
-    read = rows.ridge(concepts, 1e-6 * jnp.maximum(_largest_eigenvalue(rows.gram), 1)) * rows.scale.inverse[:, None]
-    covariance = x.total(lambda x, concepts: concepts.T @ (x - rows.scale.mean[None]), concepts)
+    read = train.ridge(concepts, 1e-9 * train.squares + 1e-30) * scale.inverse[:, None]
+    covariance = train.features.accumulate(concepts.T) * jnp.where(scale.inverse == 0, 0, 1 / scale.inverse)[None]
     # One-hot classes are linearly dependent, hence the pseudo-inverse.
     overlap = covariance @ read
     values, vectors = eigh((overlap + overlap.T) / 2)
     inverse = jnp.where(values <= 1e-4 * values[-1], 0, 1 / values)
-    return Eraser(rows.scale.mean, read, (vectors * inverse[None]) @ vectors.T @ covariance)
-
-
-def _largest_eigenvalue(gram: Array) -> Array:
-    """To a few percent, by power iteration."""
-
-    def multiply(_: Array, vector: Array) -> Array:
-        return gram @ (vector / jnp.maximum(jnp.linalg.norm(vector), 1e-30))
-
-    return jnp.linalg.norm(lax.fori_loop(0, 16, multiply, uniform(jnp.zeros(2, jnp.uint32), (len(gram),), 1)))
+    return Eraser(scale.mean, read, (vectors * inverse[None]) @ vectors.T @ covariance)

@@ -11,15 +11,6 @@ from jax import Array
 T = TypeVar("T")
 
 
-def in_turn(function: Callable[..., T]) -> Callable[..., T]:
-    """For every factorisation: under `vmap` it still takes one matrix at a time.
-
-    On a CPU, a batched LAPACK call hands its matrices to XLA's threads and waits. When as many calls as there are
-    threads do so at once, none is left to work, and they wait for ever.
-    """
-    return jax.custom_batching.sequential_vmap(lambda *arrays: function(*arrays))
-
-
 def in_float32(function: Callable[..., T]) -> Callable[..., T]:
     """For the steps around a training that need every digit, whatever precision the training is given."""
 

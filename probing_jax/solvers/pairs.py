@@ -6,9 +6,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float, Int
 
+from probing_jax.backend.linalg import eigh
 from probing_jax.solvers.features import Features
 from probing_jax.solvers.fits import Fits, row_mask
-from probing_jax.solvers.platforms import eigh
+from probing_jax.solvers.preprocessing import preprocess
 from probing_jax.solvers.streams import Key, derive, uniform
 
 LANCZOS_STEPS = 40
@@ -20,23 +21,30 @@ class Leading(NamedTuple):
     converged: Array
 
 
-class Pairs(NamedTuple):
+class TrainingPairs(NamedTuple):
     """Attributes:
     side: 1 for the earlier member of a pair, -1 for the later, and 0 for a row that is in none.
     centred: 1 if each side is centred on its own mean, and 0 if the order of the members counts for nothing.
+    inverses: one over each feature's scale: among all members, the earlier ones and the later ones.
     """
 
     x: Features
     partner: Int[Array, " examples"]
     side: Float[Array, " examples"]
     centred: Array
+    inverses: Float[Array, "3 width"]
 
     @classmethod
-    def of(cls, x: Features, fit: Fits) -> "Pairs":
+    def of(cls, x: Features, fit: Fits, scaling: str) -> "TrainingPairs":
+        """The pairs among the fit's training rows, without those in which a member is an outlier."""
         assert fit.partner is not None
-        train, rows = row_mask(fit.train, x.shape[0]), jnp.arange(x.shape[0], dtype=jnp.int32)
+        train = row_mask(fit.train, x.shape[0])
+        rows = jnp.arange(x.shape[0], dtype=jnp.int32)
         partner = jnp.where(fit.partner < x.shape[0], fit.partner, rows)
-        return cls(x, partner, jnp.sign(partner - rows).astype(jnp.float32) * train * train[partner], jnp.float32(1))
+        side = jnp.sign(partner - rows).astype(jnp.float32) * train * train[partner]
+        preprocessing = preprocess(x, jnp.stack([side != 0, side > 0, side < 0]).astype(jnp.float32), scaling)
+        ordinary = preprocessing.shrink[0] == 1
+        return cls(x, partner, side * (ordinary & ordinary[partner]), jnp.float32(1), preprocessing.scale.inverse)
 
     @property
     def number(self) -> Array:
@@ -50,9 +58,7 @@ class Pairs(NamedTuple):
 
     def inverse_spread(self) -> Float[Array, " width"]:
         """One over each feature's deviation from the mean of all members, or of its side."""
-        both = jnp.abs(self.side)
-        masks = jnp.stack([both + self.centred * self.side, both - self.centred * self.side])
-        inverse = self.x.scaling(masks).inverse
+        inverse = jnp.where(self.centred > 0, self.inverses[1:], self.inverses[:1])
         deviation = jnp.hypot(*jnp.where(inverse == 0, 0, 1 / inverse)) / 2**0.5
         return jnp.where(deviation == 0, 0, 1 / deviation)
 
@@ -67,7 +73,10 @@ class Pairs(NamedTuple):
         return jnp.square(self.differences(directions)).sum(1).mean() / (2 * self.number)
 
     def leading(self, key: Key) -> Leading:
-        """By Lanczos's method, whose steps are passes over the layer."""
+        """The unit direction in which the differences have the largest mean square, and that mean square.
+
+        It is found by Lanczos's method from a start that `key` draws. Each step is two passes over the layer.
+        """
         width = self.x.shape[1]
 
         def extend(i: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:

@@ -18,31 +18,61 @@ from probing_jax.solvers.conjugate import MANY_CLASSES, Point, Problems, Solutio
 from probing_jax.solvers.features import Features, Scaling
 from probing_jax.solvers.fits import Fits, row_mask
 from probing_jax.solvers.losses import balanced_weights, known, mean_loss, one_hot
-from probing_jax.solvers.ops import select
+from probing_jax.solvers.ops import first, select
 from probing_jax.solvers.preconditioner import spectrum
+from probing_jax.solvers.preprocessing import preprocess
 
-GRID = np.logspace(-4, 3, 15, dtype=np.float32)
-# Places in the grid: C = 0.03, near which real activations do best; 0.1, which suits rare labels; and 1.
-_USUAL, _RARE, _ONE = 5, 6, 8
+GRID = np.logspace(-4, 7, 23, dtype=np.float32)  # For features of unit variance.
+# Places in the grid: C = 0.03, near which real activations do best; 0.1, which suits rare labels; 1; and 1,000.
+_USUAL, _RARE, _ONE, _THOUSAND = 5, 6, 8, 14
 _FOUND = -4.0  # An error of about 5%, below which little can be hidden.
+_MEMORISED = 0.5  # The loss on the fitted rows, as a share of that on the others.
+_SATURATED = 6  # With so many classes AUROC is near one, and favours a weaker penalty than accuracy does.
+_QUICK = 40  # Steps.
 _FEWEST_TO_CHOOSE = 10  # Examples of a class.
 # A rougher solve would let the preconditioner, and so held-out rows, pick C.
 _TOLERANCE, _SEARCH_TOLERANCE = 1e-4, 5e-3
 
 Masks = Float[Array, "fits parts labels examples"]
-Choice = tuple[Solution, Array, Array]
-"""The refitted solution, its C, and the loss at that C on rows that were held back."""
+ChosenPenalty = tuple[Solution, Array, Array]
+"""The refitted solution, its C, and the loss at that C on rows that were held back.
+
+The solution's `logits` are those of a fit at that C without the inner split.
+"""
 
 
 class Regressions:
-    """The problems of a batch, with leading axes [fits, parts of the training rows, labels]."""
+    """The logistic regressions of a batch, with leading axes [fits, parts of the training rows, labels].
 
-    def __init__(self, x: Features, fits: Fits, balanced: bool, max_steps: int) -> None:
-        self.x, self.fits, self.task, self.y = x, fits, fits.task, fits.y[:, None]
-        self.balanced, self.max_steps, self.train = balanced, max_steps, self.mask(fits.train)
-        scale = x.scaling(self.train if self.task.missing else self.train[:, :, :1])
-        self.scale = Scaling(scale.mean[..., None, :], scale.inverse[..., None, :])
-        self.shared = spectrum(x, known(fits.y).any((0, 1)))
+    Each minimises `C * sum_i weight_i loss_i + |w|^2 / 2`, as scikit-learn does.
+
+    Args:
+        x: the layer, [examples, width].
+        fits: their rows and labels, with a leading axis of fits.
+        balanced: whether each class has the same total weight.
+        max_steps: of one solve.
+        scaling: the preprocessing, which all parts of a fit share.
+    """
+
+    def __init__(self, x: Features, fits: Fits, balanced: bool, max_steps: int, scaling: str) -> None:
+        self.x = x
+        self.fits = fits
+        self.task = fits.task
+        self.y = fits.y[:, None]
+        self.balanced = balanced
+        self.max_steps = max_steps
+        self.train = self.mask(fits.train)
+
+        # The preconditioner's rows, which end with the last labelled one, share the passes of the fits' own.
+        masks = self.train if self.task.missing else self.train[:, :, :1]
+        places = jnp.arange(x.shape[0])
+        real = (places <= jnp.where(known(fits.y).any((0, 1)), places, 0).max()).astype(jnp.float32)
+        every = preprocess(x, jnp.concatenate([real[None], masks.reshape(-1, x.shape[0])]), scaling)
+        own = jax.tree.map(lambda a: a[1:].reshape(*masks.shape[:-1], *a.shape[1:]), every)
+        self.shared = spectrum(x, real, first(every))
+        self.scale = Scaling(own.scale.mean[..., None, :], own.scale.inverse[..., None, :])
+        self.shrink = own.shrink
+        self.variance = own.variance
         self.solvable = self.has_two_classes(self.train, 1)
         self.start = conjugate.intercept_only(self.task, self.y, self.weigh(self.train, self.train), x.shape[1])
 
@@ -55,18 +85,30 @@ class Regressions:
     def weigh(self, mask: Masks, counted: Masks) -> Masks:
         return mask * balanced_weights(self.task, self.y, counted) if self.balanced else mask
 
+    def problems(self, mask: Masks, c: Array) -> Problems:
+        count = jnp.maximum(mask.sum(-1), 1)
+        return Problems(self.y, self.weigh(mask, mask) / count[..., None], self.scale, self.shrink, 1 / (c * count))
+
+    def candidate(self, place: Array) -> Array:
+        """The C at this place of the grid, in the units of the features."""
+        return jnp.asarray(GRID)[place] / self.variance
+
     def solve(
         self, mask: Masks, c: Array, start: Point, wanted: Array, last: Array | bool, rough: float = _TOLERANCE
     ) -> Solution:
-        count = jnp.maximum(mask.sum(-1), 1)
+        """Fits the rows under the mask, from `start`.
+
+        `c` and `wanted` are [fits, parts, labels]. The `last` solve gives the probe, so it is accurate; the others
+        stop at the `rough` tolerance.
+        """
         return conjugate.solve(
             self.task,
             self.x,
             self.shared,
-            Problems(self.y, self.weigh(mask, mask) / count[..., None], self.scale, 1 / (c * count)),
+            self.problems(mask, c),
             start,
             wanted=wanted,
-            tolerance=jnp.where(last, jnp.float32(_TOLERANCE), jnp.minimum(rough, 3 * c)),
+            tolerance=jnp.where(last, jnp.float32(_TOLERANCE), jnp.minimum(rough, 3 * c * self.variance)),
             max_steps=self.max_steps,
             # It costs ten steps, which a stage of the search seldom wins back; with many classes, under one.
             sharpen_at=3 if self.task.classes >= MANY_CLASSES else jnp.where(last, 9, 27),
@@ -84,25 +126,34 @@ class _Walk(NamedTuple):
     errors: Float[Array, "fits 1 labels grid"]
 
 
-def search_halves(batch: Regressions) -> Choice:
+def search_halves(batch: Regressions) -> ChosenPenalty:
     """Each half of the training rows is fitted, and ranks the other half. Only every second C is solved.
 
     The log loss alone asks for too strong a penalty, since a few confident mistakes on a new group outweigh a better
     ranking of all others. One small split is also too noisy to tell neighbouring penalties apart.
+
+    Returns:
+        The solution on all training rows, its C, and the halves' log loss there, with axes [fits, 1, labels].
     """
     half = batch.mask(batch.fits.half)
-    parts, held = jnp.concatenate([half, batch.train - half], axis=1), batch.weigh(batch.train, batch.train)
+    parts = jnp.concatenate([half, batch.train - half], axis=1)
+    held = batch.weigh(batch.train, batch.train)
     if batch.task.classes >= MANY_CLASSES:  # They share one penalty, so half the rows are evidence enough.
-        parts, held = half, held * (1 - half)
+        parts = half
+        held *= 1 - half
     possible = batch.has_two_classes(parts, 1).all(1, keepdims=True)
     enough = possible & batch.has_two_classes(batch.train, _FEWEST_TO_CHOOSE)
     places = jnp.arange(len(GRID))
 
     def judge(walk: _Walk, solution: Solution) -> _Walk:
         crossed = jnp.where(half[..., None, :] > 0, solution.logits[:, -1:], solution.logits[:, :1])
-        loss, stage = mean_loss(batch.task, crossed, batch.y, held), walk.stage
+        loss = mean_loss(batch.task, crossed, batch.y, held)
+        stage = walk.stage
+        if batch.task.classes >= _SATURATED:
+            error = _top_class_error(batch, crossed, held)
+        else:
+            error = _ranking_error(batch, crossed, held) + 0.15 * jnp.log(loss)
         # A slight pull towards the usual C settles what the evidence leaves open.
-        error = _ranking_error(batch, crossed, held) + 0.15 * jnp.log(loss)
         error += 0.012 * jnp.sqrt(jnp.square(stage.astype(jnp.float32) - _USUAL) + 4)
         better = walk.walking & jnp.where(enough, error < walk.errors.min(-1), stage <= _RARE)
         losses, errors = (
@@ -111,32 +162,41 @@ def search_halves(batch: Regressions) -> Choice:
         )
         point = select(better, jax.tree.map(lambda a: a.mean(1, keepdims=True), solution.point), walk.point)
         # A loss that is merely flat proves nothing: while loud directions hide the concept, it stays flat for decades.
-        hidden = (loss < 1.05 * losses.min(-1)) & (errors.min(-1) > _FOUND)
+        flat = (loss < 1.05 * losses.min(-1)) & (stage < _THOUSAND)
+        # Nor does one that has risen from fitting their noise, until the half's own rows are largely memorised. That
+        # is looked into for as long as the solves are quick.
+        own_loss = mean_loss(batch.task, solution.logits[:, :1], batch.y, batch.weigh(half, batch.train))
+        unsettled = (own_loss > _MEMORISED * loss) & (solution.steps.max(1, keepdims=True) <= _QUICK)
+        hidden = (flat | unsettled) & (errors.min(-1) > _FOUND)
         hopeful = enough & (hidden | (error < walk.errors.min(-1) - 0.03)) & (stage < len(GRID) - 1)
         walking = walk.walking & (hopeful | (stage < _RARE))
         return _Walk(stage + 2, walking, jnp.where(enough, _lowest(errors), _RARE), point, losses, errors)
 
     solution, walk = _walk(batch, parts, possible, _RARE, judge, _SEARCH_TOLERANCE)
     near = jnp.isfinite(walk.losses) & (jnp.abs(places - walk.best[..., None]) <= 1)
-    return solution, jnp.asarray(GRID)[walk.best], jnp.mean(walk.losses, axis=-1, where=near)
+    return solution, batch.candidate(walk.best), jnp.mean(walk.losses, axis=-1, where=near)
 
 
-def search_split(batch: Regressions) -> Choice:
-    """By the log loss on the inner split, which is how format 1 chose."""
-    inner, validation = batch.mask(batch.fits.inner), batch.mask(batch.fits.validation)
-    enough, held = batch.has_two_classes(validation, _FEWEST_TO_CHOOSE), batch.weigh(validation, batch.train)
+def search_split(batch: Regressions) -> ChosenPenalty:
+    """Chooses C by the log loss on the inner split. It returns what `search_halves` does."""
+    inner = batch.mask(batch.fits.inner)
+    validation = batch.mask(batch.fits.validation)
+    enough = batch.has_two_classes(validation, _FEWEST_TO_CHOOSE)
+    held = batch.weigh(validation, batch.train)
 
     def judge(walk: _Walk, solution: Solution) -> _Walk:
-        loss, lowest = mean_loss(batch.task, solution.logits, batch.y, held), walk.losses[..., 0]
+        loss = mean_loss(batch.task, solution.logits, batch.y, held)
+        lowest = walk.losses[..., 0]
         better = walk.walking & (~enough | (loss < 0.999 * lowest))
         new = jnp.full_like(walk.best, walk.stage), solution.point, jnp.broadcast_to(loss[..., None], walk.losses.shape)
         best, point, losses = select(better, new, (walk.best, walk.point, walk.losses))
-        hopeful = enough & (loss < 1.1 * losses[..., 0]) & (walk.stage < len(GRID) - 1)
+        affordable = (walk.stage < _THOUSAND) | better | (solution.steps <= _QUICK)
+        hopeful = enough & (loss < 1.1 * losses[..., 0]) & affordable & (walk.stage < len(GRID) - 1)
         return _Walk(walk.stage + 1, walk.walking & (hopeful | (walk.stage < _ONE)), best, point, losses, losses)
 
     solution, walk = _walk(batch, inner, batch.has_two_classes(inner, 1), _ONE, judge, _TOLERANCE)
     loss = walk.losses[..., 0]
-    return solution, jnp.asarray(GRID)[walk.best], jnp.where(jnp.isfinite(loss), loss, jnp.nan)
+    return solution, batch.candidate(walk.best), jnp.where(jnp.isfinite(loss), loss, jnp.nan)
 
 
 def _walk(
@@ -147,31 +207,35 @@ def _walk(
     judge: Callable[[_Walk, Solution], _Walk],
     tolerance: float,
 ) -> tuple[Solution, _Walk]:
-    grid, count = jnp.asarray(GRID), parts.shape[1]
-    first = (jnp.arange(count) == 0)[None, :, None]
+    count = parts.shape[1]
+    inner = batch.mask(batch.fits.inner)
+    # After the search come a fit without the inner split, and the refit. Two parts have room for both at once.
+    finals = jnp.concatenate([batch.train, inner], axis=1)[None] if count == 2 else jnp.stack([inner, batch.train])
 
     def each_part(point: Point) -> Point:
         return jax.tree.map(lambda a: a.repeat(count, axis=1), point)
 
     def advance(state: tuple[Array, Solution, _Walk]) -> tuple[Array, Solution, _Walk]:
-        _, solution, walk = state
-        refit = ~walk.walking.any()
+        done, before, walk = state
+        final = ~walk.walking.any()
         solution = batch.solve(
-            jnp.where(refit, batch.train, parts),
-            grid[jnp.where(refit, walk.best, walk.stage)],
-            select(refit, each_part(walk.point), solution.point),
-            jnp.where(refit, batch.solvable & first, walk.walking),
-            last=refit,
+            jnp.where(final, finals[done], parts),
+            batch.candidate(jnp.where(final, walk.best, walk.stage)),
+            select(final & (done == 0), each_part(walk.point), before.point),
+            jnp.where(final, batch.solvable, walk.walking).repeat(count, axis=1),
+            last=final & (done == len(finals) - 1),
             rough=tolerance,
         )
-        return refit, solution, judge(walk, solution)
+        kept = solution._replace(logits=jnp.where(done == 0, solution.logits, before.logits))
+        return done + final, kept, judge(walk, solution)
 
-    start, zero = each_part(batch.start), jnp.zeros(parts.shape[:3], jnp.int32)
+    start = each_part(batch.start)
+    zero = jnp.zeros(parts.shape[:3], jnp.int32)
     unseen = jnp.full((*possible.shape, len(GRID)), jnp.inf, jnp.float32)
     solution = Solution(start, jnp.zeros((*start.b.shape, parts.shape[-1]), jnp.float32), zero, zero)
     walk = _Walk(jnp.int32(0), possible, zero[:, :1] + fallback, batch.start, unseen, unseen)
-    _, solution, walk = lax.while_loop(lambda state: ~state[0], advance, (jnp.array(False), solution, walk))
-    return jax.tree.map(lambda a: a[:, :1], solution), walk
+    _, solution, walk = lax.while_loop(lambda state: state[0] < len(finals), advance, (jnp.int32(0), solution, walk))
+    return jax.tree.map(lambda a: a[:, :1], solution)._replace(logits=solution.logits[:, -1:]), walk
 
 
 def _ranking_error(batch: Regressions, logits: Array, weights: Masks) -> Array:
@@ -186,6 +250,16 @@ def _ranking_error(batch: Regressions, logits: Array, weights: Masks) -> Array:
     spread = jnp.sqrt((both * jnp.square(logits - low - positive * (high - low))).sum(-1, keepdims=True) + 1e-20)
     wrong = jax.nn.sigmoid(3 * (1 - 2 * positive) * (logits - (low + high) / 2) / spread)
     return 1.5 * jnp.log(jnp.mean((both * wrong).sum(-1), axis=-1, where=sides[1].sum(-1) > 0) + 1e-6)
+
+
+def _top_class_error(batch: Regressions, logits: Array, weights: Masks) -> Array:
+    """The log odds of a smooth rate at which another class beats the true one. It ignores the scale of the logits."""
+    truth = one_hot(batch.task, batch.y) > 0
+    margin = jnp.where(truth, logits, 0).sum(-2) - jnp.where(truth, -jnp.inf, logits).max(-2)
+    shares = weights / jnp.maximum(weights.sum(-1, keepdims=True), 1e-20)
+    spread = jnp.sqrt((shares * jnp.square(margin)).sum(-1, keepdims=True) + 1e-20)
+    wrong = (shares * jax.nn.sigmoid(-8 * margin / spread)).sum(-1)
+    return 1.5 * jnp.log((wrong + 1e-6) / (1 - wrong + 1e-6))
 
 
 def _lowest(errors: Float[Array, "*problems grid"]) -> Array:

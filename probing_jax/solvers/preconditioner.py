@@ -1,7 +1,7 @@
 """An approximate inverse Hessian for every logistic problem on one layer, from one eigendecomposition.
 
 The Hessian is the sum of `curvature_i x_i x_i'` over the rows, plus the penalty. While the curvature is spread evenly,
-that is a multiple of the correlation matrix, and so diagonal in its eigenvectors. Near the optimum of an almost
+that is a multiple of the covariance matrix, and so diagonal in its eigenvectors. Near the optimum of an almost
 separable problem it sits on a few hundred rows. `sharpen` then works out the Hessian within the leading eigenvectors
 from those rows, which cuts the steps by a factor of two or more. It takes as many rows as hold nearly all of the
 curvature: in a first layer, where texts with one last token are almost alike, that is thousands.
@@ -15,14 +15,16 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from probing_jax.backend.linalg import eigh, inverse_root, orthonormal, top, where_wanted
 from probing_jax.solvers.features import Dense, Features
 from probing_jax.solvers.lists import listed
-from probing_jax.solvers.platforms import eigh, inverse_root, orthonormal, top, where_wanted
+from probing_jax.solvers.preprocessing import Preprocessing
 
 RANK = 192  # A full eigendecomposition saves a tenth of the steps and costs more than they do.
 BLOCK = 448  # `sharpen` builds a Hessian from the heaviest rows, this many at a time,
 _MOST_BLOCKS, _LEFT_OUT = 8, 0.02  # until this share of the curvature is left.
-SAMPLE = 4096  # Rows from which the correlations are estimated.
+SMALL = 400_000  # With no more numbers than this in all rows, that takes longer than using them all.
+SAMPLE = 4096  # Rows from which the covariances are estimated.
 
 
 class Spectrum(NamedTuple):
@@ -33,47 +35,66 @@ class Spectrum(NamedTuple):
     leverage: Array  # [examples]: their squared lengths
 
 
-def spectrum(x: Features, labelled: Array) -> Spectrum:
-    """The leading eigenpairs of the correlation matrix, by a randomised range finder.
+def spectrum(x: Features, real: Array, preprocessing: Preprocessing) -> Spectrum:
+    """The leading eigenpairs of the covariance of the preprocessed rows, by a randomised range finder.
 
-    Rows after the last `labelled` one may be padding, and have no part in it.
+    Args:
+        x: the layer, [examples, width].
+        real: [examples], one up to the layer's padding, and then zero.
+        preprocessing: of those rows.
     """
     examples, width = x.shape
-    end = jnp.where(labelled, jnp.arange(1, examples + 1), 1).max().astype(jnp.float32)
-    count, places = jnp.minimum(end, SAMPLE), jnp.arange(min(examples, SAMPLE), dtype=jnp.float32)
-    sample = x if examples <= SAMPLE else listed(x, (places * jnp.maximum(end / SAMPLE, 1)).astype(jnp.int32))
-    mask = (places < count).astype(jnp.float32)
-    scale = sample.scaling(mask)
-    sample = sample.mapped(lambda x, share: scale(x) * share[:, None], mask * lax.rsqrt(count))
+    scale, shrink = preprocessing.scale, preprocessing.shrink
+    count = jnp.minimum(real.sum(), SAMPLE)
+    places = jnp.arange(min(examples, SAMPLE), dtype=jnp.float32)
+    rows = (places * jnp.maximum(real.sum() / SAMPLE, 1)).astype(jnp.int32)
+    sample = x if examples <= SAMPLE else listed(x, rows)
+    shares = (places < count) * shrink[rows] * lax.rsqrt(count)
+    sample = sample.mapped(lambda x, share: scale(x) * share[:, None], shares)
     if width <= RANK:
         basis = jnp.eye(width, dtype=jnp.float32)
+        projected = sample
     else:
         # Rows serve as the random test matrix, since they lie in the range that is sought.
         sketch = sample.take((places[:RANK] * jnp.maximum(count // RANK, 1)).astype(jnp.int32))
         basis = orthonormal(sample.total(lambda x: Dense(x).project(sketch) @ x))
-    projected = sample.mapped(lambda x: Dense(x).project(basis).T)
+        projected = sample.mapped(lambda x: Dense(x).project(basis).T)
     values, rotation = eigh(projected.total(lambda z: z.T @ z))
-    rest = ((scale.inverse > 0).sum(dtype=jnp.float32) - values.sum()) / jnp.maximum(
-        width - jnp.minimum(count, len(basis)), 1
-    )
-    floor = jnp.maximum(rest, 1e-5 * jnp.maximum(values[-1], 1))  # Keeps it positive definite in float32.
-    vectors, values = rotation.T @ basis, jnp.maximum(values, floor)
+    unexplained = sample.total(lambda x: jnp.square(x).sum()) - values.sum() if width > RANK else 0
+    rest = unexplained / jnp.maximum(width - jnp.minimum(count, len(basis)), 1)
+    # This keeps it positive definite in float32.
+    floor = jnp.maximum(rest, 1e-5 * jnp.maximum(values[-1], preprocessing.variance))
+    vectors = rotation.T @ basis
+    values = jnp.maximum(values, floor)
     if examples <= SAMPLE:
         whitened = projected.mapped(lambda z: z @ (rotation * lax.rsqrt(values / count)[None]))
     else:
         kernel, bias = scale.fold(vectors.T * lax.rsqrt(values)[None], jnp.zeros_like(values))
-        whitened = x.mapped(lambda x: Dense(x).project(kernel.T).T + bias[None])
+        whitened = x.mapped(lambda x, shrink: (Dense(x).project(kernel.T).T + bias[None]) * shrink[:, None], shrink)
     whitened = whitened.mapped(lambda z: jnp.pad(z, ((0, 0), (0, 1)), constant_values=1))
     leverage = jnp.maximum(whitened.rowwise(lambda z: jnp.square(z).sum(1)), 1)
     return Spectrum(vectors, jnp.append(values, 1), floor, whitened, leverage)
 
 
 def sharpen(shared: Spectrum, curvature: Array, strength: Array, wanted: Array) -> Array:
-    """Inverse Hessians [problems, rank + 1, rank + 1], from each problem's curvature [problems, examples]."""
-    size, block = len(shared.values), min(BLOCK, len(shared.leverage))
+    """Inverse Hessians [problems, rank + 1, rank + 1], within the leading eigenvectors and the bias.
+
+    Args:
+        shared: the layer's spectrum.
+        curvature: [problems, examples], each row's weight times p (1 - p).
+        strength: [problems], of the penalty.
+        wanted: [problems]; the others may get the identity.
+    """
+    size = len(shared.values)
+    block = min(BLOCK, len(shared.leverage))
     identity = jnp.eye(size, dtype=curvature.dtype)
 
-    def one(curvature: Array, strength: Array) -> Array:
+    def from_all_rows(curvature: Array) -> tuple[Array, Array]:
+        rows = shared.whitened.take()
+        return (rows.T * curvature[None]) @ rows, jnp.float32(0)
+
+    def from_heaviest_rows(curvature: Array) -> tuple[Array, Array]:
+        """The Hessian, and the mass of the rows that it leaves out."""
         mass = curvature * shared.leverage
         heaviest = top(mass, min(_MOST_BLOCKS * block, len(mass)))
         heavy, rows = (jnp.pad(a, (0, -len(a) % block)).reshape(-1, block) for a in (mass[heaviest], heaviest))
@@ -84,9 +105,13 @@ def sharpen(shared: Spectrum, curvature: Array, strength: Array, wanted: Array) 
             weighted = shared.whitened.take(rows[i]) * jnp.sqrt(heavy[i] / shared.leverage[rows[i]])[:, None]
             return hessian + weighted.T @ weighted
 
-        hessian = lax.fori_loop(0, blocks, add_block, jnp.zeros_like(identity))
+        return lax.fori_loop(0, blocks, add_block, jnp.zeros_like(identity)), left[blocks - 1]
+
+    def one(curvature: Array, strength: Array) -> Array:
+        small = shared.whitened.whole and len(curvature) * size <= SMALL
+        hessian, left = (from_all_rows if small else from_heaviest_rows)(curvature)
         # The other rows count as spread evenly. A trace of that stays in any case, for the Cholesky factor's sake.
-        even = jnp.maximum(left[blocks - 1], 1e-3 * mass.sum()) / size
+        even = jnp.maximum(left, 1e-3 * curvature @ shared.leverage) / size
         penalty = (strength / shared.values).at[-1].set(0)
         root = inverse_root(hessian + identity * (even + penalty + 1e-20)[None]) * lax.rsqrt(shared.values)[None]
         return root.T @ root
@@ -117,7 +142,8 @@ def precondition(
     The two factors on it were tuned on real activations: the even model overrates the curvature of most leading
     directions, and what `sharpen` leaves out of the others stiffens them.
     """
-    curvature, strength = curvature[:, None] * jnp.where(sharp, 3, 0.5), strength[:, None]
+    curvature = curvature[:, None] * jnp.where(sharp, 3, 0.5)
+    strength = strength[:, None]
     leading = jnp.concatenate([Dense(shared.vectors).project(w), b[:, None]], axis=1)
     penalty = strength * jnp.ones_like(shared.values).at[-1].set(0)[None]
     within = lax.cond(

@@ -1,6 +1,6 @@
 """The calibrated comparison: a difference, its interval and p-value, a verdict, and what qualifies it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -8,7 +8,7 @@ import pandas as pd
 
 from probing_jax.errors import InputError
 from probing_jax.scores import metrics
-from probing_jax.scores.records import Evaluation, Run
+from probing_jax.scores.records import Evaluation
 from probing_jax.stats.estimates import (
     IN_UNITS,
     Side,
@@ -18,6 +18,7 @@ from probing_jax.stats.estimates import (
     difference,
     estimate,
     has_scores,
+    ranking_metric,
     remembered,
     unit,
 )
@@ -27,17 +28,25 @@ from probing_jax.support.phrases import listing
 
 DEFICIT = 0.02  # A non-linear probe that lies further than this below a linear one has failed to fit.
 Pair = tuple[Side, Side]
+Blind = Callable[[Evaluation, str, str], bool]  # Whether a difference between two probes could not have been seen.
 
 
 @dataclass(frozen=True)
 class Comparison:
-    """`a` minus `b` in `metric`, with a 95% interval and a two-sided p-value. `scores` are the two that it subtracts.
+    """`a` minus `b` in `metric`. Probes are compared on their mean over layers, and anything else at its best layer.
 
-    Probes are compared on their mean over layers, and anything else at its honest best layer. The verdict on `a` is
-    "better" or "worse" when the interval excludes zero and the difference exceeds `margin`, "equivalent" when the whole
-    interval lies within the margin, and otherwise "inconclusive". `n` counts the groups. `by_layer` has the same for
-    each layer, corrected for their number. `note` says what qualifies the verdict: among that, whether it sits
-    `on_margin`, and whether the run was `blind` to the non-linearity that was planted in it.
+    Attributes:
+        difference, interval, pvalue: with a 95% interval and a two-sided test. `scores` are the two that it subtracts.
+        verdict: on `a`. "better" or "worse" if the interval excludes zero and the difference exceeds `margin`;
+            "equivalent" if the whole interval lies within the margin; "mixed" if the mean hides real differences among
+            its `parts`, which then names those that are "better" and "worse"; and otherwise "inconclusive".
+        n: the number of independent groups of examples.
+        by_layer: the same for each layer, corrected for their number.
+        note: sentences on what qualifies the verdict, among which are the next four.
+        on_margin: another run may well give another verdict.
+        blind: the run also missed non-linearity that was planted in it.
+        at_chance: the difference is significant, but neither side beats chance, and so neither wins.
+        failed_to_fit: a non-linear probe lies well below the linear one.
     """
 
     a: str
@@ -55,6 +64,9 @@ class Comparison:
     pvalue_uncorrected: float
     on_margin: bool
     blind: bool
+    at_chance: bool
+    failed_to_fit: bool = False
+    parts: Mapping[str, Sequence[str]] = field(default_factory=dict, repr=False, compare=False)
 
     def noting(self, *sentences: str) -> "Comparison":
         return replace(self, note=" ".join(dict.fromkeys(filter(None, (self.note, *sentences)))))
@@ -67,13 +79,14 @@ def compare(
     metric: str | None = None,
     margin: float | None = None,
     *,
-    run: Run | None = None,
+    blind: Blind | None = None,
 ) -> Comparison:
-    """Two probes, over one evaluation or the mean of several. `run` holds the planted controls, if there are any."""
+    """Two probes, over one evaluation or the mean of several."""
     pairs = [(Side(e, a), Side(e, b)) for e in evaluations]
-    missed = sum(_missed_curve(run, e, a, b) for e in evaluations) if run else 0
+    missed = sum(blind(e, a, b) for e in evaluations) if blind else 0
     c = compare_pairs(pairs, a, b, metric, margin, blind=2 * missed > len(evaluations))
-    return c.noting(failure_note(evaluations, a, b), failure_note(evaluations, b, a))
+    failures = failure_note(evaluations, a, b), failure_note(evaluations, b, a)
+    return replace(c, failed_to_fit=any(failures)).noting(*failures)
 
 
 def compare_pairs(
@@ -97,18 +110,20 @@ def compare_pairs(
     scale = float(np.mean([unit(e, metric) for e in evaluations]))
     within = MARGIN * scale if margin is None else margin
 
-    def judged(d: Estimate, stalled_a: np.ndarray, stalled_b: np.ndarray) -> dict[str, np.ndarray]:
-        """A win over a stalled probe may only show that its solver gave up."""
+    def judged(d: Estimate, tests: int, sides: Sequence[Pair], overall: bool) -> dict[str, np.ndarray]:
         row = judge(d, within, lower_is_better=metric in metrics.LOWER_IS_BETTER, unit=scale, tests=tests)
-        withheld = {"better": stalled_b, "worse": stalled_a, "equivalent": blind}
+        withheld = {
+            "better": _hollow_win(sides, overall),
+            "worse": _hollow_win([(second, first) for first, second in sides], overall),
+            "equivalent": blind,
+        }
         doubted = np.any([(row["verdict"] == verdict) & where for verdict, where in withheld.items()], axis=0)
         return {**row, "verdict": np.where(doubted, "inconclusive", row["verdict"])}
 
     firsts, seconds, differences = zip(*(contrast(*pair, metric) for pair in pairs), strict=True)
     overall = pool(evaluations, differences)
-    stalled = [[_stalled(*side) for side in sides] for sides in zip(*pairs, strict=True)]
-    row = judged(overall, *(np.concatenate(each).mean(keepdims=True) > 0.5 for each in stalled))
-    by_layer = {**evaluations[0].place_columns(), **judged(differences[0], stalled[0][0], stalled[1][0])}
+    row = judged(overall, tests, pairs, overall=True)
+    by_layer = {**evaluations[0].place_columns(), **judged(differences[0], tests, pairs[:1], overall=False)}
     table = pd.DataFrame({**by_layer, "score_a": firsts[0], "score_b": seconds[0]})
     gap, low, high = (float(row[name][0]) for name in ("difference", "low", "high"))
     shared = [x[~np.isnan(d.value)] for x, d in zip(firsts, differences, strict=True)]
@@ -129,11 +144,78 @@ def compare_pairs(
         pvalue_uncorrected=float(row["pvalue_uncorrected"][0]),
         on_margin=sits_on_margin(gap, low, high, within),
         blind=blind and row["verdict"][0] == "inconclusive",
+        at_chance=row["verdict"][0] == "inconclusive" and row["pvalue"][0] < ALPHA and _neither_beats_chance(pairs),
     )
+    if len(pairs) > 1:
+        each = [
+            judged(d.mean(), tests * len(pairs), [pair], overall=True)
+            for pair, d in zip(pairs, differences, strict=True)
+        ]
+        c = _mixed_evaluations(c, evaluations, [row["verdict"][0] for row in each])
+    else:
+        c = _mixed_layers(c)
     return c.noting(*_notes(c, pairs))
 
 
+def _hollow_win(pairs: Sequence[Pair], overall: bool) -> np.ndarray:
+    """Where a win of the first side would show nothing: at each layer of one pair, or in the mean over all.
+
+    Either the loser's solver gave up, or the winner does not beat chance. Against a loser that is clearly below chance
+    even a guess wins, so there the winner must be clearly above it.
+    """
+    winner, loser = (_above_chance(sides, overall) for sides in zip(*pairs, strict=True))
+    stalled = np.concatenate([_stalled(*side) for _, side in pairs])
+    if overall:
+        stalled = stalled.mean(keepdims=True) > 0.5
+    return stalled | (winner.value <= 0) | ((loser.interval()[1] < 0) & ~(winner.interval()[0] > 0))
+
+
+def _neither_beats_chance(pairs: Sequence[Pair]) -> bool:
+    return not any(_above_chance(sides, overall=True).interval()[0][0] > 0 for sides in zip(*pairs, strict=True))
+
+
+def _above_chance(sides: Sequence[Side], overall: bool) -> Estimate:
+    gains = []
+    for e, probe in sides:
+        metric = ranking_metric(e)
+        score = estimate(e, probe, metric)
+        gains.append(replace(score, value=score.value - chance(e, metric)))
+    return pool([e for e, _ in sides], gains) if overall else gains[0]
+
+
+def _mixed_evaluations(c: Comparison, evaluations: Sequence[Evaluation], verdicts: Sequence[str]) -> Comparison:
+    """No one verdict holds if the evaluations differ both ways, or if some differ and their mean is "equivalent"."""
+    several = len({e.title for e in evaluations}) > 1
+    names = [f"{e.train} → " * (e.train != e.eval) + e.eval + f" ({e.title})" * several for e in evaluations]
+    parts = _differing(names, verdicts)
+    return _mixed(c, parts) if len(parts) == 2 or (parts and c.verdict == "equivalent") else c
+
+
+def _mixed_layers(c: Comparison) -> Comparison:
+    """Gains at some layers and losses at others may cancel."""
+    parts = _differing([f"layer {layer}" for layer in c.by_layer["layer"]], list(c.by_layer["verdict"]))
+    return _mixed(c, parts) if len(parts) == 2 and c.verdict not in parts else c
+
+
+def _differing(names: Sequence[str], verdicts: Sequence[str]) -> dict[str, list[str]]:
+    named = dict.fromkeys(zip(names, verdicts, strict=True))
+    return {word: [name for name, own in named if own == word] for word in ("better", "worse") if word in verdicts}
+
+
+def _mixed(c: Comparison, parts: Mapping[str, Sequence[str]]) -> Comparison:
+    return replace(c, verdict="mixed", parts=parts, on_margin=False, blind=False, at_chance=False)
+
+
+def mixed_note(c: Comparison) -> str:
+    """A sentence on the parts that differ, or nothing."""
+    said = "; it is ".join(f"{word} in {listing(names)}" for word, names in c.parts.items())
+    return f"Against {c.b}, {c.a} is {said}." if said else ""
+
+
 def _notes(c: Comparison, pairs: Sequence[Pair]) -> Iterator[str]:
+    yield mixed_note(c)
+    if c.at_chance:
+        yield "Neither side clearly beats chance, so neither wins."
     if c.blind:
         yield (
             "A curved concept planted in these activations was not found either, so this run could not have seen "
@@ -163,23 +245,10 @@ def beats_chance(e: Evaluation, probe: str) -> np.ndarray:
 
 
 @remembered
-def finds_curve(planted: Evaluation, a: str, b: str) -> bool:
-    """A linear probe can lie below chance on a planted curve, so beating it is not enough."""
-    return compare([planted], a, b).verdict == "better" and bool(beats_chance(planted, a).any())
-
-
-def _missed_curve(run: Run, e: Evaluation, a: str, b: str) -> bool:
-    planted = run.control(e, "planted_curved")
-    if planted is None or not {a, b} <= planted.probes.keys():
-        return False
-    return any(could_copy(planted, *order) and not finds_curve(planted, *order) for order in ((a, b), (b, a)))
-
-
-@remembered
 def unfitted_layers(e: Evaluation, a: str, b: str) -> tuple[int, ...]:
     """Where the non-linear probe `a` lies well below the linear `b`, which it could have copied.
 
-    That is all layers if it does so on average, and else those where it does so beyond doubt. It takes a `b` that
+    The deficit must be significant: on average, which counts for all layers, or at single ones. It takes a `b` that
     beats chance, since two probes fitted to noise often differ as much. On another dataset it is no sign of a bad fit.
     """
     if not could_copy(e, a, b) or e.train != e.eval:
@@ -189,7 +258,8 @@ def unfitted_layers(e: Evaluation, a: str, b: str) -> tuple[int, ...]:
     if not skilled.any():
         return ()
     verdicts = judge(d, DEFICIT)["verdict"]
-    if min(d.mean().value[0], d.value[skilled].mean()) < -DEFICIT and "better" not in verdicts:
+    means = [d.mean(), replace(d, value=np.where(skilled, d.value, np.nan)).mean()]
+    if any(judge(mean, DEFICIT)["verdict"][0] == "worse" for mean in means) and "better" not in verdicts:
         return tuple(e.layers)
     return tuple(np.array(e.layers)[skilled & (verdicts == "worse")].tolist())
 

@@ -11,9 +11,9 @@ import pandas as pd
 from probing_jax.scores.records import VARIANTS, Evaluation, Run
 from probing_jax.scores.tables import OPTIONAL, origin_columns, stacked, with_optional
 from probing_jax.stats.classical import ALTERNATIVES, paired
-from probing_jax.stats.comparison import Comparison, compare, compare_pairs
+from probing_jax.stats.comparison import Blind, Comparison, compare, compare_pairs
 from probing_jax.stats.estimates import Side, default_metric
-from probing_jax.stats.selection import at_best_layers, chosen_honestly
+from probing_jax.stats.selection import at_best_layers
 from probing_jax.stats.verdicts import ALPHA
 
 T = TypeVar("T")
@@ -62,11 +62,11 @@ def comparable(run: Run) -> dict[tuple[str, str, str, str], list[Evaluation]]:
     return found
 
 
-def comparisons_table(run: Run, results: pd.DataFrame) -> pd.DataFrame:
+def comparisons_table(run: Run, results: pd.DataFrame, blind: Blind | None = None) -> pd.DataFrame:
     calibrated, classical = [], []
     for (experiment, a, b, metric), evaluations in comparable(run).items():
         shared = {"experiment": experiment, "a": a, "b": b}
-        calibrated += [{**shared, **row} for row in _calibrated_rows(run, evaluations, a, b)]
+        calibrated += [{**shared, **row} for row in _calibrated_rows(evaluations, a, b, blind)]
         keys = pd.MultiIndex.from_frame(results.reindex(columns=_KEY, fill_value=""))
         fits = results[keys.isin([e.key for e in evaluations])]
         classical += [{**shared, **row} for row in _paper_rows(fits, a, b, metric == "r2")]
@@ -86,8 +86,8 @@ def cell_tests(evaluations: Sequence[Evaluation], a: str, b: str, metric: str) -
     return table.assign(significant=table["pvalue"] < ALPHA)
 
 
-def _calibrated_rows(run: Run, evaluations: list[Evaluation], a: str, b: str) -> Iterator[Row]:
-    test = partial(compare, a=a, b=b, run=run)
+def _calibrated_rows(evaluations: list[Evaluation], a: str, b: str, blind: Blind | None) -> Iterator[Row]:
+    test = partial(compare, a=a, b=b, blind=blind)
     if len(evaluations) > 1:
         yield _row(test(evaluations), scope="overall")
         for scope in ("family", "model"):
@@ -100,7 +100,7 @@ def _calibrated_rows(run: Run, evaluations: list[Evaluation], a: str, b: str) ->
         comparison = test([e])
         overall = _row(comparison, scope="overall" if len(evaluations) == 1 else "evaluation", **where)
         yield overall
-        if chosen_honestly(e, a, b):
+        if len(e.layers) > 1:
             yield _row(test([at_best_layers(e)]), scope="best_layer", **where)
         for layer in comparison.by_layer.to_dict("records"):
             yield {**overall, "scope": "layer", "note": "", **layer}

@@ -25,6 +25,7 @@ from probing_jax.stats.influence import Estimate, on_shared_groups, summed
 # A probe shows skill when it beats chance by three standard errors, with the variance doubled as in `_widened`.
 SKILL = 3 * np.sqrt(2)
 IN_UNITS = ("mse", "mae")
+MANY_CLASSES = 6  # From here on most classes are easy to rule out, and AUROC is near 1 for good and poor probes alike.
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -62,7 +63,23 @@ class Contrast(NamedTuple):
 
 @remembered
 def default_metric(e: Evaluation) -> str:
-    """What probes are compared on. AUROC ignores scale and threshold, so calibration cannot pose as non-linearity."""
+    """The one metric of a run's table, verdict and figures.
+
+    With many classes it is accuracy. If one of them holds most of the examples, accuracy would only show that, and it
+    is average precision.
+    """
+    metric = ranking_metric(e)
+    if metric != "auroc" or e.task != "multiclass":
+        return metric
+    sizes = np.unique(e.labels[~np.isnan(e.labels)], return_counts=True)[1]
+    if len(sizes) < MANY_CLASSES:
+        return metric
+    return "average_precision" if 2 * sizes.max() > sizes.sum() else "accuracy"
+
+
+@remembered
+def ranking_metric(e: Evaluation) -> str:
+    """AUROC where there is one. It ignores scale and threshold, so calibration cannot pose as non-linearity."""
     if e.task == "regression":
         return "r2"
     return "auroc" if any(varies(e.labels[e.folds == fold]).any() for fold in e.fold_ids) else "accuracy"
@@ -73,20 +90,27 @@ def varies(labels: np.ndarray) -> np.ndarray:
     return np.fmax.reduce(labels) > np.fmin.reduce(labels)
 
 
-def headline_metric(e: Evaluation) -> str:
-    """What figures show. With many rare labels, accuracy would only show how rare they are."""
-    return {"regression": "r2", "multilabel": "average_precision"}.get(e.task, "accuracy")
-
-
 @remembered
-def chance(e: Evaluation) -> float:
-    """The default metric of a probe that knows nothing."""
-    metric = default_metric(e)
-    if metric != "accuracy":
-        return 0.5 if metric == "auroc" else 0.0
-    known = [y[~np.isnan(y)] for y in e.labels.T]
-    shares = [np.unique(y, return_counts=True)[1].max() / len(y) for y in known if len(y)]
-    return float(np.mean(shares)) if shares else np.nan
+def chance(e: Evaluation, metric: str | None = None) -> float:
+    """The score of a probe that knows nothing, by default in the run's metric. NaN for a metric that has none."""
+    metric = metric or default_metric(e)
+    if metric == "accuracy":
+        known = [y[~np.isnan(y)] for y in e.labels.T]
+        values = [np.unique(y, return_counts=True)[1].max() / len(y) for y in known if len(y)]
+    elif metric == "average_precision":
+        folds = [y[~np.isnan(y)] for fold in e.fold_ids for y in e.labels[e.folds == fold].T]
+        values = [_random_precision(y, e.task) for y in folds if len(set(y)) > 1]
+    else:
+        return {"auroc": 0.5, "r2": 0.0}.get(metric, np.nan)
+    return float(np.mean(values)) if values else np.nan
+
+
+def _random_precision(y: np.ndarray, task: str) -> float:
+    """The expected average precision of a random order. With few positives it is well above their share."""
+    n = len(y)
+    positives = y.sum() if task != "multiclass" else n / len(set(y))
+    harmonic = np.sum(1 / np.arange(1, n + 1))
+    return float((positives - 1 + harmonic * (n - positives) / n) / (n - 1))
 
 
 def check_request(e: Evaluation, probe: str, metric: str | None = None) -> None:
@@ -178,9 +202,9 @@ def _skill(e: Evaluation, probe: str) -> tuple[np.ndarray, np.ndarray]:
     Each of d weights adds one squared standard error of noise to a fitted direction. A held-out separation of z
     standard errors then has z^2 (1 - c) = d c^2. Without a known width, c counts as 1.
     """
-    metric = default_metric(e)
+    metric = ranking_metric(e)
     score = _cached(e, probe, metric)[0]
-    gain = np.nan_to_num(score.value - chance(e))
+    gain = np.nan_to_num(score.value - chance(e, metric))
     # The separation, times the metric's slope in it.
     probit = ndtri(np.clip(0.5 + gain, 0.5, 1 - 1e-9))
     separation = 2 * gain if metric == "r2" else probit * np.exp(-(probit**2) / 2) / np.sqrt(2 * np.pi)
@@ -235,7 +259,8 @@ def _measure(e: Evaluation, probe: str, metric: str, allowed: np.ndarray) -> tup
     by_group, repeats = (each / np.maximum(count, 1)[:, None] for each in (summed(influence, group, groups), repeats))
     df = max(leverages.sum() ** 2 / (leverages**2).sum() - 1, 1) if np.count_nonzero(leverages) > 1 else 0
     value = np.divide(total, count, out=np.full(layers, np.nan), where=count > 0)
-    return Estimate(value, by_group, float(df), repeats), scored
+    choice = np.sqrt(e.probes[probe].choice_variance) * np.linalg.norm(by_group, axis=-1)
+    return Estimate(value, by_group, float(df), repeats, choice), scored
 
 
 def _shares(task: str, metric: str, y: np.ndarray) -> np.ndarray:

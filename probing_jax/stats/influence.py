@@ -14,21 +14,22 @@ from probing_jax.scores.records import Evaluation
 
 @dataclass(frozen=True)
 class Estimate:
-    """The squares of `influence` and of `repeats` add up to the variance of `value`.
+    """The squares of `influence`, `repeats` and `choice` add up to the variance of `value`.
 
-    `repeats` holds each seed's scaled distance from the mean, and has no columns for one seed. `df` is the effective
-    number of groups, less one.
+    `repeats` holds each seed's scaled distance from the mean, and has no columns for one seed. `choice` is the standard
+    error that choosing a layer adds. `df` is the effective number of groups, less one.
     """
 
     value: Float[np.ndarray, " layers"]
     influence: Float[np.ndarray, "layers groups"]
     df: float
     repeats: Float[np.ndarray, "layers seeds"]
+    choice: Float[np.ndarray, " layers"]
 
     @cached_property
     def error(self) -> np.ndarray:
         error = np.hypot(np.linalg.norm(self.influence, axis=-1), np.linalg.norm(self.repeats, axis=-1))
-        return np.where(np.isnan(self.value) | (self.df <= 0), np.nan, error)
+        return np.where(np.isnan(self.value) | (self.df <= 0), np.nan, np.hypot(error, self.choice))
 
     @cached_property
     def freedom(self) -> np.ndarray:
@@ -41,21 +42,26 @@ class Estimate:
         return self.value - half, self.value + half
 
     def at(self, position: int) -> "Estimate":
-        return Estimate(self.value[[position]], self.influence[[position]], self.df, self.repeats[[position]])
+        one = [position]
+        return Estimate(self.value[one], self.influence[one], self.df, self.repeats[one], self.choice[one])
 
     def mean(self) -> "Estimate":
         """The mean over the layers that have a score, as an estimate of one layer."""
         scored = ~np.isnan(self.value)
         if not scored.any():
             return self.at(0)
-        value, influence, repeats = (x[scored].mean(0)[None] for x in (self.value, self.influence, self.repeats))
-        return Estimate(value, influence, self.df, repeats)
+
+        def mean(x: np.ndarray) -> np.ndarray:
+            return x[scored].mean(axis=0, keepdims=True)
+
+        return Estimate(mean(self.value), mean(self.influence), self.df, mean(self.repeats), mean(self.choice))
 
     def __sub__(self, other: "Estimate") -> "Estimate":
         """Of two estimates on the same groups. One layer is taken from each of many."""
         value = self.value - other.value
         repeats = _added([self.repeats, -other.repeats], len(value))
-        return Estimate(value, self.influence - other.influence, min(self.df, other.df), repeats)
+        choice = np.hypot(self.choice, other.choice)
+        return Estimate(value, self.influence - other.influence, min(self.df, other.df), repeats, choice)
 
 
 def _added(repeats: Iterable[np.ndarray], layers: int) -> np.ndarray:
@@ -100,4 +106,6 @@ def pool(evaluations: Sequence[Evaluation], estimates: Sequence[Estimate]) -> Es
     variances = np.array([block @ block for block in blocks]) + np.finfo(float).tiny
     df = 1 / ((variances / variances.sum()) ** 2 / dfs).sum() if min(dfs) else 0.0
     repeats = _added((x.repeats / len(scored) for _, x in scored), 1)
-    return Estimate(np.mean([x.value for _, x in scored], axis=0), np.concatenate(blocks)[None], float(df), repeats)
+    choice = np.linalg.norm([x.choice for _, x in scored], axis=0) / len(scored)
+    value = np.mean([x.value for _, x in scored], axis=0)
+    return Estimate(value, np.concatenate(blocks)[None], float(df), repeats, choice)

@@ -1,40 +1,48 @@
-"""Where a concept is: the layer at which it appears, and the layers or heads that cannot be told from the best."""
+"""Whether a probe finds the concept, from which layer on, and which layers or heads are as good as the best."""
 
 from dataclasses import dataclass
 
 import numpy as np
 
 from probing_jax.scores.records import Evaluation
+from probing_jax.stats.choice import choose
 from probing_jax.stats.comparison import beats_chance
-from probing_jax.stats.estimates import Side, contrast, default_metric, estimate, remembered
-from probing_jax.stats.selection import at_places
-from probing_jax.stats.verdicts import ALPHA, ROUNDING
+from probing_jax.stats.comparison_table import reference_probe
+from probing_jax.stats.estimates import chance, default_metric, remembered
+from probing_jax.stats.selection import best_layer, tied_with_best
 
 
 @dataclass(frozen=True)
 class Where:
     """`appears` is the first layer that beats chance, allowing for their number. The rest are positions in `places`.
 
-    `peak` has the highest held-out score, and `tied` holds the truly best place with a probability of 95% or more.
+    `best` is that of `best_layer`, and `tied` holds the truly best place with a probability of 95% or more.
     """
 
     appears: int | None
-    peak: int
+    best: int
     tied: tuple[int, ...]
     above_chance: tuple[int, ...]
 
 
 @remembered
 def where(e: Evaluation, probe: str) -> Where:
-    side, metric = Side(e, probe), default_metric(e)
-    peak = int(np.nan_to_num(estimate(e, probe, metric).value, nan=-np.inf).argmax())
-    behind = contrast(side, at_places(side, [peak]), metric).difference
-    # One-sided, and corrected for every rival that could have come out on top.
-    high = behind.interval(2 * ALPHA / max(len(e.layers) - 1, 1))[1]
-    tied = np.flatnonzero(~(high < -ROUNDING) & ~np.isnan(behind.value))
     above = np.flatnonzero(beats_chance(e, probe))
     appears = min((e.places[position][0] for position in above), default=None)
-    return Where(appears, peak, tuple(tied.tolist()), tuple(above.tolist()))
+    return Where(appears, choose(e, probe).best, tuple(tied_with_best(e, probe).tolist()), tuple(above.tolist()))
+
+
+@remembered
+def decoding_probe(e: Evaluation) -> str:
+    """The simplest probe that beats chance at its best layer, or nothing."""
+    probes = sorted(e.probes, key=lambda probe: (probe != reference_probe(e), not e.probes[probe].linear))
+    return next((probe for probe in probes if best_layer(e, probe).interval[0] > chance(e)), "")
+
+
+def is_reversed(e: Evaluation) -> bool:
+    """Whether the linear probe is clearly below chance on another dataset than it was trained on."""
+    transferred = e.train != e.eval and default_metric(e) == "auroc"
+    return transferred and best_layer(e, reference_probe(e)).interval[1] < chance(e)
 
 
 def relative_depth(e: Evaluation) -> np.ndarray:

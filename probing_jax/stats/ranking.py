@@ -8,11 +8,11 @@ import pandas as pd
 
 from probing_jax.scores.records import Run
 from probing_jax.scores.tables import stacked
-from probing_jax.stats.between import allowance, at_best, best
+from probing_jax.stats.between import at_best
 from probing_jax.stats.comparison_table import Row, group_by
-from probing_jax.stats.estimates import Side, default_metric, estimate, remembered
+from probing_jax.stats.estimates import Side, remembered
 from probing_jax.stats.places import relative_depth
-from probing_jax.stats.selection import best_place, bounded, fair_losses
+from probing_jax.stats.selection import best_layer
 from probing_jax.stats.sides import mismatch
 from probing_jax.stats.verdicts import ALPHA
 
@@ -42,7 +42,7 @@ def _contests(run: Run) -> list[tuple[Row, list[Side], list[Row]]]:
     """What each ranking is about, its entrants in order, and the tests of their pairs."""
 
     def score(side: Side) -> float:
-        return float(np.nan_to_num(estimate(*best(side), default_metric(side.e)).value[0], nan=-np.inf))
+        return float(np.nan_to_num(best_layer(*side).score, nan=-np.inf))
 
     entrants = [Side(e, probe) for e in run.real for probe in e.probes]
     contests = group_by(entrants, lambda s: (s.e.experiment, s.e.train, s.e.eval, s.probe))
@@ -63,20 +63,20 @@ def _tests(sides: list[Side]) -> Iterator[Row]:
 
 
 def _entry(side: Side) -> Row:
-    e, metric, chosen_on = side.e, default_metric(side.e), fair_losses(*side)[1]
-    position, score = e.places.index(best_place(*side)), estimate(*best(side), metric)
-    low, high = bounded(metric, *score.interval(ALPHA / allowance(side)))
+    e = side.e
+    found = best_layer(*side)
+    position = e.places.index((found.layer, found.head))
     return {
         "title": e.title,
         "model": e.model,
         **e.variant,
         **{name: values[0] for name, values in e.place_columns([position]).items()},
         "depth": relative_depth(e)[position],
-        "chosen_on": chosen_on,
-        "metric": metric,
-        "score": score.value[0],
-        "low": low[0],
-        "high": high[0],
+        "chosen_on": found.chosen_on,
+        "metric": found.metric,
+        "score": found.score,
+        "low": found.interval[0],
+        "high": found.interval[1],
     }
 
 

@@ -1,39 +1,35 @@
-"""The best layer, chosen so that its score is not the maximum over test scores."""
+"""The best layer, and a probe's scores at the layers that were chosen for its examples."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-from jaxtyping import Float, Int
 
 from probing_jax.scores import metrics
 from probing_jax.scores.records import PER_FIT, Evaluation, ProbeScores
-from probing_jax.scores.tables import held_out
-from probing_jax.stats.estimates import (
-    Side,
-    check_request,
-    default_metric,
-    estimate,
-    headline_metric,
-    remembered,
-    spread,
-)
-from probing_jax.stats.verdicts import ALPHA
+from probing_jax.stats.choice import Choice, choose, not_clearly_below
+from probing_jax.stats.estimates import Side, check_request, default_metric, estimate, remembered
 
-# Seeds that share their folds choose together, and are then one.
-Losses = Float[np.ndarray, "#seeds layers folds"]
-Picks = Int[np.ndarray, "#seeds picked #folds"]
+# Among close layers, the rows that choose for some examples are scored themselves, so luck counts twice; and a poor
+# pick costs its whole fold. That adds these shares of the variance between the layers. For normal scores and layers
+# that tie exactly it is at most 0.36. These are what the calibration benchmark needs where they nearly tie.
+_CHOICE_VARIANCE = {"inner split": 0.6, "training dataset": 0.6, "other held-out rows": 1.2}
+_SLACK = 2
 
 
 @dataclass(frozen=True)
 class BestLayer:
     """The layer to use, and the held-out score of choosing a layer this way, with its 95% interval.
 
-    Where `chosen_on` is "inner split", each fold took the layer in `by_fold` by its own validation loss and was scored
-    there; `layer` has the lowest mean loss. Where it is "test scores", the recipe has no inner split: `score` is then
-    optimistic, and the interval is widened for the number of layers. With one layer it is "only layer".
-    Where heads were probed, the choice is among all heads of all layers: `head` and `heads_by_fold` complete it.
+    No example is scored at a layer that it helped to choose, so `score` is not the maximum over layers.
+
+    Attributes:
+        chosen_on: "inner split" if each fold chose by its validation loss; `layer` then has the lowest mean loss.
+            Without an inner split it is "other held-out rows", and `layer` has the highest held-out score; or, for
+            scores on another dataset, "training dataset". With one layer it is "only layer".
+        by_fold: the layer at which each fold of the first seed was scored, or most of it.
+        head, heads_by_fold: complete those where heads were probed, and the choice is among all heads of all layers.
     """
 
     probe: str
@@ -49,26 +45,22 @@ class BestLayer:
 
 def best_layer(e: Evaluation, probe: str, metric: str | None = None) -> BestLayer:
     check_request(e, probe, metric)
-    metric = metric or headline_metric(e)
-    best, (by_fold, *_), chosen_on = _choose(e, probe)
-    score = estimate(at_best_layers(e), probe, metric)
-    low, high = bounded(metric, *score.interval(ALPHA / len(e.layers) if chosen_on == "test scores" else ALPHA))
+    metric = metric or default_metric(e)
+    choice = choose(e, probe)
+    score = estimate(*best(Side(e, probe)), metric)
+    low, high = bounded(metric, *score.interval())
+    layer, head = e.places[choice.best]
     return BestLayer(
         probe=probe,
-        layer=int(e.layers[best]),
+        layer=layer,
         metric=metric,
         score=float(score.value[0]),
         interval=(float(low[0]), float(high[0])),
-        chosen_on=chosen_on,
-        by_fold=tuple(int(e.layers[index]) for index in by_fold),
-        head=e.places[best][1],
-        heads_by_fold=() if e.heads is None else tuple(int(e.heads[index]) for index in by_fold),
+        chosen_on=choice.chosen_on,
+        by_fold=tuple(int(e.layers[position]) for position in choice.by_fold[0]),
+        head=head,
+        heads_by_fold=() if e.heads is None else tuple(int(e.heads[position]) for position in choice.by_fold[0]),
     )
-
-
-def best_place(e: Evaluation, probe: str) -> tuple[int, int | None]:
-    """The layer and head of `best_layer`, without the cost of its score."""
-    return e.places[_choose(e, probe)[0]]
 
 
 def bounded(metric: str, low: np.ndarray, high: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -78,94 +70,83 @@ def bounded(metric: str, low: np.ndarray, high: np.ndarray) -> tuple[np.ndarray,
     return np.maximum(low, floor), np.minimum(high, ceiling)
 
 
-def at_best_layers(e: Evaluation) -> Evaluation:
-    """An evaluation of one pseudo-layer, in which each fold of each probe has the scores of the layer it chose."""
-    return e if len(e.layers) == 1 else _nested(e)
+def tied_with_best(e: Evaluation, probe: str) -> np.ndarray:
+    """The positions that score no significantly less than the best one."""
+    score = estimate(e, probe, default_metric(e))
+    return np.flatnonzero(not_clearly_below(score.value, score, choose(e, probe).best))
+
+
+def best(side: Side) -> Side:
+    """The probe at one pseudo-layer, in which each example has the scores of the layer that was chosen for it."""
+    return side if len(side.e.layers) == 1 else _best(*side)
 
 
 @remembered
-def _nested(e: Evaluation) -> Evaluation:
-    probes = {probe: _picked(e, probe, _choose(e, probe)[1][:, None]) for probe in e.probes}
-    return replace(e, layers=[0], heads=None, probes=probes)
+def _best(e: Evaluation, probe: str) -> Side:
+    chosen = at_choice(Side(e, probe), choose(e, probe))
+    scores = replace(chosen.e.probes[probe], choice_variance=np.array([_choice_variance(e, probe)]))
+    return Side(replace(chosen.e, probes={probe: scores}), probe)
+
+
+def _choice_variance(e: Evaluation, probe: str) -> float:
+    """As a share of one layer's variance."""
+    choice = choose(e, probe)
+    score = estimate(e, probe, default_metric(e))
+    # A lucky layer leaves its rivals behind in this sample, though it would not in the next. Hence the slack.
+    rivals = not_clearly_below(score.value, score, choice.best, slack=_SLACK)
+    rivals[choice.best] = False
+    own = score.influence[choice.best]
+    if not rivals.any() or not own.any():
+        return 0.0
+    # The median, since the slack lets in a few far layers that are hardly ever chosen.
+    between_layers = np.median(np.square(score.influence[rivals] - own).sum(axis=1)) / 2
+    of_one_layer = (np.median(np.square(score.influence[rivals]).sum(axis=1)) + own @ own) / 2
+    return float(_CHOICE_VARIANCE[choice.chosen_on] * between_layers / of_one_layer)
+
+
+def at_best_layers(e: Evaluation) -> Evaluation:
+    """Every probe as `best` gives it."""
+    return e if len(e.layers) == 1 else _at_best_layers(e)
+
+
+@remembered
+def _at_best_layers(e: Evaluation) -> Evaluation:
+    probes = {probe: best(Side(e, probe)).e.probes[probe] for probe in e.probes}
+    return replace(e, layers=[0], heads=None, source=None, probes=probes)
+
+
+def at_best_heads(side: Side) -> Side:
+    """Each layer at its best head."""
+    e, probe = side
+    if e.heads is None:
+        return side
+    layers = np.unique(e.layers).tolist()
+    parts = [best(at_places(side, np.flatnonzero(np.equal(e.layers, layer)))).e.probes[probe] for layer in layers]
+    joined = {name: np.concatenate([getattr(part, name) for part in parts], axis=1) for name in ("logits", *PER_FIT)}
+    variance = np.concatenate([np.ravel(part.choice_variance) for part in parts])
+    scores = replace(parts[0], **joined, choice_variance=variance)  # type: ignore[arg-type]
+    return Side(replace(e, layers=layers, heads=None, source=None, probes={probe: scores}), probe)
 
 
 def at_places(side: Side, positions: Sequence[int] | np.ndarray) -> Side:
     """The probe at these positions of the layers axis."""
     e, probe = side
+    whole = e.probes[probe]
     places: dict[str, Any] = {"heads": None, **{f"{name}s": x for name, x in e.place_columns(positions).items()}}
-    return Side(replace(e, **places, probes={probe: _picked(e, probe, np.reshape(positions, (1, -1, 1)))}), probe)
+    per_fit: dict[str, Any] = {name: e.per_fit(probe, name).take(positions, axis=1) for name in PER_FIT}
+    variance = np.broadcast_to(whole.choice_variance, len(e.layers)).take(positions)
+    scores = _with_logits(whole, whole.logits.take(positions, axis=1), choice_variance=variance, **per_fit)
+    return Side(replace(e, **places, source=None, probes={probe: scores}), probe)
 
 
-def at_choice(side: Side, picks: Picks, layers: Sequence[int] = (0,)) -> Side:
-    """The probe at pseudo-layers, in each of which a fold has the scores of the place that it picked."""
+def at_choice(side: Side, choice: Choice) -> Side:
+    """The probe at one pseudo-layer, by a choice that may have been made for another probe on the same examples."""
     e, probe = side
-    return Side(replace(e, layers=layers, heads=None, probes={probe: _picked(e, probe, picks)}), probe)
+    per_fit = {x: np.take_along_axis(e.per_fit(probe, x), choice.by_fold[:, None, :, None], axis=1) for x in PER_FIT}
+    logits = np.take_along_axis(e.probes[probe].logits, choice.by_example[:, None, :, None], axis=1)
+    scores = _with_logits(e.probes[probe], logits, **per_fit)
+    return Side(replace(e, layers=[0], heads=None, source=None, probes={probe: scores}), probe)
 
 
-def _picked(e: Evaluation, probe: str, picks: Picks) -> ProbeScores:
-    picks = np.broadcast_to(picks, (len(e.seeds), picks.shape[1], len(e.fold_ids)))
-    per_fit: dict[str, Any] = {x: np.take_along_axis(e.per_fit(probe, x), picks[..., None], 1) for x in PER_FIT}
-    by_example = np.take_along_axis(picks, np.searchsorted(e.fold_ids, e.seed_folds)[:, None], 2)
-    logits = np.take_along_axis(e.probes[probe].logits, by_example[..., None], 1)
-    return replace(e.probes[probe], logits=logits, directions=None, support=None, **per_fit)
-
-
-def chosen_honestly(e: Evaluation, *probes: str) -> bool:
-    """Whether these probes each had several layers, and an inner split to choose among them."""
-    return all(_losses(e, probe)[1] == "inner split" for probe in probes)
-
-
-def chosen_on_test_scores(e: Evaluation, probe: str) -> bool:
-    return _losses(e, probe)[1] == "test scores"
-
-
-@remembered
-def fair_losses(e: Evaluation, probe: str) -> tuple[Losses, str]:
-    """What each fold picks a place by in a comparison. Without an inner split, that is the other folds' scores."""
-    losses, chosen_on = _losses(e, probe)
-    if chosen_on == "test scores" and len(e.fold_ids) > 1:
-        return losses.sum(axis=2, keepdims=True) - losses, "other folds"
-    return losses, chosen_on
-
-
-@remembered
-def _choose(e: Evaluation, probe: str) -> tuple[int, np.ndarray, str]:
-    """Positions in `e.layers`: the best overall and the best of each [seed, fold]; and what they were chosen on."""
-    losses, chosen_on = _losses(e, probe)
-    best, by_fold = int(losses.sum(axis=(0, 2)).argmin()), losses.argmin(axis=1)
-    return best, by_fold if chosen_on == "inner split" else np.full_like(by_fold, best), chosen_on
-
-
-@remembered
-def _losses(e: Evaluation, probe: str) -> tuple[Losses, str]:
-    if len(e.layers) == 1:
-        return np.zeros((1, 1, len(e.fold_ids))), "only layer"
-    loss, chosen_on = _inner_loss(e, probe), "inner split"
-    if not np.isfinite(loss).any():
-        loss, chosen_on = -_test_scores(e, probe), "test scores"
-    known = np.isfinite(loss)
-    # A fit that failed counts as the worst layer's, so that failing on a hard label is no advantage.
-    worst = np.where(known, loss, -np.inf).max(axis=1, keepdims=True)
-    total = np.where(known.any(axis=1, keepdims=True), np.where(known, loss, worst + 1), 0).sum(axis=3)
-    # Seeds with splits of their own must not choose together: one's training rows are another's test rows.
-    return total.sum(axis=0, keepdims=True) if e.split_folds is None else total, chosen_on
-
-
-def _test_scores(e: Evaluation, probe: str) -> Float[np.ndarray, "seeds layers folds labels"]:
-    metric, values = default_metric(e), np.empty(e.per_fit(probe, "ended").shape)
-    for label in range(len(e.label_names)):
-        for seeds, fold, _, y, scores in held_out(e, probe, label):
-            measured = metrics.measure(e.task, y, scores, [metric], e.probes[probe].calibrated)
-            values[seeds, :, fold, label] = measured[metric]
-    return values
-
-
-def _inner_loss(e: Evaluation, probe: str) -> Float[np.ndarray, "seeds layers folds labels"]:
-    """Without units, so that every target has the same say. Probes that take steps already give it so."""
-    loss = e.per_fit(probe, "inner_loss").astype(np.float64)
-    if e.task != "regression" or e.probes[probe].steps.any():
-        return loss
-    # Of a hold-out's training rows no labels are kept, so the scored ones stand in.
-    training = [e.labels[e.folds != fold] for fold in e.fold_ids] if len(e.fold_ids) > 1 else [e.labels]
-    variance = np.stack([spread(labels, 2) for labels in training])
-    return loss / np.where(variance > 0, variance, np.inf)
+def _with_logits(scores: ProbeScores, logits: np.ndarray, **others: Any) -> ProbeScores:
+    return replace(scores, logits=logits, directions=None, support=None, **others)

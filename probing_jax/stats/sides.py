@@ -1,6 +1,6 @@
 """What `Result.compare` is asked to compare: the two sides, paired on shared examples or refused by name."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -8,7 +8,7 @@ import numpy as np
 from probing_jax.errors import InputError
 from probing_jax.scores.records import VARIANTS, Evaluation, Run
 from probing_jax.stats.between import at_best, between
-from probing_jax.stats.comparison import Comparison, Pair, compare
+from probing_jax.stats.comparison import Blind, Comparison, Pair, compare
 from probing_jax.stats.comparison_table import group_by, reference_probe
 from probing_jax.stats.estimates import Side, check_request
 from probing_jax.stats.selection import at_places
@@ -16,11 +16,21 @@ from probing_jax.support.phrases import listing
 
 BY = ("probe", "model", *VARIANTS, "layer", "head")
 Name = str | int | tuple[int, int]  # A layer is a number, and a head is (layer, head).
+Rivals = Callable[[Evaluation], Mapping[str, Side]]  # What else its probes may be compared with, such as baselines.
 _FIELDS = ("experiment", "train", "eval", "model", *VARIANTS)
 
 
 def compare_by(
-    run: Run, a: Name, b: Name, by: str, probe: str | Sequence[str] | None, metric: str | None, margin: float | None
+    run: Run,
+    a: Name,
+    b: Name,
+    by: str,
+    probe: str | Sequence[str] | None,
+    metric: str | None,
+    margin: float | None,
+    *,
+    blind: Blind,
+    rivals: Rivals,
 ) -> Comparison:
     if by not in BY:
         raise InputError(f"by is {by!r}. Choose from {', '.join(BY)}.")
@@ -28,12 +38,15 @@ def compare_by(
         if probe is not None:
             raise InputError("probe= names the probe that both sides use. Also say what they are, as in by='model'.")
         if both := [e for e in run.real if a in e.probes and b in e.probes]:
-            return compare(both, str(a), str(b), metric, margin, run=run)
+            return compare(both, str(a), str(b), metric, margin, blind=blind)
         probe = str(a), str(b)
+        if pairs := _with_rivals(run, rivals, *probe):
+            return between(pairs, *probe, metric, margin)
     probes = [probe] * 2 if isinstance(probe, str | None) else list(probe)
     if len(probes) != 2:
         raise InputError(f"probe is {probe!r}. Give one name, or one for each of the two sides.")
-    first, second = (_find(run.real, by, name, its) for name, its in zip((a, b), probes, strict=True))
+    others = dict.fromkeys(side.e for e in run.real for side in rivals(e).values() if by == "probe")
+    first, second = (_find([*run.real, *others], by, name, its) for name, its in zip((a, b), probes, strict=True))
     pairs, unpaired = _paired(first, second, str(a), str(b))
     if by in ("layer", "head"):
         c = at_best(pairs, str(a), str(b), metric, margin)
@@ -42,6 +55,12 @@ def compare_by(
         c = between(pairs, str(a), str(b), metric, margin)
     c = c.noting(f"This is the mean over {listing((_described(one.e) for one, _ in pairs), 3)}." * (len(pairs) > 1))
     return c.noting(f"Left out, since the other side lacks them: {listing(unpaired, 3)}." if unpaired else "")
+
+
+def _with_rivals(run: Run, rivals: Rivals, a: str, b: str) -> list[Pair]:
+    """Wherever both names are those of a probe or a rival."""
+    named = [{**rivals(e), **{name: Side(e, name) for name in e.probes}} for e in run.real]
+    return [(sides[a], sides[b]) for sides in named if a in sides and b in sides]
 
 
 def _find(evaluations: Sequence[Evaluation], by: str, name: Name, probe: str | None) -> list[Side]:

@@ -15,7 +15,7 @@ from probing_jax.scores import metrics
 from probing_jax.scores.records import Evaluation, ProbeScores
 from probing_jax.scores.tables import class_names, held_out
 from probing_jax.stats.comparison_table import Row, reference_probe
-from probing_jax.stats.estimates import difference, estimate, remembered, unit, varies
+from probing_jax.stats.estimates import default_metric, difference, estimate, remembered, unit, varies
 from probing_jax.stats.influence import Estimate, summed
 from probing_jax.stats.selection import at_best_layers, bounded
 from probing_jax.stats.verdicts import ALPHA, MARGIN, judge
@@ -94,9 +94,11 @@ def _part(e: Evaluation, rows: np.ndarray, labels: np.ndarray | slice = slice(No
     )
 
 
-def _metric(part: Evaluation) -> str:
+def _metric(part: Evaluation, whole: Evaluation) -> str:
+    """Average precision is no option, since it moves with a slice's share of each class."""
     ranked, plain = ("r2", "mae") if part.task == "regression" else ("auroc", "accuracy")
-    return ranked if varies(part.labels).any() else plain
+    many_classes = whole.task == "multiclass" and default_metric(whole) == "accuracy"
+    return ranked if varies(part.labels).any() and not many_classes else plain
 
 
 def _by_column(e: Evaluation, name: str, values: np.ndarray) -> Iterator[_Slice]:
@@ -111,7 +113,7 @@ def _by_column(e: Evaluation, name: str, values: np.ndarray) -> Iterator[_Slice]
         varied = varies(part.labels)
         labels = varied if varied.any() else ~varied
         rest, whole = (_part(e, rows, labels) for rows in (peers & ~inside, peers))
-        yield _Slice(name, value, part, _metric(part), *((rest, whole) if len(rest.rows) else ()))
+        yield _Slice(name, value, part, _metric(part, e), *((rest, whole) if len(rest.rows) else ()))
 
 
 def _coded(values: pd.Series) -> tuple[np.ndarray, list[object]]:
@@ -134,7 +136,7 @@ def _by_label(e: Evaluation) -> Iterator[_Slice]:
         parts = {name: _part(e, everyone, np.array([i])) for i, name in enumerate(e.label_names)}
     elif e.task != "regression":
         parts = {name: _part(e, e.labels[:, 0] == i) for i, name in enumerate(class_names(e))}
-    return (_Slice("label", name, part, _metric(part)) for name, part in parts.items() if len(part.rows))
+    return (_Slice("label", name, part, _metric(part, e)) for name, part in parts.items() if len(part.rows))
 
 
 def _scores(s: _Slice, probe: str) -> Row:

@@ -7,7 +7,7 @@ from scipy.special import softmax
 
 from probing_jax.scores.records import Evaluation
 from probing_jax.scores.tables import beside, class_names
-from probing_jax.stats.estimates import chance, default_metric, remembered
+from probing_jax.stats.estimates import chance, remembered
 from probing_jax.stats.selection import at_best_layers, best_layer
 
 
@@ -19,7 +19,7 @@ def can_dispute(e: Evaluation) -> bool:
 @remembered
 def suspects(e: Evaluation, probe: str | None = None) -> pd.DataFrame:
     """The most confident first; by default from the probe that scores best. One at chance disputes nothing."""
-    best = {name: best_layer(e, name, default_metric(e)) for name in ([probe] if probe else e.probes)}
+    best = {name: best_layer(e, name) for name in ([probe] if probe else e.probes)}
     probe = max(best, key=lambda name: np.nan_to_num(best[name].score, nan=-np.inf))
     found = []
     if can_dispute(e) and best[probe].interval[0] > chance(e):

@@ -58,7 +58,7 @@ def _correct(d: Estimate, pvalues: np.ndarray, live: np.ndarray) -> tuple[np.nda
     count = max(int(live.sum()), 1)
     if not 1 < count <= _MOST_DRAWN:
         return count * pvalues, ALPHA / count
-    scaled = np.hstack([d.influence, d.repeats])[live] / d.error[live, None]
+    scaled = np.hstack([d.influence, d.repeats, np.diag(d.choice)])[live] / d.error[live, None]
     variances, axes = np.linalg.eigh(scaled @ scaled.T)
     root = (axes * np.sqrt(np.maximum(variances, 0))) @ axes.T
     largest = np.sort(np.abs(root @ _normal_draws(count).T).max(axis=0))

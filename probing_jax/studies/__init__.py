@@ -1,1 +1,1 @@
-"""Carrying out a study: its experiments, over its models and datasets, into one folder."""
+"""From datasets and models to results: the one driver, and what feeds it."""

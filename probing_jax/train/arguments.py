@@ -16,15 +16,15 @@ from probing_jax.train.plan import Plan
 _SHARES = 16  # A list of rows is as long as so many parts of all the rows.
 
 
-def padded_examples(plan: Plan, on_cpu: bool) -> int:
+def padded_examples(plan: Plan, on_tpu: bool) -> int:
     """Most rows of a transfer are only scored, which is cheap, so a small one takes the next power of four."""
     count = plan.targets.shape[1]
-    return 4 ** math.ceil(math.log2(count) / 2) if len(plan.datasets) > 1 and count <= 4096 else rounded(count, on_cpu)
+    return 4 ** math.ceil(math.log2(count) / 2) if len(plan.datasets) > 1 and count <= 4096 else rounded(count, on_tpu)
 
 
-def rounded(count: int, on_cpu: bool) -> int:
-    """The next of a few sizes in each doubling. A CPU has more of them, since it compiles sooner and trains slower."""
-    sizes = (16 if count > 2048 else 8) if on_cpu else 4
+def rounded(count: int, on_tpu: bool) -> int:
+    """The next of a few sizes in each doubling. A TPU has the fewest, since it is slow to compile."""
+    sizes = 4 if on_tpu else 16 if count > 2048 else 8
     step = max(2 ** (count.bit_length() - 1) // sizes, 32)
     return math.ceil(count / step) * step
 
@@ -37,13 +37,14 @@ class Arguments(NamedTuple):
 
     @classmethod
     def of(
-        cls, plan: Plan, units: Units, sizes: Sequence[int], examples: int, on_cpu: bool, every: bool
+        cls, plan: Plan, units: Units, sizes: Sequence[int], examples: int, on_tpu: bool, every: bool
     ) -> "Arguments":
         """For a layer that is padded to `examples`. With `every`, solvers also see the rows that no fit trains on."""
-        real, trained = sum(sizes), plan.training_rows
+        real = sum(sizes)
+        trained = plan.training_rows
         rows = np.arange(real) if every else trained
-        count = examples if len(rows) == real else rounded(len(rows), on_cpu)
-        pads = all(probe.pads for probe in plan.probes.values())
+        count = examples if len(rows) == real else rounded(len(rows), on_tpu)
+        pads = all(probe.traits.pads for probe in plan.probes.values())
 
         def lengthened(lists: np.ndarray, of: int, to: int, padding: int) -> np.ndarray:
             length = math.ceil(math.ceil(_SHARES * lists.shape[1] / of) * to / _SHARES) if pads else 0
@@ -61,7 +62,7 @@ class Arguments(NamedTuple):
             shared["rows"] = _padded(rows.astype(np.int32), count, examples)
         if len(sizes) > 1:
             shared["dataset"] = np.resize(np.repeat(np.arange(len(sizes), dtype=np.int32), sizes), examples)
-        if any(probe.needs_pairs for probe in plan.probes.values()):
+        if any(probe.traits.pairs for probe in plan.probes.values()):
             shared["partner"] = _partners(plan, rows, count)
         return cls(shared, each)
 
@@ -84,11 +85,12 @@ def _partners(plan: Plan, rows: np.ndarray, count: int) -> np.ndarray:
     if pairs is None and plan.datasets and (np.unique(plan.train.groups, return_counts=True)[1] == 2).all():
         pairs = plan.train.groups
     if pairs is None:
-        names = " and ".join(name for name, probe in plan.probes.items() if probe.needs_pairs)
+        names = " and ".join(name for name, probe in plan.probes.items() if probe.traits.pairs)
         raise InputError(
             f"Contrast pairs are needed for {names}. Give pair_columns (--pair_columns), or groups of exactly two."
         )
-    partner, order = np.arange(count, dtype=np.int32), np.argsort(pairs[rows], kind="stable")
+    partner = np.arange(count, dtype=np.int32)
+    order = np.argsort(pairs[rows], kind="stable")
     same = np.flatnonzero(np.diff(pairs[rows][order]) == 0)
     partner[order[same]], partner[order[same + 1]] = order[same + 1], order[same]
     return partner

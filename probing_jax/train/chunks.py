@@ -7,20 +7,15 @@ from typing import NamedTuple
 
 import numpy as np
 
+from probing_jax.backend.devices import Machine
 from probing_jax.errors import InputError
 from probing_jax.probes.base import Probe, Shape
-from probing_jax.train.costs import cost, is_long
+from probing_jax.train.costs import group_bytes, is_long
 
 _LOOKAHEAD_BYTES = 64e6
 _BLOCK_BYTES = {True: 4e6, False: 128e6}  # A CPU keeps a block in its cache. An accelerator wants few calls.
 _TPU_CALL_BYTES = 128e6  # Of layers, for a long program. Passes over as many outlast its small operations.
-
-
-class Machine(NamedTuple):
-    devices: int
-    cores: int  # Zero on an accelerator.
-    memory: float  # Bytes per device.
-    tpu: bool = False
+_GPU_CALL_BYTES = 256e6  # Of layers, at least, so that a call fills the card.
 
 
 class Holding(NamedTuple):
@@ -50,18 +45,31 @@ def plan_chunks(
     budget_gb: float | None,
     itemsize: int = 4,
 ) -> Chunks:
-    """The first way of holding a layer that is within the budget, with the widest calls that then are."""
-    budget = machine.memory / 2 if budget_gb is None else budget_gb * 1e9
-    for mesh, holding in _ways(shape, layers, fits, machine, budget):
-        for option in _calls(groups, shape, layers, fits, machine, budget, itemsize, mesh, holding):
-            if option.bytes <= budget:
-                return option
-    if budget_gb is None:
-        return option
+    """The first way of holding a layer that is within the budget, with the widest calls that then are.
+
+    Without `budget_gb`, the budget is half of a device's memory, or nearly all of it if nothing fits in half.
+    """
+    budgets = (0.5 * machine.memory, 0.9 * machine.memory) if budget_gb is None else (budget_gb * 1e9,)
+    for budget in budgets:
+        for mesh, holding in _ways(shape, layers, fits, machine, budget):
+            for option in _calls(groups, shape, layers, fits, machine, budget, itemsize, mesh, holding):
+                if option.bytes <= budget:
+                    return option
+
+    in_blocks = replace(shape, whole=False, block=holding.block)
+    largest = max(groups, key=lambda group: sum(group_bytes(group, in_blocks)))[0]
+    limit = f"memory_gb (--memory_gb) is {budget_gb:g}" if budget_gb else f"a device has {machine.memory / 1e9:.3g} GB"
+    remedies = ["use fewer examples (--max_examples)"]
+    if shape.outputs > 100:
+        remedies.append(f"use fewer than {shape.outputs:,} classes or labels")
+    if getattr(largest, "hidden", 0) > 1000:
+        remedies.append("lower hidden (--hidden)")
+    if budget_gb:
+        remedies.insert(0, "raise it")
     raise InputError(
-        f"memory_gb (--memory_gb) is {budget_gb:g}, but one fit on a layer of {shape.examples:,} x {shape.width:,} "
-        f"needs about {option.bytes / 1e9:.3g} GB even when it is read in blocks. Raise it, or use fewer examples "
-        "(--max_examples)."
+        f"One fit of the {getattr(largest, 'probe', largest).kind} probe on a layer of {shape.examples:,} x "
+        f"{shape.width:,} needs about {option.bytes / 1e9:,.3g} GB even when it is read in blocks, but {limit}. "
+        f"{', or '.join(remedies).capitalize()}."
     )
 
 
@@ -71,7 +79,8 @@ def _ways(
     """Quickest first. Devices that the layers leave over take fits, which need no talk, unless half would idle."""
     rows = shape.tokens or shape.examples
     across = max(d for d in range(1, min(machine.devices, layers) + 1) if machine.devices % d == 0)
-    left, most = machine.devices // across, min(_BLOCK_BYTES[bool(machine.cores)], budget / 32) / (4 * shape.width)
+    left = machine.devices // across
+    most = min(_BLOCK_BYTES[bool(machine.cores)], budget / 32) / (4 * shape.width)  # Rows in a block.
 
     def in_blocks(devices: int, streamed: bool) -> Holding:
         count = math.ceil(rows / devices / most)
@@ -102,9 +111,9 @@ def _calls(
     layer_bytes = itemsize * (holding.block if holding.streamed else holding.rows) * shape.width
     if holding.block or mesh[2] > 1:
         shape = replace(shape, whole=False, block=holding.block or holding.rows)
-    costs = [cost(group, shape, machine.tpu) for group in groups]
+    costs = [group_bytes(group, shape, machine.tpu) for group in groups]
     widened = 0 if holding.block or itemsize == 4 else 2 * layer_bytes
-    widest = [1 if machine.cores and group[0].one_per_core(shape) else fits_each for group in groups]
+    widest = [1 if machine.cores and group[0].cost(shape).one_per_core else fits_each for group in groups]
 
     # A layer of tokens is most of what an accelerator holds, and a second would double that.
     reads_ahead = shape.whole and bool(machine.cores or not shape.tokens)
@@ -125,6 +134,8 @@ def _calls(
         deepest = 1 if holding.streamed else layers_each
         if machine.tpu and any(map(is_long, groups)):
             deepest = min(deepest, max(1, int(_TPU_CALL_BYTES // layer_bytes)))
+        elif reads_ahead and not machine.tpu:  # In a few calls, so that the next layers load while these train.
+            deepest = min(deepest, max(math.ceil(layers_each / 4), int(_GPU_CALL_BYTES // layer_bytes)))
         yield from (attempt(_even(layers_each, deep), 1, fits_each) for deep in range(deepest, 0, -1))
     yield from (attempt(1, 1, cap) for cap in range(fits_each - 1, 0, -1))
 

@@ -11,12 +11,12 @@ def is_long(group: Sequence[Probe]) -> bool:
 
     A TPU's compiler unrolls every operation as far as its arrays allow, and a long program has hundreds.
     """
-    return any(probe.exact or not probe.linear for probe in group)
+    return any(probe.traits.exact or not probe.traits.linear for probe in group)
 
 
-def cost(group: Sequence[Probe], shape: Shape, tpu: bool = False) -> tuple[int, int]:
+def group_bytes(group: Sequence[Probe], shape: Shape, tpu: bool = False) -> tuple[int, int]:
     """Bytes for a layer and for each fit: what the probes declare, the layer's centred copy and the held-out rows."""
-    shared, each = zip(*(probe.floats(shape) for probe in group), strict=True)
+    shared, each, _ = zip(*(probe.cost(shape) for probe in group), strict=True)
     layer = (shape.examples if shape.whole else 4 * shape.block) * shape.width
     held = len(group) * shape.outputs * (shape.examples + shape.width)
     copy = 0 if group[0].centring == "own" else layer

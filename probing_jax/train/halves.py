@@ -10,7 +10,7 @@ from probing_jax.train.plan import Plan
 def halves(plan: Plan) -> Int[np.ndarray, "fits rows"]:
     """One half of each fit, stratified and in whole groups, as padded positions among the plan's training rows."""
     rows = plan.training_rows
-    if not any(probe.needs_halves for probe in plan.probes.values()):
+    if not any(probe.traits.halves for probe in plan.probes.values()):
         return np.full((len(plan.fits), 1), len(rows), np.int32)
     padded = np.full((len(plan.fits), max(len(fit.train) for fit in plan.fits)), len(rows), np.int32)
     for row, fit in zip(padded, plan.fits, strict=True):

@@ -50,7 +50,7 @@ def finish(plan: Plan, probe: Probe, outcome: Outcome, units: Units, origin: np.
     outputs = np.repeat(sound, plan.task.classes, axis=1)
     if plan.task.kind == "regression":
         logits = logits * units.spread[:, None] + units.offset[:, None]
-        inner_loss = inner_loss * units.spread**2 if probe.exact else inner_loss
+        inner_loss = inner_loss * units.spread**2 if probe.traits.exact else inner_loss
     saved = plan.with_role(*SAVED_ROLES)
     kept = {
         "weights": outcome["weights"],
@@ -63,6 +63,7 @@ def finish(plan: Plan, probe: Probe, outcome: Outcome, units: Units, origin: np.
         "converged": np.isin(ended, SETTLED),
         "ended": ended.astype(np.int8),
         "steps": outcome["steps"],
+        "inner": outcome["inner"],
         "inner_loss": np.where(sound, inner_loss, np.nan),
         "penalty": np.where(sound, outcome["penalty"], np.nan),
         **(jax.tree.map(lambda a: a[saved], kept) if saved else {}),

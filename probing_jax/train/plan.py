@@ -2,16 +2,18 @@
 
 import hashlib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
 from jaxtyping import Float
 
-from probing_jax.data.examples import Examples, Rows
+from probing_jax.data.dataset import Dataset, Rows
 from probing_jax.data.targets import narrowed
+from probing_jax.errors import InputError
 from probing_jax.probes.base import Probe
 from probing_jax.solvers.fits import Task
+from probing_jax.support.findings import Finding
 
 SAVED_ROLES = ("real", "refit")
 
@@ -50,7 +52,7 @@ class View:
     rows: Rows
     folds: Rows
     labels: Sequence[tuple[int, int]]
-    warnings: Sequence[str] = ()
+    warnings: Sequence[Finding] = ()
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -62,6 +64,8 @@ class Plan:
         folds: each example's fold, for class weights that are averaged over folds.
         datasets: rows are counted through these in order. The first is trained on.
         views: the first is the held-out part of the training set.
+        validation, stratify: the share of a fit's training rows in its inner split, if any, and how it is drawn.
+        control_column: the column for whose values the control task draws labels; by default for each word.
         unscored: why datasets that were to be scored are not, by their names.
     """
 
@@ -71,13 +75,16 @@ class Plan:
     task: Task
     folds: Rows
     experiment: str = "sweep"
-    datasets: Sequence[Examples] = ()
+    datasets: Sequence[Dataset] = ()
     views: Sequence[View] = ()
     controls: Sequence[str] = ()
+    validation: float = 0.0
+    stratify: bool = True
+    control_column: str | None = None
     unscored: Mapping[str, str] = field(default_factory=dict)
 
     @property
-    def train(self) -> Examples:
+    def train(self) -> Dataset:
         return self.datasets[0]
 
     @property
@@ -88,6 +95,28 @@ class Plan:
     def splits(self) -> list[Fit]:
         """One real fit for each fold."""
         return [fit for fit in self.fits if fit.role == "real" and fit.seed == self.fits[0].seed]
+
+    def new_fit(self, role: str, fold: int, train: Rows, test: Rows, seed: int) -> Fit:
+        """With its inner split, and without the training rows that are identical to a test row."""
+        data = self.train
+        if data.identical is not None:
+            train = train[~np.isin(data.identical[train], data.identical[test[test < len(data)]])]
+        if not len(train):
+            raise InputError(
+                f"Every training row of {data.name} is identical to a held-out one. Give folds and groups that keep "
+                "copies together, or none; or, if the rows are rightly alike, set group_copies (--group_copies=none)."
+            )
+        held = (
+            data.hold_out(train, self.validation, self.stratify, seed, fold % 2**32) if self.validation else train[:0]
+        )
+        return Fit(role=role, train=train, validation=held, test=test, fold=fold, seed=seed)
+
+    def refitted(self, role: str, labels: np.ndarray | None = None) -> "Plan":
+        """The real fits again, perhaps on other labels. Its shapes are the same, so it needs no new compilation."""
+        targets = self.targets[:1].copy()
+        if labels is not None:
+            targets[0, : len(labels)] = labels
+        return replace(self, fits=[replace(self.fits[i], role=role) for i in self.with_role("real")], targets=targets)
 
     def with_role(self, *roles: str) -> list[int]:
         return [i for i, fit in enumerate(self.fits) if fit.role in roles]

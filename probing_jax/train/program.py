@@ -11,7 +11,9 @@ from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 from jaxtyping import Float
 
+from probing_jax.backend.devices import offered_precision
 from probing_jax.probes.base import Probe
+from probing_jax.probes.trainable import Trainable
 from probing_jax.solvers.blocks import Blocks, Sharded
 from probing_jax.solvers.features import Dense, Features
 from probing_jax.solvers.fits import Fits, Fitted, Task
@@ -19,6 +21,7 @@ from probing_jax.solvers.ops import batched
 from probing_jax.solvers.ragged import Ragged
 from probing_jax.solvers.streams import derive
 from probing_jax.train.chunks import Holding
+from probing_jax.train.costs import is_long
 from probing_jax.train.streaming import streamed
 
 Outcome = dict[str, Any]
@@ -36,6 +39,16 @@ class Program:
     holding: Holding
     longest: int = 0
 
+    @property
+    def light(self) -> bool:
+        few = self.task.outputs < 4
+        traits = [probe.traits for probe in self.probes]
+        return all((each.linear or each.tokens) and (few or each.exact) for each in traits)
+
+    @property
+    def long(self) -> bool:
+        return is_long(self.probes)
+
     def sharded(self, mesh: Mesh) -> Any:
         """`one_layer` with a leading axis of layers, over the mesh. Only shards of rows wait for one another."""
 
@@ -52,9 +65,11 @@ class Program:
 
     def one_layer(self, values: Features, layer: Arrays, shared: Arrays, each: Arrays) -> list[Outcome]:
         """`shared` and a chunk of `each` are the plan's `Arguments`."""
-        first, centres, count = self.probes[0], layer["centres"], len(each["target"])
+        first = self.probes[0]
+        centres = layer["centres"]
+        count = len(each["target"])
         x: Any = values
-        if first.reads_tokens:
+        if first.traits.tokens:
             x = Ragged(values, shared["offsets"], self.longest)
         elif len(centres) > 1:
             x = values.mapped(lambda x, dataset: x - centres[dataset], shared["dataset"])
@@ -71,8 +86,7 @@ class Program:
             task=self.task,
             partner=jnp.tile(shared["partner"], (count, 1)) if "partner" in shared else None,
         )
-        # Accelerators multiply in less than float32 unless told otherwise, and no solver converges on that.
-        with jax.default_matmul_precision("float32" if first.exact else self.precision):
+        with jax.default_matmul_precision(self._precision(centres.shape[1])):
             fitted = first.fit_layer(self.probes, x.select(shared["rows"]) if "rows" in shared else x, fits)
         outcomes = []
         for probe, one in zip(self.probes, fitted, strict=True):
@@ -82,9 +96,19 @@ class Program:
             outcomes.append(one._asdict() | {"centre": centres[:1] + own, "logits": logits})
         return outcomes
 
+    def _precision(self, width: int) -> str:
+        """Accelerators multiply in less than float32 unless told otherwise, and no exact solver converges on that."""
+        first = self.probes[0]
+        if first.traits.exact:
+            return "float32"
+        if self.precision != "auto":
+            return self.precision
+        return offered_precision(first.tolerated_precision(width)) if isinstance(first, Trainable) else "float32"
+
     def _features(self, layer: Arrays, mesh: Mesh) -> Features:
         """`layer["x"]` is this device's rows, or the ticket by which it calls for them."""
-        (rows, block, on_host), x = self.holding, layer["x"]
+        rows, block, on_host = self.holding
+        x = layer["x"]
         local: Features
         if on_host:
             local = streamed(x, (rows, layer["centres"].shape[1]), block, mesh.devices.flat[0].platform == "cpu")
@@ -93,7 +117,7 @@ class Program:
         return Sharded(local, "rows") if mesh.shape["rows"] > 1 else local
 
     def _score(self, probe: Probe, fitted: Fitted, x: Features, rows: Array) -> Float[Array, "rows outputs"]:
-        if probe.reads_tokens:
+        if probe.traits.tokens:
             return probe.score(fitted.weights, x, rows)
         layers = probe.as_layers(fitted.weights)
         if layers and len(layers) == 1 and fitted.centre is None:  # Scoring every row is quicker than copying some.

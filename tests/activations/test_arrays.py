@@ -3,8 +3,12 @@ import numpy as np
 import pandas as pd
 import pytest
 from safetensors.numpy import save_file
+from scipy import sparse
 
+from probing_jax.activations.array_files import open_arrays
 from probing_jax.activations.arrays import read_activations, read_labels
+from probing_jax.activations.layers import Activations
+from probing_jax.data.targets import as_targets
 from probing_jax.errors import InputError
 
 X = np.random.default_rng(0).normal(size=(3, 4, 5)).astype(np.float32)
@@ -55,7 +59,8 @@ def test_labels_and_groups_from_arrays_and_tables(write):
     ]:
         labels = read_labels(source, read_activations("x.npy"), group_column=column)
         assert labels.targets.values[:, 0].tolist() == Y.tolist()
-        np.testing.assert_array_equal(labels.groups, groups)
+        assert labels.groups.tolist() == (groups or [0, 1, 2, 3])
+        assert labels.take([1, 2]).texts == (["A", "b"] if source == "texts.csv" else [])
 
 
 @pytest.mark.parametrize(
@@ -131,8 +136,8 @@ def test_a_digit_in_a_name_decides_nothing(names):
         read_activations("a.npz")
 
 
-@pytest.mark.parametrize("stem", ["emb_", "rep", "act"])
-def test_layers_under_any_name_are_found_beside_arrays_that_cannot_be_activations(stem):
+@pytest.mark.parametrize("stem", ["block.", "resid_", "act"])
+def test_layers_are_found_beside_other_arrays(stem):
     others = {"texts": np.array(list("abcd"), object), "tokens": np.ones((4, 9), int), "lengths": X[0, :, 0]}
     np.savez("a.npz", labels=Y, **others, **{f"{stem}{i}": X[i] for i in range(3)})
     np.testing.assert_array_equal(read_activations("a.npz").values, X)
@@ -146,7 +151,7 @@ def test_an_unusual_array_is_the_labels_only_when_alone_or_named(name):
         read_labels("a.safetensors")
     for source in ("alone.safetensors", f"a.safetensors:{name}"):
         labels = read_labels(source)
-        assert (labels.targets.values[:, 0].tolist(), labels.groups) == (Y.tolist(), None)
+        assert (labels.targets.values[:, 0].tolist(), labels.grouped) == (Y.tolist(), False)
 
 
 def test_a_label_table_may_hold_several_columns_of_texts(write):
@@ -176,3 +181,27 @@ def test_the_words_of_a_sentence_share_a_fold(tmp_path):
     (tmp_path / "a.conll").write_text("Cats N\npurr V\n\nFeed V\nus N\n")
     read = read_labels(tmp_path / "a.conll")
     assert (read.groups.tolist(), read.columns["word"].tolist()) == ([0, 0, 1, 1], ["Cats", "purr", "Feed", "us"])
+
+
+def test_sparse_arrays_are_read():
+    import torch
+
+    x = np.maximum(X, 0)
+    tensor = torch.tensor(x)
+    sparse.save_npz("a.npz", sparse.csr_array(x[0]))
+    matrices = [kind(x[0]) for kind in (sparse.csr_matrix, sparse.coo_array, sparse.lil_array, sparse.dok_array)]
+    for one in [*matrices, tensor[0].to_sparse(), read_activations("a.npz").values]:
+        np.testing.assert_array_equal(Activations(one).read(0), x[0])
+    for several in (tensor.to_sparse(), list(tensor.to_sparse()), list(map(sparse.csc_array, x))):
+        np.testing.assert_array_equal(Activations(several).read(2), x[2])
+    np.testing.assert_array_equal(as_targets(sparse.eye(3).tocsr()).values, np.eye(3))
+    with pytest.raises(InputError, match="more than the free memory"):
+        Activations(sparse.coo_array((10**8, 10**8)))
+
+
+def test_compressed_arrays_are_refused_before_they_fill_memory(tmp_path):
+    np.savez_compressed("a.npz", first=np.zeros(100_000), second=np.zeros(100_000))
+    readers = open_arrays(tmp_path / "a.npz", limit=2**20)
+    assert len(readers["first"]()) == 100_000
+    with pytest.raises(InputError, match="unpacks to more than the 1 MiB"):
+        readers["second"]()

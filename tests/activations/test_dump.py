@@ -15,7 +15,7 @@ from probing_jax.activations.metadata import Metadata
 from probing_jax.activations.passages import Passages
 from probing_jax.activations.writer import DumpWriter
 from probing_jax.errors import InputError
-from probing_jax.models.misread import sound_since
+from probing_jax.models.old_dumps import valid_key_versions
 
 VERSION_1 = Path(__file__).parent / "dump_v1"
 VALUES = np.arange(3 * 4 * 5, dtype=np.float32).reshape(3, 4, 5) / 8
@@ -23,7 +23,7 @@ OUTPUT = ("residual", "last")
 
 
 def request_in(cache, model="synthetic"):
-    return Request(model, model, list("abcd"), Extraction(layers=[1, 4, 6]), cache)
+    return Request(model, model, list("abcd"), Extraction(layers=[1, 4, 6], poolings="last"), cache)
 
 
 def writer_in(cache, model="synthetic", strings=(), **changes):
@@ -39,9 +39,8 @@ def write_all(writer):
 
 
 def test_a_plain_dump_is_still_written_as_format_1(tmp_path):
-    folders = write_all(writer_in(tmp_path)).path, VERSION_1
-    written, stored = (json.loads((folder / "dump.json").read_text()) for folder in folders)
-    assert written["format_version"] == 1 and written.keys() - stored.keys() == {"weights", "origin", "notes"}
+    written = json.loads((write_all(writer_in(tmp_path)).path / "dump.json").read_text())
+    assert written["format_version"] == 1 and Dump(VERSION_1).metadata.same_input is None
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -99,7 +98,13 @@ class Later(Extraction):
 @pytest.mark.parametrize(("settings", "key"), [({}, "8645528ed6f538c6d4d27014"), (UNUSUAL, "3e992ecea345dda0ef60f078")])
 def test_the_first_release_s_keys_stay_hits_when_an_option_is_added(settings, key, tmp_path):
     def request(kind, **changes):
-        return Request("m", "r", ["a", "b "], kind(layers=[4], **settings, **changes), tmp_path)
+        return Request(
+            "m",
+            "r",
+            ["a", "b "],
+            kind(**{"layers": [4], "poolings": "last", "trim": False, **settings}, **changes),
+            tmp_path,
+        )
 
     shutil.copytree(VERSION_1, tmp_path / "dumps" / f"{key}-00000000")
     assert request(Extraction).missing() == request(Later).missing() == []
@@ -107,15 +112,23 @@ def test_the_first_release_s_keys_stay_hits_when_an_option_is_added(settings, ke
     assert request(Later, new_option="other").missing() == [OUTPUT]
 
 
-def test_a_dump_that_may_hold_a_second_bos_is_not_served_and_others_keep_their_keys(tmp_path):
-    def key(text, **settings):
-        passages, settings = Passages([text]), Extraction(**settings)
-        request = Request("m", "r", passages, settings, tmp_path, sound_since(passages, settings, None, None))
-        return request.key(OUTPUT), request.key(OUTPUT, 2)
-
-    assert len({*key("<s>a", template="<s>{text}")}) == len({*key("<s>a", chat=True)}) == 2
-    assert len({*key("a", template="<s>{text}")}) == len({*key("<s>a")}) == 1
-    assert key("a")[0] == "2f51c108df990981ff55f107"
+@pytest.mark.parametrize(
+    ("text", "settings", "config", "versions"),
+    [
+        ("a", {"template": "Q: {text}"}, {}, [3, 2, 1]),
+        ("<p>a</p>", {"template": "Q: {text}"}, {}, [3, 2, 1]),
+        ("<s>a", {}, {}, [3, 2]),
+        ("<|begin_of_text|>a", {"template": "<s>{text}"}, {}, [3]),
+        ("<s>a", {"chat": True}, {}, [3]),
+        ("a", {"chat": True, "chat_options": {"chat_template": "{{ strftime_now('%Y') }}"}}, {}, []),
+        ("a", {"sites": "final"}, {"model_type": "llama4_text"}, []),
+        ("a", {}, {"model_type": "llama4_text"}, [3, 2, 1]),
+        ("a", {"quantize": "int4"}, {"hidden_size": 64, "intermediate_size": 96}, []),
+        ("a", {"quantize": "int4"}, {"hidden_size": 64, "intermediate_size": 128}, [3, 2, 1]),
+    ],
+)
+def test_what_an_earlier_release_read_wrongly_is_not_served(text, settings, config, versions):
+    assert valid_key_versions(Passages([text]), Extraction(**settings), config, None, None) == versions
 
 
 def test_quantised_and_untrained_weights_have_their_own_keys_and_readings(tmp_path):

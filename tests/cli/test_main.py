@@ -12,7 +12,7 @@ import pytest
 
 from probing_jax import load_dataset, load_probe, load_results
 from probing_jax.cli.main import main
-from probing_jax.flags.topics import TOPICS
+from probing_jax.settings.stages import FLAGS, STAGES
 from tests.helpers import COMMAND, run, signal
 from tests.tiny_models import save_tiny_model
 
@@ -36,6 +36,7 @@ def swept(reviews, tiny_qwen):
     return run(*words, "--probes=mass_mean,mlp", *SMALL, "--refit", "--output_dir=out", cwd=reviews)
 
 
+@pytest.mark.slow
 def test_a_sweep_of_a_users_file_writes_everything(reviews, swept):
     out = reviews / "out"
     results = pd.read_csv(out / "results.csv")
@@ -46,6 +47,7 @@ def test_a_sweep_of_a_users_file_writes_everything(reviews, swept):
     assert {"jax", "transformers"} <= set(json.loads((out / "run.json").read_text())["versions"])
 
 
+@pytest.mark.slow
 def test_all_controls_and_an_intervention_write_their_tables(reviews, tiny_qwen, command, no_figures):
     words = [f"--models={tiny_qwen}", f"--datasets={reviews}/reviews.csv", "--layers=1", "--probes=mass_mean"]
     command(*words, "--experiment=sweep,intervene", "--controls=all", "--intervene_examples=4", "--output_dir=out")
@@ -68,6 +70,7 @@ def test_new_texts_are_scored_with_the_runs_model_layer_and_pooling(reviews, swe
     assert table.text[0] == "'=looks fine to me" and set(table["class"]) == {probe.classes[1]}
 
 
+@pytest.mark.slow
 def test_qwen_flags_runs_the_whole_toxicity_study(tiny_qwen, data_dir, tmp_path, command, no_figures):
     words = ["--flagfile=qwen.flags", f"--models={tiny_qwen}", f"--data_dir={data_dir}", "--max_examples=40"]
     command(*words, *SMALL, "--max_length=48", "--output_dir=out")
@@ -80,6 +83,7 @@ def test_qwen_flags_runs_the_whole_toxicity_study(tiny_qwen, data_dir, tmp_path,
     assert load_results("out").plot("patching").axes
 
 
+@pytest.mark.slow
 def test_the_concepts_study_goes_on_without_a_model_or_dataset_and_a_retry_loses_nothing(
     data_dir, tmp_path, command, no_figures
 ):
@@ -98,6 +102,7 @@ def test_the_concepts_study_goes_on_without_a_model_or_dataset_and_a_retry_loses
     assert set(load_results(tmp_path / "first").table.model) == {bert, str(later)}
 
 
+@pytest.mark.slow
 def test_runs_combine(command, no_figures):
     for name in ("first", "second"):
         x, y = signal(seed=len(name))
@@ -150,14 +155,14 @@ def test_bad_input_is_refused_before_any_work(words, message, reviews, tiny_qwen
     assert message in capsys.readouterr().err
 
 
-def test_a_dry_run_shows_the_plan_and_writes_nothing(tiny_qwen, tmp_path, monkeypatch, capsys):
+def test_a_dry_run_shows_the_plan_and_writes_only_the_models_size(tiny_qwen, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     assert (
         main([f"--models={tiny_qwen}", "--datasets=demo,cities", "--data_dir=data", "--cache_dir=c", "--dry_run"]) == 0
     )
     text = capsys.readouterr().out
     assert all(words in text for words in ("50 fits", "will be downloaded", "memory", "disk for activations"))
-    assert not list(tmp_path.iterdir())
+    assert [p.relative_to(tmp_path).parts[:2] for p in tmp_path.rglob("*") if p.is_file()] == [("c", "sizes")]
 
 
 def test_a_dry_run_adds_up_the_parts_of_a_study(tiny_qwen, tmp_path, monkeypatch, capsys):
@@ -172,28 +177,38 @@ def test_a_dry_run_adds_up_the_parts_of_a_study(tiny_qwen, tmp_path, monkeypatch
     assert probe_megabytes("--also=again.flags") == pytest.approx(2 * probe_megabytes(), rel=0.02)
 
 
-def test_help_lists_every_flag_by_topic_and_imports_nothing_heavy():
+def test_help_lists_the_key_flags_and_imports_nothing_heavy():
     code = (
         "import sys; from probing_jax.cli.main import main; main(['--help']);"
         "assert not {'jax', 'torch', 'pandas'} & set(sys.modules)"
     )
     text = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
-    assert all(f"{topic}:" in text and all(name in text for name in names) for topic, names in TOPICS.items())
+    assert set(re.findall(r"^  --(?:\[no\])?(\w+):", text, re.MULTILINE)) == {n for n in FLAGS if FLAGS[n].key}
 
 
+@pytest.mark.slow
+def test_the_flags_are_absls(tmp_path):
+    text = run("--helpfull", cwd=tmp_path)
+    assert all(f"{stage.title}:" in text for stage in STAGES) and all(f"{name}:" in text for name in FLAGS)
+    assert "<name>folds</name>" in run("--helpxml", cwd=tmp_path)
+    assert "no activations" in run("--undefok=colour", "--colour=red", "--list_cache", "--cache_dir=c", cwd=tmp_path)
+
+
+@pytest.mark.slow
 def test_ctrl_c_during_a_garbage_collection_still_ends_the_run(tmp_path):
     code = (
         "import gc, signal, sys; from probing_jax.cli import main;"
         "signal.signal(signal.SIGINT, signal.default_int_handler);"
         "interrupt = lambda *_: signal.raise_signal(signal.SIGINT);"
-        "from probing_jax.studies import conduct;"
-        "conduct.start_hosts = lambda _: (gc.callbacks.append(interrupt), gc.collect(), gc.callbacks.pop());"
+        "from probing_jax.studies import runner;"
+        "runner.start_hosts = lambda _: (gc.callbacks.append(interrupt), gc.collect(), gc.callbacks.pop());"
         "sys.exit(main.main(['--datasets=demo']))"
     )
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, cwd=tmp_path)
     assert (done.returncode, done.stderr.split()[0]) == (130, "Interrupted.")
 
 
+@pytest.mark.slow
 def test_a_checkpoint_that_cannot_be_written_ends_without_a_traceback(tmp_path):
     for name, array in zip("xy", signal(), strict=True):
         np.save(tmp_path / f"{name}.npy", array)
@@ -203,6 +218,7 @@ def test_a_checkpoint_that_cannot_be_written_ends_without_a_traceback(tmp_path):
     assert done.returncode == 2 and "disk is full" in done.stderr and "Traceback" not in done.stderr
 
 
+@pytest.mark.slow
 def test_labels_that_the_terminal_cannot_encode_are_escaped(tmp_path):
     np.save(tmp_path / "x.npy", np.eye(20))
     np.save(tmp_path / "y.npy", np.array(["毒", "無"] * 10))
@@ -210,6 +226,7 @@ def test_labels_that_the_terminal_cannot_encode_are_escaped(tmp_path):
     assert "\\u6bd2" in run(*flags, cwd=tmp_path, env={"PYTHONIOENCODING": "ascii"})
 
 
+@pytest.mark.slow
 def test_what_weakens_a_result_is_said_once_also_from_the_cache_and_from_a_finished_folder(
     tiny_qwen, tmp_path, capsys, no_figures
 ):

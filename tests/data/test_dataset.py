@@ -70,3 +70,11 @@ def test_units_and_offsets_blur_no_target(scale, offset):
 
     labels[0] += scale / 100
     assert make_dataset("x", texts, labels).fingerprint != data.fingerprint
+
+
+def test_groups_that_only_join_duplicates_do_not_count_as_given():
+    texts, labels = ["a", "A", "b", "c"], [0, 0, 1, 1]
+    plain, given = make_dataset("x", texts, labels), make_dataset("x", texts, labels, groups=[1, 1, 2, 3])
+    assert (plain.grouped, given.grouped, given.take([0]).grouped) == (False, True, True)
+    assert make_dataset("x", texts, labels, pairs=[0, 1, 0, 1]).grouped
+    assert plain.fingerprint == given.fingerprint

@@ -54,6 +54,7 @@ def test_several_labels_in_a_cell_are_merged(write):
     assert second.labels.tolist() == [[1, 0, 1], [0, 1, 1]]
 
 
+@pytest.mark.slow
 def test_the_real_datasets_share_their_groups(data_dir):
     crows, stereoset, hatecheck, toxicity = (
         set(matched_groups(load_dataset(name, data_dir=data_dir)).label_names)

@@ -16,22 +16,20 @@ def test_blank_duplicate_and_conflicting_rows_are_counted(write):
 
     assert (data.texts, data.rows.tolist(), data.groups.tolist()) == (list("aAccd"), [0, 2, 4, 5, 6], [0, 0, 1, 1, 2])
     for expected in [
-        "Empty rows skipped: 1.",
         f"a blank text: 1 (the first is {path}, line 3)",
         f"a missing label: 1 (the first is {path}, line 5)",
         "aside: 2. Texts with conflicting labels: 1.",
-        "Texts come from 'text'. Labels come from 'label'.",
+        "Texts come from 'text'.",
+        "Labels come from 'label'.",
         "The positive class is 'rude' (3)",
     ]:
         assert expected in notes
     assert load_dataset(path, deduplicate=True).texts == ["c", "d"]
 
 
-def test_texts_that_end_in_whitespace_warn_unless_trimmed():
+def test_texts_keep_their_whitespace_unless_trimmed():
     source = {"text": [" a ", "b\n", "c"], "label": [0, 1, 1]}
-    with pytest.warns(UserWarning, match="2 of 3 texts end in whitespace.*--trim"):
-        data = load_dataset(source)
-    assert data.texts == source["text"] and "end in whitespace" in " ".join(data.notes)
+    assert load_dataset(source).texts == source["text"]
     assert load_dataset(source, trim=True).texts == ["a", "b", "c"]
 
 
@@ -39,7 +37,7 @@ def test_texts_that_end_in_whitespace_warn_unless_trimmed():
     ("others", "names", "task"),
     [
         ({"id": [0, 1, 2, 3], "mood": list("abab")}, ("mood",), "binary"),
-        ({"year": [1, 5, 7, 9], "rude": [0, 1, 0, 1], "version": [1] * 4}, ("rude",), "binary"),
+        ({"site": list("wwww"), "rude": [0, 1, 0, 1], "version": [1] * 4}, ("rude",), "binary"),
         ({"label": list("abcc"), "checked": [0, 1, 0, 1]}, ("label",), "multiclass"),
         ({"a": [0, 1, 0, 1], "b": [None, 1, 1, 0], "c": [0] * 4}, ("a", "b", "c"), "multilabel"),
         ({"score": [0.1, 0.7, 0.3, 0.2]}, ("score",), "regression"),

@@ -53,6 +53,7 @@ def test_classes_are_sorted_by_value():
     [
         ([0.1, 0.5, 0.7], "regression"),
         (np.arange(1950, 2000), "regression"),
+        (np.arange(16) * 47 + 32_000, "regression"),
         (np.arange(280) % 28, "multiclass"),
         ([-1, 0, 1], "multiclass"),
         (np.arange(12.0).reshape(6, 2), "regression"),
@@ -85,6 +86,7 @@ def test_several_labels_may_be_missing_rare_or_empty():
         ([f"=B{i}>20" for i in range(40)], None, "40 different values"),
         (["1.200", "950", "12.300"], None, "thousands or decimals"),
         ([f"{i},200.5" for i in range(1, 30)], None, "mark for thousands"),
+        ([f"1,{i}00.5" for i in range(1, 13)], None, "mark for thousands"),
         ([f"${i}.50" for i in range(30)], None, "currency"),
         ([[-1, 0], [0, 1], [1, 1]], None, "unknown"),
         ([0.5, np.inf, 1], None, "infinite in row 1"),

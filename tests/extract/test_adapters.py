@@ -55,9 +55,9 @@ def base(tmp_path):
 )
 def test_an_adapter_is_applied_to_its_base_model(family, task, where, tmp_path):
     base = save_tiny_model(tmp_path / "base", family)
-    plain, model = extract.activations(base, TEXTS, layers=[0])[:], adapted(base, task)
+    plain, model = extract.activations(base, TEXTS, layers=[0], pooling="last")[:], adapted(base, task)
     model.save_pretrained(tmp_path / where)
-    x = extract.activations(tmp_path / where, TEXTS, layers=[0])
+    x = extract.activations(tmp_path / where, TEXTS, layers=[0], pooling="last")
     assert_close(x, block_output(model, family))
     assert not np.allclose(x, plain, atol=0.01)
 

@@ -8,12 +8,12 @@ import numpy as np
 import pytest
 
 import extract
-from extract import pretrained, stream
+from extract import loading, sharding
 from extract.reader import Reader
 from probing_jax import load_dataset, study
 from probing_jax.activations.cache import list_cache
 from probing_jax.errors import InputError
-from probing_jax.models import protocol
+from probing_jax.models import model as model_module
 from tests.extract.oracle import TEXTS, assert_close, one_at_a_time
 from tests.tiny_models import save_tiny_model, tiny_model, tiny_tokenizer
 
@@ -29,14 +29,14 @@ def folder(tmp_path):
 def shards_read(monkeypatch):
     """The texts of each shard that the model is run on, ten to a shard."""
     shards, read = [], Reader.read
-    monkeypatch.setattr(stream, "SHARD_TEXTS", 10)
+    monkeypatch.setattr(sharding, "SHARD_TEXTS", 10)
     monkeypatch.setattr(Reader, "read", lambda self, texts, *rest: shards.append(texts) or read(self, texts, *rest))
     return shards
 
 
 def test_a_second_run_and_a_subset_of_layers_load_no_model(folder, tmp_path, monkeypatch):
     first = extract.activations(folder, TEXTS)
-    monkeypatch.setattr(pretrained, "opened", None)
+    monkeypatch.setattr(loading, "opened", None)
     moved = shutil.copytree(folder, tmp_path / "elsewhere")
     np.testing.assert_array_equal(extract.activations(moved, TEXTS, batch_tokens=7), first)
     subset = extract.activations(folder, TEXTS, layers=[-1, 0])
@@ -45,6 +45,7 @@ def test_a_second_run_and_a_subset_of_layers_load_no_model(folder, tmp_path, mon
 
 
 @pytest.mark.filterwarnings("ignore:.*truncated")
+@pytest.mark.slow
 def test_any_change_of_input_makes_a_new_dump(folder):
     other_tokenizer, texts = tiny_tokenizer("llama"), TEXTS[:2]
     changes = [
@@ -98,7 +99,7 @@ def test_ctrl_c_loses_only_the_shard_under_way(folder, shards_read, monkeypatch)
 
 def test_two_runs_share_a_cache_and_the_work(tmp_path, shards_read, monkeypatch):
     read, both_reading, results = Reader.read, threading.Barrier(2, timeout=120), []
-    monkeypatch.setattr(stream, "SHARD_TEXTS", 20)
+    monkeypatch.setattr(sharding, "SHARD_TEXTS", 20)
     monkeypatch.setattr(Reader, "read", lambda *args: (both_reading.wait(), read(*args))[1])
 
     def run(model, tokenizer):
@@ -121,6 +122,7 @@ def test_a_rank_begins_with_its_own_shards(folder, shards_read, monkeypatch):
     assert shards_read[:2] == [sorted(MANY)[10:20], sorted(MANY)[30:]]
 
 
+@pytest.mark.slow
 def test_a_study_trains_from_a_finished_cache_with_no_lock_and_no_write(folder, tmp_path, monkeypatch):
     data, cache, access = load_dataset("demo").take(range(100)), tmp_path / "cache", os.access
     x = extract.activations(folder, data, layers=[0], cache_dir=cache)
@@ -128,7 +130,7 @@ def test_a_study_trains_from_a_finished_cache_with_no_lock_and_no_write(folder, 
     before = {path: path.stat().st_mtime_ns for path in (cache, *cache.rglob("*"))}
     # As on a read-only mount, since permissions would not stop root. A write or a lock would show in the cache.
     monkeypatch.setattr(os, "access", lambda path, *a, **k: access(path, *a, **k) and str(cache) not in str(path))
-    monkeypatch.setattr(protocol, "run_in_child", None)
+    monkeypatch.setattr(model_module, "run_in_child", None)
     options = {"probes": "mass_mean", "controls": None, "layers": [0]}
     assert np.isfinite(study(models=folder, datasets=data, cache_dir=cache, **options).scores("mass_mean")).all()
     assert {path: path.stat().st_mtime_ns for path in (cache, *cache.rglob("*"))} == before

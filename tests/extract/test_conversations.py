@@ -37,7 +37,7 @@ CASES = [
     (CHAT_TEMPLATE, turns("a", "b"), {"role": None}, "⟦<s><turn>user\na</s><turn>assistant\nb</s>⟧"),
     (CHAT_TEMPLATE, turns("a"), {"role": None}, "⟦<s><turn>user\na</s><turn>model:⟧"),
     (CHAT_TEMPLATE, "user", {"role": "user", "chat": True}, "<s><turn>user\n⟦user⟧</s><turn>model:"),
-    (CHAT_TEMPLATE, turns("a", " b\n"), {}, "<s><turn>user\na</s><turn>assistant\n⟦ b\n⟧</s>"),
+    (CHAT_TEMPLATE, turns("a", " b\n"), {"trim": False}, "<s><turn>user\na</s><turn>assistant\n⟦ b\n⟧</s>"),
     (
         CHAT_TEMPLATE,
         turns("a", "<think>b</think> c"),
@@ -59,7 +59,7 @@ CASES = [
     (
         TRIMS,
         ECHO,
-        {},
+        {"trim": False},
         "<turn>system\nsay yes</s><turn>user\nyes</s><turn>assistant\n⟦yes⟧</s><turn>user\n🙂 assistant</s>"
         "<turn>assistant\n⟦assistant⟧</s>",
     ),
@@ -74,7 +74,12 @@ CASES = [
     (FOLDS, turns("no", "no", "no", first="system"), {"role": "user"}, "<turn>no: ⟦no⟧</s><turn>no</s>"),
     (THINKS, THOUGHT, {}, BEFORE.format("⟦the cat⟧", "⟦<think>\nthe mat\n</think>\n\nyes⟧")),
     (THINKS, THOUGHT, {"skip_thinking": True}, BEFORE.format("⟦the cat⟧", "<think>\nthe mat\n</think>\n\n⟦yes⟧")),
-    (THINKS, turns("a", "c", "b", "\nd"), {"last_turn": True}, BEFORE.format("c", "<think>\n\n</think>\n\n⟦d⟧")),
+    (
+        THINKS,
+        turns("a", "c", "b", "\nd"),
+        {"last_turn": True, "trim": False},
+        BEFORE.format("c", "<think>\n\n</think>\n\n⟦d⟧"),
+    ),
     (
         THINKS,
         [*THOUGHT[:3], {"role": "assistant", "content": "yes", "reasoning_content": "no"}],
@@ -134,7 +139,7 @@ def test_a_long_conversation_keeps_its_system_prompt_and_a_lost_role_is_left_out
     limit = len(tokenizer(f"{system}<turn>user\n the</s><turn>assistant\n cat cat</s>").input_ids) - 1
     with pytest.warns(UserWarning, match="truncated"):
         x = extract.activations(
-            model, chats, tokenizer, pooling="none", role="assistant", max_length=limit, truncate=truncate
+            model, chats, tokenizer, pooling="none", role="assistant", max_length=limit, trim=False, truncate=truncate
         )
     assert (x.kept if x.kept is None else x.kept.tolist()) == kept
     expected = residual_at(model, tokenizer, f"{system}<turn>user\n{last}", add_special_tokens=False)

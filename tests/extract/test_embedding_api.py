@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 
 import extract
-from extract import stream
+from extract import sharding
 from probing_jax.activations.extraction import Extraction
 from probing_jax.errors import InputError
-from probing_jax.models.protocol import open_model
+from probing_jax.models.model import open_model
 
 pytest.importorskip("openai")
 KEY, MODEL = "sk-made-up-for-this-test", "openai:text-embedding-3-small"
@@ -59,7 +59,7 @@ def server(monkeypatch):
 
 
 def test_requests_keep_within_the_limits_and_replies_are_put_in_order(server, monkeypatch):
-    monkeypatch.setattr(stream, "SHARD_TEXTS", 5000)
+    monkeypatch.setattr(sharding, "SHARD_TEXTS", 5000)
     texts = [f"{i}" for i in range(2100)] + [f"long {i} {'x' * 8000}" for i in range(40)] + ["7", "日" * 3000]
     with pytest.warns(UserWarning, match="1 of 2142 texts were truncated"):
         x = extract.activations(MODEL, texts)
@@ -75,7 +75,7 @@ def test_429_and_5xx_are_retried(server):
 
 
 def test_a_failed_run_resumes_and_its_message_hides_the_key(server, monkeypatch):
-    monkeypatch.setattr(stream, "SHARD_TEXTS", 2)
+    monkeypatch.setattr(sharding, "SHARD_TEXTS", 2)
     server.statuses = [200, 200, 200, 403]
     with pytest.raises(InputError, match="403") as error:
         extract.activations(MODEL, list("abcdef"))
@@ -85,6 +85,7 @@ def test_a_failed_run_resumes_and_its_message_hides_the_key(server, monkeypatch)
     assert server.served == ["a", "e", "f"]  # the first text tells the width
 
 
+@pytest.mark.slow
 def test_a_child_caches_by_server_and_writes_no_key(server, tmp_path, monkeypatch):
     settings = Extraction(api_base_url=server.url, poolings=["mean"], sites=["final"])
     first = open_model(MODEL).dumps({"one": ["a", "b"]}, settings, tmp_path)["one"]["final", "mean"]
@@ -116,6 +117,12 @@ def test_a_long_text_can_lose_its_start(server):
     with pytest.warns(UserWarning, match="truncated"):
         extract.activations(MODEL, ["a" + "日" * 3000 + "b"], truncate="start")
     assert server.served == ["日" * 2730 + "b"]
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_texts_that_are_sent_alike_are_recorded(server):
+    texts = ["a" * 9000 + "x", "b", "a" * 9000 + "y"]
+    assert extract.activations("openai:m", texts, api_base_url=server.url).metadata.same_input == [[0, 2]]
 
 
 def test_an_empty_text_a_refused_key_and_a_short_reply_are_named(server):

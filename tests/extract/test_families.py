@@ -73,7 +73,7 @@ def test_a_router_gives_its_logits_in_the_blocks_that_have_one(tmp_path, monkeyp
         router, neurons = dumps.values()
         assert (router.layers, neurons.layers, router.metadata.method) == ((0, 2), (1,), "packed")
         assert_close(router, torch.stack(expected).view(2, len(TEXTS), 5).numpy())
-        monkeypatch.setattr(tasks, "fill", None)
+        monkeypatch.setattr(tasks, "fill_dumps", None)
     with pytest.raises(InputError, match="Cannot find the router in block 1"):
         extract.activations(model, TEXTS, tokenizer, layers=[0, 1], site="router", cache_dir=tmp_path)
 
@@ -104,7 +104,7 @@ def test_a_module_without_one_vector_for_each_token_is_refused():
 @pytest.mark.parametrize("family", ["gemma3_multimodal", "opt", "roberta", "albert", "xlnet"])
 def test_a_saved_folder_gives_the_same_as_the_model(family, tmp_path):
     x = extract.activations(save_tiny_model(tmp_path / "model", family), TEXTS[:2])
-    assert_close(x, one_at_a_time(tiny_model(family), tiny_tokenizer(family), TEXTS[:2]))
+    assert_close(x, one_at_a_time(tiny_model(family), tiny_tokenizer(family), TEXTS[:2], pooling=x.metadata.pooling))
 
 
 @pytest.mark.parametrize("family", ["gemma3", "gpt2", "llama"])
@@ -139,13 +139,13 @@ def test_xlnet_is_right_when_the_batch_is_as_large_as_the_texts_are_long():
     assert {len(ids) for ids in tokenizer(texts).input_ids} == {len(texts)}
     x = extract.activations(model, texts, tokenizer)
     assert x.metadata.method == "sorted"
-    assert_close(x, one_at_a_time(model, tokenizer, texts))
+    assert_close(x, one_at_a_time(model, tokenizer, texts, pooling="mean"))
 
 
 def test_xlnet_sublayers_rebuild_its_block():
     model = tiny_model("xlnet")
     sites = ["embeddings", "attention", "mlp", "residual"]
-    dumps = extract.activations(model, TEXTS, tiny_tokenizer("xlnet"), layers=[0], site=sites)
+    dumps = extract.activations(model, TEXTS, tiny_tokenizer("xlnet"), layers=[0], site=sites, pooling="last")
     entering, attended, mlp = (torch.from_numpy(dumps[site, "last"][:]) for site in sites[:3])
     block = model.layer[0]
     rebuilt = block.ff.layer_norm(block.rel_attn.layer_norm(entering + attended) + mlp)
@@ -166,7 +166,7 @@ def test_opt_has_a_width_for_each_site():
 def test_an_encoder_decoder_is_read_at_its_encoder():
     model, tokenizer = tiny_t5(), tiny_tokenizer()
     expected = [model.encoder(**tokenizer(text, return_tensors="pt"))[0][0, -1].detach().numpy() for text in TEXTS]
-    dumps = extract.activations(model, TEXTS, tokenizer, site=["final", "heads", "neurons"])
+    dumps = extract.activations(model, TEXTS, tokenizer, site=["final", "heads", "neurons"], pooling="last")
     assert_close(dumps["final", "last"], np.stack(expected)[None])
     assert (dumps["heads", "last"].shape, dumps["neurons", "last"].shape) == (
         (2, 2, len(TEXTS), 4),

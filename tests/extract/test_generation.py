@@ -87,7 +87,7 @@ def test_a_left_padded_batch_gets_each_text_s_offline_scores(family, site, shape
 )
 def test_a_forward_pass_at_any_site_scores_as_a_dump(family, site, head):
     model, tokenizer = tiny_model(family), tiny_tokenizer(family)
-    x = extract.activations(model, PROMPTS, tokenizer, layers=1, site=site)[0]
+    x = extract.activations(model, PROMPTS, tokenizer, layers=1, site=site, pooling="last")[0]
     probe = random_probe(x.shape[-1], site=site, head=head)
     with extract.monitor(model, probe) as watch:
         model(**batch(family))
@@ -121,6 +121,7 @@ def sequence_probe(tmp_path_factory):
 
 
 @pytest.mark.parametrize("kind", ["attention", "multimax", "rolling"])
+@pytest.mark.slow
 def test_a_sequence_probe_scores_the_text_so_far(kind, sequence_probe):
     model, inputs, probe = tiny_model(), batch(), replace(sequence_probe, _probe=KINDS[kind]())
     with extract.monitor(model, probe) as watch, extract.monitor(model, probe, start=3) as later:
@@ -149,7 +150,7 @@ def test_a_cache_that_was_filled_earlier(sequence_probe):
 
 
 def test_scores_can_be_read_at_each_step_and_after_many(monkeypatch):
-    monkeypatch.setattr("extract.watch._STEPS_AT_ONCE", 2)
+    monkeypatch.setattr("extract.monitoring._STEPS_AT_ONCE", 2)
     model, inputs, seen = tiny_model(), batch(), []
 
     def look(ids, _):

@@ -9,10 +9,7 @@ import torch
 import transformers
 
 import extract
-from extract import stream
-from extract.identity import weights_hash
-from extract.reader import Reader
-from probing_jax.activations.cache import list_cache
+from extract.hashing import weights_hash
 from probing_jax.errors import InputError
 from tests.extract.oracle import TEXTS
 from tests.tiny_models import save_tiny_model, tiny_model, tiny_t5, tiny_tokenizer
@@ -30,8 +27,12 @@ def as_first_release(entry, model, texts, ran_in="float32", **changes):
     settings = {**about["settings"], "dtype": "auto", **changes}
     revision = sha({file.name: sha(file.read_bytes()) for file in model.iterdir() if file.suffix != ".md"})
     content = sha("".join(f"{len(text)}:{text}" for text in texts).encode())
-    key = sha([[1, revision, content, settings], ["residual", "last"]])[:24]
-    old = {name: value for name, value in about.items() if name not in ("weights", "origin", "notes")}
+    key = sha([[1, revision, content, settings], ["residual", about["pooling"]]])[:24]
+    old = {
+        name: value
+        for name, value in about.items()
+        if name not in ("weights", "origin", "notes", "same_input", "dtype_was_auto")
+    }
     (entry / "dump.json").write_text(json.dumps({**old, "key": key, "settings": settings, "dtype": ran_in}))
     return entry.rename(entry.with_name(key + entry.name[24:]))
 
@@ -55,8 +56,6 @@ def test_an_entry_keyed_by_auto_serves_only_the_dtype_that_ran(ran_in, is_served
     [
         ("llama", "<s>the cat", False),
         ("bert", "the cat</s>", False),
-        ("llama", "the cat</s>", True),
-        ("gpt2", "<s>the cat", True),
         ("llama", "[a] <s> b", True),
     ],
 )
@@ -91,23 +90,14 @@ def test_a_dump_by_a_tokenizer_that_may_have_lost_its_spaces_is_not_served(folde
     assert extract.activations(folder, TEXTS).path != old
 
 
-def test_an_unfinished_dump_is_resumed(folder, monkeypatch):
-    expected, read, shards = extract.activations(folder, TEXTS, cache_dir=folder.parent / "whole")[:], Reader.read, []
-
-    def interrupted_once(self, texts, *rest):
-        shards.append(texts)
-        if len(shards) == 2:
-            raise KeyboardInterrupt
-        return read(self, texts, *rest)
-
-    monkeypatch.setattr(stream, "SHARD_TEXTS", 4)
-    monkeypatch.setattr(Reader, "read", interrupted_once)
-    with pytest.raises(KeyboardInterrupt):
-        extract.activations(folder, TEXTS)
-    old = as_first_release(list_cache()[0].path, folder, TEXTS)
-    x = extract.activations(folder, TEXTS)
-    assert x.path == old and shards[2:] == [shards[1]]
-    np.testing.assert_allclose(x, expected, atol=1e-4)
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    ("texts", "max_length", "is_served"),
+    [(["the cat", "no"], None, True), (["the cat\n", "no"], None, False), (["no"], 16, True), (["no" * 20], 16, False)],
+)
+def test_an_untrimmed_dump_of_512_tokens_is_served_where_it_has_the_same_numbers(texts, max_length, is_served, folder):
+    old = as_first_release(extract.activations(folder, texts, trim=False, max_length=512).path, folder, texts)
+    assert (extract.activations(folder, texts, max_length=max_length).path == old) == is_served
 
 
 def test_a_usual_loaded_model_keeps_its_hash():
@@ -118,6 +108,7 @@ def test_a_usual_loaded_model_keeps_its_hash():
     assert weights_hash(model) == sha(content)
 
 
+@pytest.mark.slow
 def test_the_key_of_a_loaded_model_covers_what_its_weights_do_not(folder, tmp_path):
     def path(model, **options):
         tokenizer = transformers.AutoTokenizer.from_pretrained(folder, **options)

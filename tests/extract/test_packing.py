@@ -8,8 +8,8 @@ import pytest
 import torch
 
 import extract
-from extract import attention, stream
-from extract.tree import grow
+from extract import attention, sharding
+from extract.prefix_tree import grow
 from tests import tiny_models
 from tests.extract.oracle import TEXTS, assert_close, one_at_a_time, pooled, token_states
 from tests.tiny_models import CAUSAL, tiny_model, tiny_tokenizer
@@ -58,12 +58,12 @@ def test_a_tree_holds_each_prefix_once_and_shows_each_token_just_its_own(seed):
 @pytest.mark.parametrize("seed", range(6))
 def test_packing_is_exact_wherever_blocks_passes_and_shards_are_cut(seed, monkeypatch):
     rng = np.random.default_rng(seed)
-    monkeypatch.setattr(stream, "SHARD_TEXTS", int(rng.integers(3, 18)))
+    monkeypatch.setattr(sharding, "SHARD_TEXTS", int(rng.integers(3, 18)))
     monkeypatch.setattr(attention, "_BLOCK", int(rng.integers(1, 9)))
     family, pooling = ("gemma3", "qwen3")[seed % 2], ("mean", "last", "first")[seed % 3]
     model, tokenizer = tiny_model(family), tiny_tokenizer(family)
     texts = ["".join(rng.choice([" cat", " mat"], rng.integers(1, 14))) for _ in range(15)]
-    options = {"pooling": pooling, "max_length": 10, "batch_tokens": int(rng.integers(1, 40))}
+    options = {"pooling": pooling, "max_length": 10, "trim": False, "batch_tokens": int(rng.integers(1, 40))}
     with pytest.warns(UserWarning, match="truncated"):
         x = extract.activations(model, texts, tokenizer, **options)
     assert x.metadata.method == "packed"

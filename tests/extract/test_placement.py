@@ -1,12 +1,13 @@
 """Devices and dtypes, with GPUs that are mocked, and with a real one where there is one."""
 
 import sys
+from dataclasses import replace
 
 import pytest
 import torch
 
 import extract
-from extract import placement, pretrained, stream
+from extract import loading, placement, sharding
 from extract.reader import Reader
 from probing_jax.activations.extraction import Extraction
 from probing_jax.errors import InputError
@@ -64,6 +65,16 @@ def test_a_quantised_model_needs_less_room(gpus):
     assert (found.dtype, found.device_map) == ("float32", "cuda:0")
 
 
+def test_experts_that_bitsandbytes_skips_count_at_their_full_size(gpus, tmp_path):
+    pytest.importorskip("bitsandbytes")
+    folder = save_tiny_model(tmp_path, "qwen3_moe", moe_intermediate_size=512)
+    with loading.opened(folder, None, Extraction(quantize="int4"), head=True) as (model, _):
+        real = model.get_memory_footprint() / 0.8 / BILLION  # the free memory that it just fits in
+    for share, device in ((1.05, "cuda:0"), (0.95, "auto")):
+        gpus(share * real)
+        assert loading.placed(folder, Extraction(quantize="int4", dtype="float32")).device_map == device
+
+
 @pytest.mark.parametrize(("device", "message"), [("gpu", "Give a device"), ("cuda:1", "sees 1 GPUs")])
 def test_a_device_that_is_not_there_is_refused(device, message, gpus):
     gpus(16)
@@ -91,7 +102,7 @@ def test_each_rank_has_its_own_gpu_and_its_share_of_a_small_dataset(names, gpus,
     texts, shards, read = [f"cat {i:02}" for i in range(80)], [], Reader.read
     monkeypatch.setattr(Reader, "read", lambda self, texts, *rest: shards.append(texts) or read(self, texts, *rest))
     extract.activations(tiny_model(), texts, tiny_tokenizer())
-    assert len(texts) < stream.SHARD_TEXTS and shards[0] == texts[60:70]
+    assert len(texts) < sharding.SHARD_TEXTS and shards[0] == texts[60:70]
     gpus(16, 16, 16, 16)
     assert choose() == ("float32", "cuda:2")
     assert ranks.is_rank_zero() == (names[0] != "RANK")
@@ -115,6 +126,7 @@ def test_auto_is_served_the_dtype_that_this_machine_would_run(tmp_path, monkeypa
         assert extract.activations(tmp_path, TEXTS).path == paths[dtype]
 
 
+@pytest.mark.slow
 def test_pytorch_s_cache_is_emptied_afterwards(monkeypatch):
     model, emptied, read = tiny_model(), [], Reader.read
 
@@ -133,7 +145,7 @@ def test_a_float16_model_is_widened_without_a_second_copy_and_comes_back_the_sam
     model = tiny_model().half()
     before = {name: tensor.clone() for name, tensor in model.state_dict().items()}
     storage = torch.multiprocessing.reductions.StorageWeakRef(model.lm_head.weight.untyped_storage())
-    with pretrained.opened(model, tiny_tokenizer(), Extraction()):
+    with loading.opened(model, tiny_tokenizer(), Extraction()):
         assert model.dtype == torch.float32 and storage.expired()
     torch.testing.assert_close(dict(model.state_dict()), before, rtol=0, atol=0)
     model(torch.tensor([[3, 4]])).logits.sum().backward()  # it can still be trained
@@ -145,3 +157,18 @@ def test_on_a_real_gpu(tmp_path, capsys):
     x = extract.activations(save_tiny_model(tmp_path), TEXTS)
     assert "on cuda:0, in float32." in capsys.readouterr().err
     assert_close(x, one_at_a_time(tiny_model(), tiny_tokenizer(), TEXTS))
+
+
+def test_a_cache_that_auto_filled_on_a_gpu_serves_a_machine_without_one(tmp_path, monkeypatch):
+    folder = save_tiny_model(tmp_path / "model")
+    with monkeypatch.context() as on_gpu:
+        on_gpu.setattr(loading, "placed", lambda _, settings: replace(settings, dtype="bfloat16", device_map="cpu"))
+        dump, grid = extract.activations(folder, TEXTS), extract.patch(folder, "the cat is", "the mat is")
+    chosen = extract.activations(folder, TEXTS[:2], dtype="bfloat16")
+    assert extract.activations(folder, TEXTS[:2]).metadata.dtype == "float32" != chosen.metadata.dtype
+    monkeypatch.setitem(sys.modules, "extract.tasks", None)
+    assert extract.activations(folder, TEXTS).path == dump.path and dump.metadata.dtype == "bfloat16"
+    again = extract.patch(folder, "the cat is", "the mat is")
+    assert again.tokens == grid.tokens and (again.logit_diff == grid.logit_diff).all()
+    with pytest.raises(ImportError):  # another question is no hit
+        extract.patch(folder, "the cat is", "the mat is", answers=(" yes", " no"))

@@ -26,7 +26,25 @@ def load(folder, bits):
     return transformers.AutoModelForCausalLM.from_pretrained(folder, quantization_config=config, device_map="cpu")
 
 
-@pytest.mark.parametrize(("bits", "error"), [(8, 0.03), (4, 0.5)])
+def rounded(folder, bits):
+    """A plain model with the rounded weights. Those of 4 bits are unpacked here, so no CPU's kernel has a say."""
+    quantized = load(folder, bits)
+    if bits == 8:
+        return quantized.dequantize()
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    for name, packed in quantized.named_parameters():
+        if state := getattr(packed, "quant_state", None):
+            pairs = packed.data.flatten().long()
+            codes = state.code[torch.stack([pairs >> 4, pairs & 15], 1)]
+            weight = (codes.view(-1, state.blocksize) * state.absmax[:, None]).view(state.shape)
+            original = model.get_parameter(name)
+            assert (weight - original).norm() < 0.11 * original.norm()  # NF4 moves normal weights by 9%
+            original.data = weight
+    return model
+
+
+@pytest.mark.parametrize(("bits", "error"), [(8, 0.03), (4, 0.35)])
+@pytest.mark.slow
 def test_on_the_fly_saved_and_loaded_give_the_rounded_weights_own_activations(
     bits, error, folder, tmp_path, monkeypatch, recwarn
 ):
@@ -35,7 +53,7 @@ def test_on_the_fly_saved_and_loaded_give_the_rounded_weights_own_activations(
     monkeypatch.setattr(kernels, "_linear", torch.nn.functional.linear)
     (model := load(folder, bits)).save_pretrained(tmp_path / "saved")
     tiny_tokenizer().save_pretrained(tmp_path / "saved")
-    expected = one_at_a_time(load(folder, bits).dequantize(), tiny_tokenizer(), TEXTS)
+    expected = one_at_a_time(rounded(folder, bits), tiny_tokenizer(), TEXTS)
     plain = extract.activations(folder, TEXTS)
     assert 1e-3 < np.linalg.norm(plain - expected) / np.linalg.norm(expected) < error
     assert_close(extract.activations(folder, TEXTS, quantize=f"int{bits}"), expected)

@@ -9,9 +9,9 @@ import pytest
 import torch
 
 import extract
-from extract import kernels, reader, stream
+from extract import kernels, reader, sharding
 from extract.attention import TreeAttention
-from extract.tree import Tree
+from extract.prefix_tree import PrefixTree
 from probing_jax.errors import InputError
 from tests.extract.oracle import TEXTS, assert_close, count_tokens, one_at_a_time, token_states
 from tests.tiny_models import DEPTH, tiny_model, tiny_tokenizer
@@ -51,7 +51,7 @@ def test_truncation_is_counted_and_keeps_the_template_whole():
     expected = [f"{{a}}:{text}. Tone:" for text in (" the cat sat", " the cat", " the cat sat")]
     limit = len(tokenizer(expected[0]).input_ids)
     with pytest.warns(UserWarning, match=f"2 of 3 texts were truncated to {limit} tokens"):
-        x = extract.activations(model, texts, tokenizer, template=template, max_length=limit)
+        x = extract.activations(model, texts, tokenizer, template=template, max_length=limit, trim=False)
     assert (x.metadata.truncated, x.metadata.pooled_token) == (2, ":")
     assert_close(x, one_at_a_time(model, tokenizer, expected))
     with pytest.raises(InputError, match="no room for a text"):
@@ -63,16 +63,16 @@ def test_the_model_s_own_limit_holds_and_keeps_the_closing_token(family, limit):
     model, tokenizer = tiny_model(family, max_position_embeddings=12), tiny_tokenizer(family)
     with pytest.warns(UserWarning, match=f"truncated to {limit} tokens"):
         x = extract.activations(model, TEXTS, tokenizer)
-    assert_close(x, one_at_a_time(model, tokenizer, TEXTS, truncation=True, max_length=limit))
+    assert_close(x, one_at_a_time(model, tokenizer, TEXTS, truncation=True, max_length=limit, pooling="mean"))
 
 
 def test_trailing_whitespace_is_pointed_out_and_can_be_trimmed():
     model, tokenizer, texts = tiny_model(), tiny_tokenizer(), ["the cat ", "the mat\n", "no"]
-    with pytest.warns(UserWarning, match="2 of 3 texts end in whitespace.*trim=True"):
-        x = extract.activations(model, texts, tokenizer)
+    with pytest.warns(UserWarning, match="2 of 3 texts end in whitespace.*trim"):
+        x = extract.activations(model, texts, tokenizer, trim=False)
     assert x.metadata.pooled_token == " "
     assert_close(x, one_at_a_time(model, tokenizer, texts))
-    trimmed = extract.activations(model, texts, tokenizer, trim=True)
+    trimmed = extract.activations(model, texts, tokenizer)
     assert not trimmed.warnings
     assert_close(trimmed, one_at_a_time(model, tokenizer, ["the cat", "the mat", "no"]))
 
@@ -127,10 +127,10 @@ def test_bfloat16_storage_halves_a_dump_and_loses_nothing_of_a_model_that_ran_in
     assert sizes[0] - sizes[1] == wide.nbytes // 2 and not narrow.metadata.differences_from(wide.metadata.reading)
 
 
-def test_a_half_precision_checkpoint_runs_in_float32_on_a_cpu(tmp_path):
+def test_a_half_precision_checkpoint_can_run_in_float32_on_a_cpu(tmp_path):
     model, tokenizer = tiny_model().bfloat16(), tiny_tokenizer()
     model.save_pretrained(tmp_path / "model")
-    x = extract.activations(tmp_path / "model", TEXTS, tokenizer, device_map="cpu")
+    x = extract.activations(tmp_path / "model", TEXTS, tokenizer, device_map="cpu", dtype="float32")
     assert x.metadata.dtype == "float32"
     exact = tiny_model()
     exact.load_state_dict(model.state_dict())
@@ -159,7 +159,7 @@ def test_a_non_finite_value_is_refused_with_its_layer_and_row():
 def test_a_wrong_fast_path_falls_back_to_the_next(monkeypatch):
     model, tokenizer = tiny_model(), tiny_tokenizer()
     expected = one_at_a_time(model, tokenizer, TEXTS)
-    monkeypatch.setattr(Tree, "sees", lambda tree, nodes, others, window: others[:, None] <= nodes[..., None])
+    monkeypatch.setattr(PrefixTree, "sees", lambda tree, nodes, others, window: others[:, None] <= nodes[..., None])
     with pytest.warns(UserWarning, match="packed method differs.*falling back to the slower sorted"):
         x = extract.activations(model, TEXTS, tokenizer)
     assert x.metadata.method == "sorted"
@@ -170,7 +170,7 @@ def test_a_longer_text_in_a_later_shard_is_checked_too(monkeypatch):
     model, tokenizer, texts = tiny_model("mistral"), tiny_tokenizer(), ["a", "b", "the cat sat on the mat" * 2, "z"]
     masks_for = TreeAttention._masks_for
     monkeypatch.setattr(TreeAttention, "_masks_for", lambda self, window: masks_for(self, None))
-    monkeypatch.setattr(stream, "SHARD_TEXTS", 2)
+    monkeypatch.setattr(sharding, "SHARD_TEXTS", 2)
     with pytest.warns(UserWarning, match="packed method differs"):
         x = extract.activations(model, texts, tokenizer)
     assert_close(x, one_at_a_time(model, tokenizer, texts))
@@ -201,10 +201,10 @@ def test_a_model_whose_blocks_drop_the_padding_runs_one_text_at_a_time():
     )
     with pytest.warns(UserWarning, match="sorted method failed.*has shape"):
         x = extract.activations(model, TEXTS, tokenizer, site="embeddings")
-    assert_close(x, one_at_a_time(model, tokenizer, TEXTS, "embeddings"))
+    assert_close(x, one_at_a_time(model, tokenizer, TEXTS, "embeddings", pooling=x.metadata.pooling))
 
 
-@pytest.mark.parametrize(("owner", "name"), [(Tree, "blocks"), (reader, "tolerance")])
+@pytest.mark.parametrize(("owner", "name"), [(PrefixTree, "blocks"), (reader, "tolerance")])
 def test_a_bug_of_ours_does_not_pass_for_a_model_that_cannot_be_packed(owner, name, monkeypatch):
     monkeypatch.setattr(owner, name, None)
     with pytest.raises(TypeError, match="not callable"):
@@ -219,7 +219,7 @@ def test_a_model_that_ignores_its_mask_runs_one_text_at_a_time():
     with pytest.warns(UserWarning, match="sorted method differs.*single"):
         x = extract.activations(model, TEXTS, tokenizer)
     assert x.metadata.method == "single"
-    assert_close(x, one_at_a_time(model, tokenizer, TEXTS))
+    assert_close(x, one_at_a_time(model, tokenizer, TEXTS, pooling=x.metadata.pooling))
 
 
 @pytest.mark.parametrize("pack", [True, False])
@@ -269,7 +269,7 @@ def test_the_other_matrix_kernels_give_the_same(family, monkeypatch):
     x = extract.activations(model, TEXTS, tokenizer)
     assert x.metadata.method != "single"
     assert not any("forward" in vars(module) for module in model.modules())
-    assert_close(x, one_at_a_time(model, tokenizer, TEXTS))
+    assert_close(x, one_at_a_time(model, tokenizer, TEXTS, pooling=x.metadata.pooling))
 
 
 def test_a_loaded_model_s_dump_is_temporary():

@@ -7,12 +7,12 @@ from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processor
 from transformers import PreTrainedTokenizerFast
 
 import extract
-from extract import stream
+from extract import sharding
 from extract.reader import Reader
 from probing_jax.activations.extraction import Extraction
 from probing_jax.data.dataset import make_dataset
 from probing_jax.errors import InputError
-from probing_jax.models.protocol import open_model
+from probing_jax.models.model import open_model
 from tests.extract.oracle import POOL, TEXTS, assert_close, between, count_tokens, one_at_a_time, residual_at
 from tests.tiny_models import DEPTH, WIDTH, tiny_model, tiny_tokenizer
 
@@ -33,15 +33,19 @@ PLAIN, SPANS = zip(*map(between, MARKED), strict=True)
     ("family", "options", "prompt"),
     [
         ("qwen3", {}, "{}"),
-        ("bert", {}, "{}"),
-        ("xlnet", {"trim": True}, "{}"),
-        ("llama", {"template": "the cat é: {text}. Tone:", "trim": True}, "the cat é: {}. Tone:"),
-        ("qwen3", {"chat": True, "template": "{text}?", "pack": False}, "<s><turn>user\n{}?</s><turn>model:"),
+        ("bert", {"trim": False}, "{}"),
+        ("xlnet", {}, "{}"),
+        ("llama", {"template": "the cat é: {text}. Tone:"}, "the cat é: {}. Tone:"),
+        (
+            "qwen3",
+            {"chat": True, "template": "{text}?", "pack": False, "trim": False},
+            "<s><turn>user\n{}?</s><turn>model:",
+        ),
     ],
 )
 def test_a_span_pools_the_tokens_that_overlap_it(family, options, prompt):
     model, tokenizer = tiny_model(family), tiny_tokenizer(family)
-    marked = [prompt.format(text.strip() if "trim" in options else text) for text in MARKED]
+    marked = [prompt.format(text if "trim" in options else text.strip()) for text in MARKED]
     expected = [residual_at(model, tokenizer, text) for text in marked]
     x = extract.activations(model, PLAIN, tokenizer, pooling=[*POOL, "none"], spans=SPANS, batch_tokens=16, **options)
     for pooling, pool in POOL.items():
@@ -68,7 +72,9 @@ def test_offsets_hold_where_the_tokenizer_strips_accents_and_drops_characters():
 
 def test_a_span_that_reaches_into_the_next_words_token_is_warned_of():
     with pytest.warns(UserWarning, match="1 of 3 spans end in whitespace"):
-        x = extract.activations(tiny_model(), ["the cat sat "] * 3, tiny_tokenizer(), spans=[(4, 8), (3, 7), (8, 12)])
+        x = extract.activations(
+            tiny_model(), ["the cat sat "] * 3, tiny_tokenizer(), spans=[(4, 8), (3, 7), (8, 12)], trim=False
+        )
     assert x.metadata.pooled_token == " sat"
 
 
@@ -91,7 +97,12 @@ def test_a_text_runs_once_for_all_its_spans():
 def test_a_span_that_is_cut_even_in_part_is_left_out(truncate, kept, read, tmp_path):
     model, tokenizer = tiny_model("bert"), tiny_tokenizer("bert")
     texts, spans = [" the cat sat on the mat"] * 4 + [" no"], [(1, 4), (9, 15), (13, 15), (20, 23), (1, 3)]
-    options = {"template": "Tone:{text}.", "max_length": len(tokenizer("Tone: the cat sat.").input_ids)}
+    options = {
+        "template": "Tone:{text}.",
+        "trim": False,
+        "pooling": "last",
+        "max_length": len(tokenizer("Tone: the cat sat.").input_ids),
+    }
     for _ in ("extracted", "cached"):
         with pytest.warns(UserWarning, match=f"{5 - len(kept)} of 5 examples are left out|truncated"):
             x = extract.activations(
@@ -140,8 +151,8 @@ def test_a_ragged_dump_is_sized_first_and_resumes_wherever_it_was_cut(seed, tmp_
         return read(self, texts, *rest)
 
     monkeypatch.setattr(Reader, "read", interrupted_once)
-    monkeypatch.setattr(stream, "RAGGED_SHARD_BYTES", int(rng.integers(8, 25)) * DEPTH * WIDTH * 4)
-    options = {"pooling": "none", "cache_dir": tmp_path, "batch_tokens": int(rng.integers(1, 20))}
+    monkeypatch.setattr(sharding, "RAGGED_SHARD_BYTES", int(rng.integers(8, 25)) * DEPTH * WIDTH * 4)
+    options = {"pooling": "none", "trim": False, "cache_dir": tmp_path, "batch_tokens": int(rng.integers(1, 20))}
     with pytest.raises(KeyboardInterrupt):
         extract.activations(model, texts, tokenizer, **options)
     assert f"kB: 3 layers x {tokens} tokens x 32 in float32" in capsys.readouterr().err.split("Extracting")[0]

@@ -5,7 +5,7 @@ import torch
 from probing_jax.activations.extraction import Extraction
 from probing_jax.errors import InputError
 from probing_jax.models.interventions import Steering
-from probing_jax.models.protocol import open_model
+from probing_jax.models.model import open_model
 from tests.extract.oracle import blocks_of
 from tests.tiny_models import WIDTH, tiny_model, tiny_tokenizer
 

@@ -5,17 +5,22 @@ import torch
 import transformers
 
 from probing_jax.activations.extraction import Extraction
-from probing_jax.models.protocol import open_model
+from probing_jax.models.model import open_model
 from tests.extract.oracle import TEXTS, assert_close, one_at_a_time
 from tests.tiny_models import save_tiny_model, tiny_model, tiny_tokenizer
 
 
 def read(model, tokenizer=None, **settings):
-    [dump] = open_model(model, tokenizer, in_child=False).dumps({"": TEXTS}, Extraction(**settings), None)[""].values()
+    [dump] = (
+        open_model(model, tokenizer, in_child=False)
+        .dumps({"": TEXTS}, Extraction(poolings="last", **settings), None)[""]
+        .values()
+    )
     return dump[:]
 
 
 @pytest.mark.parametrize("family", ["qwen3", "bert"])
+@pytest.mark.slow
 def test_a_seed_gives_one_model_and_changes_nothing_else(family, tmp_path):
     model, tokenizer = tiny_model(family, seed=7), tiny_tokenizer(family)
     folder, trained = save_tiny_model(tmp_path, family, seed=7), read(model, tokenizer)

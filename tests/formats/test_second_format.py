@@ -1,4 +1,4 @@
-"""A stored folder of the second format opens, resumes and scores. Running this module made it."""
+"""A stored folder of the second format opens and scores. Running this module at commit 1f3b06b makes it."""
 
 import json
 import shutil
@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from probing_jax import InputError, load_results, sweep
+from probing_jax import InputError, ProbingWarning, load_results, sweep
 from tests.formats import cases
 from tests.helpers import contents
 
@@ -33,17 +33,16 @@ def test_it_opens_and_its_probes_score_the_same(folder):
     np.testing.assert_allclose(cases.probe_scores(folder), np.load(folder.parent / "scores.npy"), atol=1e-5)
 
 
-def test_it_resumes_for_its_own_call_alone(folder):
-    stored = load_results(folder)
-    kept, removed = sorted(folder.glob("probes/*/layer_*"))
-    shutil.rmtree(removed)
-    before = contents(kept)
+@pytest.mark.slow
+def test_its_own_call_returns_it_as_it_was_and_writes_a_missing_table_again(folder):
+    stored, fits = load_results(folder), contents(folder / "probes")
     with pytest.raises(InputError, match="dataset was 'signs' and is now 'other'"):
         run(folder, "other")
-    resumed = run(folder)
-    assert contents(kept) == before and removed.is_dir()
-    for probe in ("logistic", "mlp"):
-        np.testing.assert_allclose(resumed.scores(probe), stored.scores(probe), atol=2e-2)
+    (folder / "results.csv").unlink()
+    with pytest.warns(ProbingWarning, match="finished run of an earlier release"):
+        again = run(folder)
+    assert contents(folder / "probes") == fits and (folder / "results.csv").exists()
+    np.testing.assert_array_equal(again.scores("mlp"), stored.scores("mlp"))
 
 
 if __name__ == "__main__":

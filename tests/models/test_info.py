@@ -12,8 +12,8 @@ import extract
 from probing_jax.activations import revisions
 from probing_jax.activations.extraction import Extraction
 from probing_jax.errors import InputError
-from probing_jax.models import protocol
-from probing_jax.models.protocol import open_model
+from probing_jax.models import model as model_module
+from probing_jax.models.model import open_model
 from tests.models.hub import snapshot
 from tests.tiny_models import DEPTH, WIDTH, save_tiny_model, tiny_model, tiny_tokenizer
 
@@ -67,7 +67,7 @@ def test_a_model_that_is_not_here_is_measured_without_its_weights(hub_cache, mon
 
 def test_a_run_needs_no_child_for_depth_and_width_and_still_refuses_a_wrong_layer(hub_cache, monkeypatch):
     tiny_model("gpt2").config.save_pretrained(snapshot(hub_cache, "main", "a" * 40))
-    monkeypatch.setattr(protocol, "run_in_child", None)
+    monkeypatch.setattr(model_module, "run_in_child", None)
     info = open_model("some/model").describe(Extraction(layers=[-1]))
     assert (info.family, info.depth, info.width) == ("gpt2", DEPTH, WIDTH)
     with pytest.raises(InputError, match="has 3 layers"):

@@ -1,4 +1,4 @@
-"""Models behind their protocol, with real child processes."""
+"""Models behind their model_module, with real child processes."""
 
 import json
 import os
@@ -20,9 +20,10 @@ from probing_jax.activations.cache import list_cache
 from probing_jax.activations.extraction import Extraction
 from probing_jax.data.dataset import make_dataset
 from probing_jax.errors import InputError
-from probing_jax.models import child, protocol
+from probing_jax.models import child
+from probing_jax.models import model as model_module
 from probing_jax.models.interventions import Steering
-from probing_jax.models.protocol import open_model
+from probing_jax.models.model import open_model
 from tests.extract.oracle import TEXTS, assert_close, one_at_a_time
 from tests.models.hub import snapshot
 from tests.tiny_models import WIDTH, save_tiny_model, tiny_model, tiny_tokenizer
@@ -31,9 +32,11 @@ MANY = [f"the cat {i}" for i in range(4000)]
 SCRIPT = """
 import pathlib, sys
 from probing_jax.activations.extraction import Extraction
-from probing_jax.models import protocol, ranks
+from probing_jax.models import model as model_module
+from probing_jax.models import ranks
 model, count = sys.argv[1:]
-dumps = protocol.open_model(model).dumps({"many": [f"the cat {i}" for i in range(int(count))]}, Extraction(), "cache")
+texts = [f"the cat {i}" for i in range(int(count))]
+dumps = model_module.open_model(model).dumps({"many": texts}, Extraction(), "cache")
 assert "torch" not in sys.modules
 pathlib.Path(f"first-{ranks.is_rank_zero()}").write_text(str(dumps["many"]["residual", "last"].path))
 """
@@ -53,10 +56,11 @@ def users_folder(tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", os.pathsep.join([".", str(Path(extract.__file__).parents[1])]))
 
 
+@pytest.mark.slow
 def test_one_child_extracts_what_the_cache_lacks_and_then_none_starts(model, tmp_path, monkeypatch, capfd):
-    settings, started, run = Extraction(poolings=["last", "mean"]), [], protocol.run_in_child
+    settings, started, run = Extraction(poolings=["last", "mean"]), [], model_module.run_in_child
     extract.activations(model, TEXTS[:3], pooling=["last", "mean"], cache_dir=tmp_path)
-    monkeypatch.setattr(protocol, "run_in_child", lambda *args: started.append(args[0]) or run(*args))
+    monkeypatch.setattr(model_module, "run_in_child", lambda *args: started.append(args[0]) or run(*args))
     datasets = {"cached": TEXTS[:3], "one": TEXTS[3:6], "two": TEXTS[6:]}
 
     dumps = open_model(model).dumps(datasets, settings, tmp_path)
@@ -71,6 +75,7 @@ def test_one_child_extracts_what_the_cache_lacks_and_then_none_starts(model, tmp
         np.testing.assert_array_equal(again[name]["residual", "last"], dumps[name]["residual", "last"][-1:])
 
 
+@pytest.mark.slow
 def test_warnings_and_errors_of_the_child_arrive_without_a_traceback(model, tmp_path, capfd):
     folder = shutil.copytree(model, tmp_path / "odd")
     config = json.loads((folder / "config.json").read_text())
@@ -81,10 +86,10 @@ def test_warnings_and_errors_of_the_child_arrive_without_a_traceback(model, tmp_
 
 
 def test_a_bad_layer_and_a_small_disk_are_refused_before_the_weights_load(model, tmp_path, monkeypatch):
-    monkeypatch.setattr(protocol, "run_in_child", None)
+    monkeypatch.setattr(model_module, "run_in_child", None)
     with pytest.raises(InputError, match="has 3 layers"):
         open_model(model).dumps({"one": TEXTS}, Extraction(layers=[9]), tmp_path)
-    monkeypatch.setattr("extract.pretrained.opened", None)
+    monkeypatch.setattr("extract.loading.opened", None)
     monkeypatch.setattr("shutil.disk_usage", lambda _: psutil.disk_usage(".")._replace(free=5000))
     with pytest.raises(InputError, match="free space"):
         open_model(model, in_child=False).dumps({"one": TEXTS, "two": TEXTS[::-1]}, Extraction(), tmp_path)
@@ -98,7 +103,7 @@ def test_what_crosses_to_a_child_and_back_equals_that_of_a_loaded_model(model, t
     def without_a_process(task, name, settings, arguments):
         return crossed(tasks.run(task, name, None, Extraction(**crossed(vars(settings))), **crossed(arguments)))
 
-    monkeypatch.setattr(protocol, "run_in_child", without_a_process)
+    monkeypatch.setattr(model_module, "run_in_child", without_a_process)
     models = open_model(model), open_model(tiny_model(), tiny_tokenizer())
     pairs = [("the cat is good.", "the cat is stupid."), ("a good patch.", "a stupid patch.")]
     found, expected = (each.patch(pairs, (" healthy", " toxic"), Extraction()) for each in models)
@@ -125,6 +130,7 @@ def test_only_a_named_model_can_be_found_again(model, tmp_path):
     assert loaded.saved_extraction(dump, settings) is None
 
 
+@pytest.mark.slow
 def test_a_cache_hit_imports_no_model_library_and_writes_nothing(model, tmp_path, hub_cache, monkeypatch):
     shutil.copytree(model, snapshot(hub_cache, "main", "a" * 40), dirs_exist_ok=True)
     monkeypatch.setenv("HF_HUB_CACHE", str(hub_cache))
@@ -133,7 +139,7 @@ def test_a_cache_hit_imports_no_model_library_and_writes_nothing(model, tmp_path
     extract.activations(model, MANY[:5], cache_dir="cache")
     shutil.rmtree(next(tmp_path.glob("cache/dumps/*/locks")))
     before = {file: file.stat().st_mtime_ns for file in (tmp_path / "cache").rglob("*")}
-    refusing = SCRIPT.replace("dumps =", "protocol.run_in_child = None\ndumps =")
+    refusing = SCRIPT.replace("dumps =", "model_module.run_in_child = None\ndumps =")
     subprocess.run(
         [sys.executable, "-c", f"{refusing}\nassert 'transformers' not in sys.modules", model, "5"], check=True
     )
@@ -147,6 +153,7 @@ def assert_whole(x, texts):
     assert_close(x[:, ::step], one_at_a_time(tiny_model(), tiny_tokenizer(), texts[::step]))
 
 
+@pytest.mark.slow
 def test_a_killed_run_takes_its_child_along_and_resumes(model, tmp_path):
     with subprocess.Popen([sys.executable, "script.py", model, str(len(MANY))]) as run:
         while not any(any(file.read_bytes()) for file in tmp_path.glob("cache/dumps/*/progress")):
@@ -162,6 +169,7 @@ def test_a_killed_run_takes_its_child_along_and_resumes(model, tmp_path):
     assert_whole(x[:], MANY)
 
 
+@pytest.mark.slow
 def test_two_torchrun_ranks_equal_one(model, tmp_path):
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))

@@ -10,8 +10,8 @@ import pytest
 from flax import nnx
 
 from probing_jax import InputError, Tokens, load_probe, sweep
+from probing_jax.backend import devices
 from probing_jax.probes.custom import Custom
-from probing_jax.train import devices
 from probing_jax.train.chunks import Machine
 from tests.helpers import signal
 
@@ -59,6 +59,7 @@ def alone(x, targets, held, outputs, optimizer, loss):
     ],
     ids=["standard", "class-indices", "own-mean"],
 )
+@pytest.mark.slow
 def test_it_takes_the_steps_of_the_same_network_alone(y, targets, loss, given):
     optimizer = optax.sgd(optax.linear_schedule(0.2, 0.05, 30), momentum=0.8)
     probe = Custom(network(fixed=True), optimizer=optimizer, loss=given, epochs=30, batch_size=0, patience=0)
@@ -73,6 +74,7 @@ def saved(tmp_path_factory):
     return folder, probes, sweep(X, Y, probes, folds=FOLDS, repeats=2, controls=["erasure"], output_dir=folder)
 
 
+@pytest.mark.slow
 def test_it_is_compared_erased_and_seeded_like_ours(saved, monkeypatch):
     _, probes, result = saved
     assert result.best_layer("deep").score > 0.85 and result.compare("deep", "lda").verdict != "better"
@@ -83,6 +85,7 @@ def test_it_is_compared_erased_and_seeded_like_ours(saved, monkeypatch):
     assert np.median(np.abs(wide.scores("deep", 1) - result.scores("deep", 1))) < 0.02
 
 
+@pytest.mark.slow
 def test_it_is_loaded_with_its_builder_and_with_no_other(saved, tmp_path):
     folder, probes, result = saved
     for arguments in ({"probe": probes[0]}, {"builder": probes[0].builder}, {"probe": "deep", "builder": network()}):
@@ -102,6 +105,7 @@ def test_it_is_loaded_with_its_builder_and_with_no_other(saved, tmp_path):
         probe.export(tmp_path / "file")
 
 
+@pytest.mark.slow
 def test_it_resumes_with_the_same_network_and_with_no_other(saved):
     folder, _, result = saved
 
@@ -110,7 +114,7 @@ def test_it_resumes_with_the_same_network_and_with_no_other(saved):
         return sweep(X, Y, [probe, "lda"], folds=FOLDS, repeats=2, controls=["erasure"], output_dir=folder)
 
     assert again(dropout=0.3).table.equals(result.table)
-    with pytest.raises(InputError, match="probe deep was"):
+    with pytest.raises(InputError, match=r"probe deep .*was"):
         again(dropout=0.3, activation=nnx.tanh)
 
 
@@ -144,6 +148,7 @@ class RandomFeatures(nnx.Module):
         return self.head(jnp.cos(self.features(x) + self.phases))
 
 
+@pytest.mark.slow
 def test_what_a_module_holds_beside_its_variables_is_scored_as_trained(tmp_path):
     probe = Custom(RandomFeatures, optimizer=optax.noisy_sgd(0.5, eta=1e-6, key=0), epochs=100)
     result = sweep(X[1], Y, [probe], folds=FOLDS, output_dir=tmp_path)
@@ -152,6 +157,7 @@ def test_what_a_module_holds_beside_its_variables_is_scored_as_trained(tmp_path)
     np.testing.assert_allclose(again, result.scores("custom")[0, :60], atol=1e-4)
 
 
+@pytest.mark.slow
 def test_a_builder_is_reached_by_its_module_and_name(tmp_path, monkeypatch):
     code = "from flax import nnx\nhead = lambda width, outputs, rngs: nnx.Linear(width, outputs, rngs=rngs)"
     (tmp_path / "own_probes.py").write_text(code)
@@ -171,6 +177,7 @@ class MaskedMean(nnx.Module):
         return self.last(jnp.tanh(self.first(x)).mean(1, where=mask[..., None]))
 
 
+@pytest.mark.slow
 def test_over_tokens_it_takes_the_steps_of_one_padded_batch(tmp_path):
     lengths = np.r_[np.arange(58) % 7 + 1, 30, 6]
     mask, y, held = np.arange(30) < lengths[:, None], Y[:60], np.arange(60) < 20
@@ -198,6 +205,14 @@ def test_over_tokens_it_takes_the_steps_of_one_padded_batch(tmp_path):
         sweep(tokens, y, [Custom(Careless)], output_dir=tmp_path / "other")
 
 
+@pytest.mark.slow
+def test_a_line_search_can_differentiate_the_loss_over_packs():
+    tokens = Tokens(X[1, :120] - 5, np.r_[0, np.arange(2, 121, 2)])
+    y = tokens[0][::2, 1] + tokens[0][1::2, 1] > 0
+    probe = Custom(MaskedMean, optimizer=optax.lbfgs(), epochs=10, batch_size=0, patience=0)
+    assert sweep(tokens, y, [probe], folds=2, controls=[]).table.auroc.mean() > 0.75
+
+
 def test_only_a_module_that_needs_its_mask_reads_tokens():
     class Either(nnx.Linear):
         def __call__(self, x, mask=None):
@@ -207,7 +222,7 @@ def test_only_a_module_that_needs_its_mask_reads_tokens():
         def __call__(self, x, mask=None):
             return self.last(self.first(x).mean(1, where=mask if mask is None else mask[..., None]))
 
-    assert Custom(Optional).reads_tokens
-    assert Custom(lambda w, o, rngs: nnx.Sequential(MaskedMean(w, 3, rngs), nnx.Linear(3, o, rngs=rngs))).reads_tokens
-    assert not Custom(lambda w, o, rngs: Either(w, o, rngs=rngs)).reads_tokens
-    assert not Custom(lambda w, o, rngs: nnx.Sequential(nnx.LayerNorm(w, rngs=rngs), jnp.tanh)).reads_tokens
+    assert Custom(Optional).traits.tokens
+    assert Custom(lambda w, o, rngs: nnx.Sequential(MaskedMean(w, 3, rngs), nnx.Linear(3, o, rngs=rngs))).traits.tokens
+    assert not Custom(lambda w, o, rngs: Either(w, o, rngs=rngs)).traits.tokens
+    assert not Custom(lambda w, o, rngs: nnx.Sequential(nnx.LayerNorm(w, rngs=rngs), jnp.tanh)).traits.tokens

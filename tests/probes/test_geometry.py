@@ -10,6 +10,7 @@ from sklearn.preprocessing import StandardScaler
 from probing_jax import Linear, sweep
 from tests.helpers import signal
 
+pytestmark = pytest.mark.slow
 CONCEPTS = {
     "xor": lambda z, noise: z[:, 0] * z[:, 1] > 0,
     "ring": lambda z, noise: np.square(z[:, :2]).sum(1) > 1.386,
@@ -106,4 +107,4 @@ def test_a_gradient_trained_linear_probe_that_stalls_is_no_evidence_of_non_linea
     stalled = Linear(name="logistic", learning_rate=1e-7)
     result = sweep(*planted("linear", False), [stalled, "mlp"], folds=np.arange(800) % 4)
     assert "not solved to an optimum" in result.compare("mlp", "logistic").note
-    assert "need not be non-linearity" in result._repr_html_()
+    assert "This run cannot tell" in result._repr_html_()

@@ -11,9 +11,11 @@ from sklearn.linear_model import Ridge as SkRidge
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
-from probing_jax import LDA, Logistic, MassMean, Ridge, sweep
-from probing_jax.solvers import platforms
-from probing_jax.train import compiling
+from probing_jax import LDA, MLP, Logistic, MassMean, Ridge, sweep
+from probing_jax.backend import compiling, linalg
+from tests.backend.test_linalg import as_on
+
+pytestmark = pytest.mark.slow
 
 N, WIDTH = 240, 24
 FOLDS = np.arange(N) % 3
@@ -95,7 +97,7 @@ def test_multiclass(width, accelerator, monkeypatch):
     probes = [LDA(0.3), Ridge(1.0), Logistic(C=1.0)]
     models = [LinearDiscriminantAnalysis("lsqr", 0.3), RidgeClassifier(1.0), logistic(1.0)]
     if accelerator:
-        monkeypatch.setattr(platforms, "_either", lambda _, elsewhere, *given: elsewhere(*given))
+        monkeypatch.setattr(linalg, "_by_platform", as_on("tpu"))
         monkeypatch.setattr(compiling, "_programs", OrderedDict())
     else:  # Other tests have the logistic probe on a CPU, on wide layers and on many classes.
         del probes[-1], models[-1]
@@ -153,8 +155,9 @@ def test_nothing_held_out_changes_an_answer():
     spoilt = (FOLDS == 0) & (np.arange(N) >= 30)
     other_x, other_y = x.copy(), np.where(FOLDS == 0, 1 - y, y)
     other_x[spoilt] = 300 * np.random.default_rng(1).normal(size=(spoilt.sum(), WIDTH)) + 1000
-    probes, watched = ["logistic", "mlp", "ridge", "lda", "mass_mean"], (FOLDS == 0) & ~spoilt
+    watched = (FOLDS == 0) & ~spoilt
+    probes = ["logistic", MLP(linear_skip=False), "ridge", "lda", "mass_mean"]  # The skip path is the logistic probe.
     first, second = sweep(x, y, probes, folds=FOLDS), sweep(other_x, other_y, probes, folds=FOLDS)
-    for probe in probes:
+    for probe in first.table.probe.unique():
         ours, others = first.scores(probe)[0, watched], second.scores(probe)[0, watched]
         np.testing.assert_allclose(ours, others, atol=0 if probe == "mlp" else 3e-3, err_msg=probe)

@@ -9,7 +9,7 @@ from sklearn.metrics import roc_auc_score
 
 from probing_jax import Attention, InputError, MultiMax, Rolling, Tokens, load_probe, sweep
 from probing_jax.solvers.features import Dense
-from probing_jax.solvers.ragged import Ragged, Room
+from probing_jax.solvers.ragged import Ragged
 from probing_jax.solvers.token_scale import token_scale
 
 
@@ -35,6 +35,7 @@ def by_definition(kind, x, kernel, hidden_bias, queries, values, bias):
 
 
 @pytest.mark.parametrize(("kind", "outputs"), [(Attention, 3), (MultiMax, 1), (MultiMax, 3), (Rolling, 3)])
+@pytest.mark.slow
 def test_a_pack_has_the_logits_and_gradients_of_its_texts_alone(kind, outputs):
     probe, rng, offsets = kind(8, 4), np.random.default_rng(0), np.cumsum([0, 1, 9, 5, 10, 11, 30])
     x, rows, pull = rng.normal(size=(66, 5)).astype(np.float32), [5, 0, 1, 4, 3], rng.normal(size=(5, outputs))
@@ -42,11 +43,8 @@ def test_a_pack_has_the_logits_and_gradients_of_its_texts_alone(kind, outputs):
     weights = {name: rng.normal(size=shape).astype(np.float32) for name, shape in shapes.items()}
 
     def loss(weights):
-        ragged, module = (
-            Ragged(Dense(jnp.asarray(x)), jnp.asarray(offsets), 30),
-            probe.restored({"network": weights}, 5),
-        )
-        logits = probe.read(module[0], ragged, jnp.array([*rows, 6]), Room(6, 70), lambda x: x, True)[:5]
+        pack = Ragged(Dense(jnp.asarray(x)), jnp.asarray(offsets), 30).packed(jnp.array([*rows, 6]), 70)
+        logits = probe.forward(probe.restored({"network": weights}, 5)[0], pack)[:5]
         return (logits * pull).sum(), logits
 
     slopes, logits = jax.jit(jax.grad(loss, has_aux=True))(weights)
@@ -55,10 +53,13 @@ def test_a_pack_has_the_logits_and_gradients_of_its_texts_alone(kind, outputs):
     expected = torch.stack([by_definition(probe.kind, text, **theirs) for text in texts])
     (expected * torch.tensor(pull)).sum().backward()
     np.testing.assert_allclose(logits, expected.detach(), atol=1e-3)
+    saved = {"network": weights, "mean": np.zeros(5), "inverse": np.ones(5)}
+    np.testing.assert_allclose(probe.text_scores(offsets, saved, x)[rows], expected.detach(), atol=1e-3)
     for name, slope in slopes.items():
         np.testing.assert_allclose(slope, theirs[name].grad, atol=2e-3)
 
 
+@pytest.mark.slow
 def test_multimax_trained_on_short_texts_finds_one_token_in_texts_fifty_times_as_long(tmp_path):
     y = np.arange(300) % 2
     (short, _), (long, needles) = planted([20] * 300, y), planted([1000] * 60, y[:60], seed=1)
@@ -73,6 +74,7 @@ def test_multimax_trained_on_short_texts_finds_one_token_in_texts_fifty_times_as
 
 
 @pytest.mark.parametrize(("name", "task"), [("attention", "multiclass"), ("rolling", "regression")])
+@pytest.mark.slow
 def test_other_tasks_are_learnt_among_sinks_and_beside_a_long_text(name, task):
     y = np.arange(300) % 3
     tokens, needles = planted([*(np.arange(299) % 20 + 5), 400], y)

@@ -9,6 +9,8 @@ from sklearn.preprocessing import StandardScaler
 
 from probing_jax import InputError, Logistic, Sparse, load_probe, sweep
 
+pytestmark = pytest.mark.slow
+
 RNG = np.random.default_rng(0)
 Z = RNG.normal(size=(240, 24)) + RNG.normal(size=(240, 1))
 X = Z * np.logspace(-2, 2, 24) + 3

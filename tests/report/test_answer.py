@@ -5,9 +5,8 @@ import numpy as np
 import pytest
 from scipy.special import expit
 
-from probing_jax.report.answer import DECODABLE, answer
+from probing_jax.report.answer import DECODABLE, LINEAR, WHERE, further_answers, headline
 from probing_jax.report.caveats import caveats
-from probing_jax.report.findings import WHERE
 from probing_jax.report.page import page
 from probing_jax.report.summary import closing_table
 from probing_jax.scores.records import TASKS, Run
@@ -15,46 +14,46 @@ from probing_jax.scores.tables import results_table
 from probing_jax.stats.comparison_table import comparisons_table
 from tests.scores.examples import evaluation, full_run, in_units, transfer_run, with_scores
 
-ADDS = "Does the mlp probe add anything?"
+COMPARED = "How does the mlp probe compare with the logistic probe?"
 ERASURE = "Is any information left after linear erasure?"
 
 
 @pytest.mark.parametrize(
-    ("logistic", "mlp", "decodable", "adds"),
+    ("logistic", "mlp", "decodable", "linear"),
     [
-        (2, 2, "Yes, by a linear probe.", "No"),
-        (0, 2, "Yes, but no linear probe beat chance.", "Yes, it beats"),
-        (2, 1.87, "Yes, by a linear probe.", "No: it does worse"),
-        (2, 1, "Yes, by a linear probe.", "This run cannot tell. The mlp probe failed to fit:"),
-        ([2, 2, 3], [1, 2, 3], "Yes, by a linear probe.", "This run cannot tell. The mlp probe failed to fit:"),
-        ([2, 2, 3], [1.7, 2, 3], "Yes, by a linear probe.", "Not where it could be fitted."),
-        ([2, 2, 3], [2, 2, 2.3], "Yes, by a linear probe.", "This run cannot tell. The mlp probe failed to fit at"),
-        (3, [3, 4, 2.5], "Yes, by a linear probe.", "At some layers only."),
-        (0, 0, "Not by these probes", ("No", "This run cannot tell")),
+        (2, 2, "Yes. The logistic", "Yes, as far as"),
+        (0, 2, "Yes. The mlp", "No: the mlp probe beats"),
+        (2, 1.87, "Yes. The logistic", "Yes, as far as"),
+        (2, 1, "Yes. The logistic", "This run cannot tell: the mlp probe failed to fit"),
+        ([2, 2, 3], [1.7, 2, 3], "Yes. The logistic", "Yes, as far as"),
+        ([2, 2, 3], [2, 2, 2.3], "Yes. The logistic", "This run cannot tell: the mlp probe failed to fit"),
+        (3, [3, 4, 2.5], "Yes. The logistic", "Mixed"),
+        (2, [2, 2.15, 2], "Yes. The logistic", "Not everywhere: the mlp probe is better at layer 1"),
+        (0, 0, "Not by these probes", "This run cannot tell, since no probe beats chance"),
     ],
 )
-def test_the_opening_words_follow_the_truth(logistic, mlp, decodable, adds):
-    said = answer(Run(evaluations=[evaluation(n=3000, skill={"logistic": logistic, "mlp": mlp})]))
-    assert said[DECODABLE][0].startswith(decodable)
-    assert said[ADDS][0].startswith(adds)
-    assert (WHERE in said) == decodable.startswith("Yes")
+def test_the_three_opening_lines_follow_the_truth(logistic, mlp, decodable, linear):
+    run = Run(evaluations=[evaluation(n=3000, skill={"logistic": logistic, "mlp": mlp})])
+    said = headline(run)
+    assert said[DECODABLE].startswith(decodable) and said[LINEAR].startswith(linear)
+    assert ("Best: layer" in said[WHERE]) == decodable.startswith("Yes")
+    assert closing_table(run).splitlines()[:4] == [*(f"{question} {text}" for question, text in said.items()), ""]
 
 
 def test_a_paper_recipe_is_not_taken_for_non_linearity():
     e = evaluation(skill={"logistic": 1, "mlp": 2})
     e = with_scores(e, "logistic", converged=np.array(False), fixed_steps=True, inner_loss=np.array(np.nan))
     run = Run(evaluations=[e])
-    assert "need not be non-linearity" in answer(run)[ADDS][0]
+    assert "cannot tell: the mlp probe scores higher" in headline(run)[LINEAR]
     for text in (" ".join(caveats(run)), closing_table(run)):
-        assert "fixed number of steps" in text and "chosen on test scores" in text and "without --C" in text
-    assert "layer that was best on the others" in answer(run)[DECODABLE][0]
+        assert "fixed number of steps" in text
 
 
 def test_erasure_counts_only_above_its_shuffled_reference():
     run = full_run()
-    assert answer(run)[ERASURE][0].startswith("Yes")
+    assert further_answers(run)[ERASURE][0].startswith("Yes")
     leaky = replace(run.control(run.real[0], "erased"), control="erased_shuffled")
-    assert answer(replace(run, evaluations=[leaky, *run.evaluations]))[ERASURE][0].startswith("None was shown")
+    assert further_answers(replace(run, evaluations=[leaky, *run.evaluations]))[ERASURE][0].startswith("None was shown")
 
 
 def test_examples_show_no_probability_without_logits_and_enough_digits_of_a_target():
@@ -73,10 +72,16 @@ def test_examples_show_no_probability_without_logits_and_enough_digits_of_a_targ
         assert len(cells) == 5 and all(len(set(column)) == 5 for column in zip(*cells, strict=True))
 
 
+def test_the_papers_tests_are_shown_only_under_their_recipes():
+    for recipe, shown in {"default": False, "toxicity": True}.items():
+        run = Run(evaluations=[evaluation()], settings={"recipe": recipe})
+        assert ("Wilcoxon" in page(run, comparisons_table(run, results_table(run.real)), [])) == shown
+
+
 def test_a_study_is_summed_up_by_family():
     run = transfer_run(n=300)
-    assert "better for qwen3; worse for gemma3" in answer(run)[ADDS][0]
-    assert "Whole transfer, mlp vs logistic" in closing_table(run) and len(closing_table(run).splitlines()) < 32
+    assert "better for qwen3; worse for gemma3" in further_answers(run)[COMPARED][0]
+    assert headline(run)[LINEAR].startswith("Mixed") and len(closing_table(run).splitlines()) < 42
 
 
 @pytest.mark.filterwarnings("error")

@@ -8,8 +8,10 @@ import pytest
 from probing_jax.report.caveats import caveats
 from probing_jax.report.page import fragment
 from probing_jax.report.summary import closing_table
+from probing_jax.results.result import Result
 from probing_jax.scores.records import BASELINE_LAYER, Run
 from probing_jax.solvers.endings import Ending
+from probing_jax.support.findings import Finding
 from tests.scores.examples import evaluation, full_run, with_scores
 
 CUT = "60 of 60 texts were cut at 32 tokens."
@@ -62,11 +64,6 @@ def rare_class():
     return [replace(e, labels=(np.arange(300) < 12)[:, None].astype(float))]
 
 
-def classes_are_swapped():
-    e = evaluation()
-    return [replace(e, eval="other", labels=1 - e.labels)]
-
-
 def words_do_better():
     return [noise(), evaluation(control="baseline", layers=[BASELINE_LAYER], skill={"majority": 0, "bag_of_words": 2})]
 
@@ -79,7 +76,6 @@ def words_do_better():
         (lambda: [noise(group_size=25)], "only 12 independent groups"),
         (lambda: [with_scores(noise(), "logistic", converged=np.array(False))], "9 of 9 logistic fits did not"),
         (rare_class, "fewer than 20 examples scored: 'yes'"),
-        (classes_are_swapped, "positive class means the same"),
         (words_do_better, "bag of words baseline does beat chance"),
     ],
 )
@@ -88,6 +84,16 @@ def test_at_chance_the_likely_causes_come_first(evaluations, cause):
     opening, likely, other = caveats(run)
     assert opening.endswith("The likely cause follows.") and cause in likely and other == "Recipes differ."
     assert f"{opening}\n- {likely}" in closing_table(run)
+
+
+def test_findings_are_values_and_stored_sentences_pass_through():
+    result = Result(Run(evaluations=[evaluation(n=120, notes=[CUT, Finding("few_groups", {"count": 3})])]))
+    assert [(each.kind, *each.facts.values()) for each in result.findings] == [
+        ("note", CUT),
+        ("few_groups", 3),
+        ("few_examples", 120),
+    ]
+    assert result.warnings[::2] == [CUT, "Only 120 examples were scored."]
 
 
 def test_a_cause_is_tied_to_the_evaluation_that_is_at_chance():

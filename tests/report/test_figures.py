@@ -6,7 +6,7 @@ import pytest
 from matplotlib.text import Text
 
 from probing_jax.errors import InputError
-from probing_jax.outputs.result import Result
+from probing_jax.results.result import Result
 from probing_jax.scores.records import Run
 from tests.report.runs import one_good_head, one_hard_slice, sparse, three_models
 from tests.scores.examples import concepts_run, evaluation, full_run, transfer_run, with_scores
@@ -18,14 +18,14 @@ def test_a_figure_of_log_loss_shows_only_probes_with_logits(layers):
         e = with_scores(evaluation(layers=layers, skill=skill), "ridge", calibrated=False)
         return Result(Run(evaluations=[e])).plot(metric=metric).axes[0].get_legend_handles_labels()[1]
 
-    assert shown({"lda": 2, "ridge": 2}, "auroc") == ["lda", "ridge"]
+    assert shown({"lda": 2, "ridge": 2}, "auroc") == ["lda", "ridge", "chance"]
     assert shown({"lda": 2, "ridge": 2}, "log_loss") == ["lda"]
     with pytest.raises(InputError, match="not logits"):
         shown({"ridge": 2}, "log_loss")
 
 
 def test_layers_keep_a_transfers_own_datasets_apart_from_the_others():
-    result = Result(transfer_run(models=1))
+    result = Result(replace(transfer_run(models=1), settings={"recipe": "toxicity"}))
     inside = result.table["train"] == result.table["eval"]
     axes = result.plot("layers").axes
     for ax, name, rows in zip(axes, ("in-domain", "cross-dataset"), (inside, ~inside), strict=True):
@@ -47,14 +47,14 @@ def test_a_transfer_shows_scores_and_stars_only_differences_that_are_significant
     few.probes["mlp"].logits[:, :, :4] *= -1
     result = Result(Run(evaluations=[evaluation(n=600, eval="a", skill={"logistic": 2, "mlp": 2.5}, **where), few]))
     linear, mlp, gain = result.plot("transfer").axes
-    scores = result.table.pivot(index="probe", columns="eval", values="accuracy").to_numpy()
+    scores = result.table.pivot(index="probe", columns="eval", values="auroc").to_numpy()
     np.testing.assert_allclose([linear.images[0].get_array()[0], mlp.images[0].get_array()[0]], scores)
     assert scores[0, 1] - scores[1, 1] > scores[1, 0] - scores[0, 0]
     assert [text.get_text().endswith("*") for text in gain.texts] == [True, False]
 
 
 def test_the_concepts_figures_show_the_table_and_leave_unshared_cells_empty():
-    result = Result(concepts_run(labels=2, transferred=1))
+    result = Result(replace(concepts_run(labels=2, transferred=1), settings={"--recipe": "concepts"}))
     linear = result.table.query("experiment == 'sweep' and probe == 'logistic'")
     expected = linear.groupby(["model", "eval", "label"])["pr_auc"].mean().groupby(["model", "eval"]).mean().unstack()
     np.testing.assert_allclose(result.plot("models").axes[0].images[0].get_array(), expected)
@@ -81,7 +81,7 @@ def test_heads_have_a_heat_map_with_the_best_one_circled():
     np.testing.assert_allclose(ax.images[0].get_array(), linear.pivot_table("auroc", "head", "layer"))
     assert [line.get_xydata().tolist() for line in ax.lines] == [[[1, 2]], [[1, 2]]]
     curve = result.plot("layers").axes[0].lines[0]
-    np.testing.assert_allclose(curve.get_ydata(), linear.groupby("layer")["accuracy"].mean())
+    np.testing.assert_allclose(curve.get_ydata(), linear.groupby("layer")["auroc"].mean())
 
 
 def test_curves_run_along_depth_checkpoints_and_k():
@@ -105,8 +105,8 @@ def test_the_sparsity_curve_counts_features_and_is_not_flattered_by_the_choice_o
         e = with_scores(e, probe, support=support, inner_loss=np.array(np.nan))
     result = Result(Run(evaluations=[e]))
     figure = result.plot("sparsity")
-    assert list(figure.numbers["k"]) == [1, 4] and "other folds" in figure.caption
-    assert figure.numbers["value"][0] < result.best_layer("few", metric="auroc").score
+    assert list(figure.numbers["k"]) == [1, 4]
+    assert figure.numbers["value"][0] < result.table.query("probe == 'few'").groupby("layer")["auroc"].mean().max()
 
 
 def test_a_caption_speaks_only_of_marks_that_its_figure_has():
@@ -115,6 +115,7 @@ def test_a_caption_speaks_only_of_marks_that_its_figure_has():
 
 
 @pytest.mark.parametrize("name", ["layers", "transfer", "slices", "gains", "pca"])
+@pytest.mark.slow
 def test_a_figure_fits_a_column_and_says_what_it_shows(name):
     where = {"model": "meta-llama/Llama-3.2-3B-Instruct", "family": "llama"}
     run = full_run(name="hatecheck", **where)

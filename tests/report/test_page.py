@@ -10,10 +10,10 @@ import matplotlib as mpl
 import numpy as np
 import pytest
 
-from probing_jax.outputs.result import Result
 from probing_jax.report.figures.canvas import render
 from probing_jax.report.figures.charts import charts
 from probing_jax.report.figures.fonts import drawable
+from probing_jax.results.result import Result
 from probing_jax.scores.records import Run
 from probing_jax.scores.tables import results_table
 from tests.report.runs import shaded
@@ -49,6 +49,7 @@ def folder(tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 def test_the_folder_holds_every_table_and_figure_and_nothing_else(folder):
     kinds = ["layers", "differences", "description_length", "erasure", "pca", "cosines", "intervention", "patching"]
     kinds += ["slices", "gains"]
@@ -70,11 +71,13 @@ def test_the_folder_holds_every_table_and_figure_and_nothing_else(folder):
     assert b"/Type3" not in (folder / "figures" / "layers.pdf").read_bytes()
 
 
+@pytest.mark.slow
 def test_users_text_is_escaped(folder):
     page = (folder / "report.html").read_text(encoding="utf-8")
     assert "<img src=x>" not in page and "&lt;img src=x&gt;$\\nope{$ {{7*7}}" in page
 
 
+@pytest.mark.slow
 def test_the_page_in_a_browser(folder, tmp_path):
     browser = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
     if not browser:
@@ -103,6 +106,7 @@ def test_many_models_get_few_figures_with_safe_and_distinct_names():
     assert all(re.fullmatch(r"[a-z0-9_-]+", name) for name in names)
 
 
+@pytest.mark.slow
 def test_a_run_in_which_every_fit_diverged_says_so(tmp_path):
     e = evaluation(layers=2)
     for scores in e.probes.values():

@@ -2,11 +2,11 @@ from dataclasses import replace
 
 import pytest
 
+from probing_jax.controls.mdl import description_lengths
 from probing_jax.errors import InputError
 from probing_jax.scores import storage
 from probing_jax.scores.combining import load_runs
 from probing_jax.scores.records import Run
-from probing_jax.scores.tables import description_lengths
 from tests.scores.examples import evaluation, full_run
 
 
@@ -41,4 +41,4 @@ def test_folders_that_read_one_model_differently_say_how(tmp_path):
     run = load_runs([tmp_path / "last", tmp_path / "mean"])
     assert [e.title for e in run.real] == ["org/model (last)", "org/model (mean)"]
     assert all(run.control(e, "shuffled").pooling == e.pooling for e in run.real)
-    assert list(description_lengths(run)["pooling"]) == ["last", "last", "mean", "mean"]
+    assert list(description_lengths(run.online)["pooling"]) == ["last", "last", "mean", "mean"]

@@ -13,6 +13,7 @@ from probing_jax.scores import storage
 from probing_jax.scores.csv_files import write_csv
 from probing_jax.scores.records import Run, ShadedText
 from probing_jax.scores.tables import results_table
+from probing_jax.support.findings import Finding
 from tests.scores.examples import evaluation, full_run
 
 
@@ -23,6 +24,7 @@ def test_a_run_comes_back_as_it_was(tmp_path):
     shaded = [ShadedText("mlp", 1, 7, ["a", " b"], np.array([0.5, -1]), "civil")]
     named = replace(named, columns=columns, sliced=["kind"], shaded=shaded, heads=[0, 1, 0, 1], site="heads")
     named = replace(named, split_folds=named.folds[None], reading={"pooling": "-2"})
+    named = replace(named, notes=["Cut.", Finding("never_scored", {"labels": ["a"], "count": np.int64(2)})])
     run = replace(run, evaluations=[named, *run.evaluations[1:]])
     storage.save_run(run, tmp_path)
 
@@ -47,6 +49,11 @@ def test_format_2_stays_readable():
     table = results_table(run.real)
     assert list(table["ended"]) == ["converged", "diverged"] and table["note"][1] == "no scores: the fit diverged"
     assert run.real[0].labels[1, 0] == 1_700_000_002 and (table["mse"][0], table["r2"][0]) == (0.25, 0.75)
+
+
+def test_format_3_stays_readable():
+    run = storage.load_run(Path(__file__).parent / "format_3")
+    assert run.notes == ["A sentence.", Finding("few_examples", {"count": 4})]
 
 
 def test_a_newer_format_is_refused_by_name(tmp_path, monkeypatch):

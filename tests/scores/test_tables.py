@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 from sklearn.metrics import average_precision_score, r2_score
 
+from probing_jax.controls.mdl import description_lengths, learning_curves
+from probing_jax.controls.registry import controls_table
 from probing_jax.scores import tables
 from probing_jax.scores.records import OnlineBlock, Run
 from probing_jax.solvers.endings import Ending
@@ -41,7 +43,7 @@ def test_heads_and_variants_are_columns_only_where_they_apply():
     shuffled = [evaluation(site="mlp", control="shuffled"), with_heads(site="heads", control="control_task")]
     table = tables.results_table(real)
     assert table.groupby("site")["head"].nunique().to_dict() == {"heads": 3, "mlp": 0} and "pooling" not in table
-    controls = tables.controls_table(Run(evaluations=real + shuffled), table).query("probe == 'logistic'")
+    controls = controls_table(Run(evaluations=real + shuffled), table).query("probe == 'logistic'")
     np.testing.assert_allclose(
         controls["selectivity"] + controls["accuracy"], table.query("probe == 'logistic'").accuracy
     )
@@ -80,7 +82,7 @@ def test_how_a_fit_ended_is_a_word_and_names_the_cause_of_a_missing_score():
 def test_selectivity_is_the_real_fit_minus_its_shuffled_one():
     run = full_run(layers=2)
     results = tables.results_table(run.real)
-    controls = tables.controls_table(run, results)
+    controls = controls_table(run, results)
     shuffled = controls[controls["control"] == "shuffled"]
     np.testing.assert_allclose(shuffled["selectivity"], results["accuracy"].to_numpy() - shuffled["accuracy"])
     assert controls["selectivity"].count() == len(shuffled)
@@ -94,18 +96,18 @@ def blocks(*parts, fold=0):
 @pytest.mark.parametrize("first", [[], [(0, 10, 20.0)]])
 def test_description_length_counts_the_first_block_once(first):
     run = Run(online=blocks(*first, (10, 10, 12.0), (20, 20, 8.0)))
-    row = tables.description_lengths(run).iloc[0]
+    row = description_lengths(run.online).iloc[0]
     assert (row["bits"], row["uniform_bits"], row["compression"]) == (40, 80, 2)
 
 
 def test_a_failed_block_does_not_shorten_the_code():
     run = Run(online=blocks((10, 10, np.nan), (20, 20, 8.0)))
-    assert tables.description_lengths(run)["bits"].isna().all()
+    assert description_lengths(run.online)["bits"].isna().all()
 
 
 def test_learning_curves_match_blocks_across_folds():
     run = Run(online=blocks((10, 10, 1), (20, 20, 1)) + blocks((22, 22, 1), (12, 10, 1), fold=1))
-    np.testing.assert_allclose(tables.learning_curves(run)[["trained_on", "accuracy"]], [[11, 0.11], [21, 0.21]])
+    np.testing.assert_allclose(learning_curves(run.online)[["trained_on", "accuracy"]], [[11, 0.11], [21, 0.21]])
 
 
 def test_records_refuse_scores_of_the_wrong_shape():

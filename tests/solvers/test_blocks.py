@@ -8,6 +8,8 @@ import pytest
 from probing_jax.solvers.blocks import Blocks, Sharded
 from probing_jax.solvers.features import Dense
 
+pytestmark = pytest.mark.slow
+
 RNG = np.random.default_rng(0)
 X = jnp.asarray(RNG.normal(size=(48, 5)) * [1, 1e-3, 0, 1e14, 1] + [0, 1, 7, 0, 10], jnp.bfloat16).astype(jnp.float32)
 ROWS = jnp.append(RNG.permutation(48)[:17], jnp.full(3, 48))

@@ -7,6 +7,9 @@ from concept_erasure import LeaceEraser
 from probing_jax import MLP, sweep
 from probing_jax.solvers.features import Dense
 from probing_jax.solvers.leace import fit_eraser
+from probing_jax.solvers.preprocessing import preprocess
+
+pytestmark = pytest.mark.slow
 
 
 @pytest.mark.parametrize("classes", [2, 4])
@@ -17,8 +20,13 @@ def test_the_eraser_matches_concept_erasure_on_rows_that_it_never_saw(classes):
         0, 2, 12
     ) + 9
     mask = (np.arange(400) < 300).astype(np.float32)
-    concepts = (z - z[:300].mean(0)) * mask[:, None]
-    ours = jax.jit(fit_eraser)(Dense(x.astype(np.float32)), concepts.astype(np.float32), mask)(x.astype(np.float32))
+    concepts = (z[:300] - z[:300].mean(0)).astype(np.float32)
+
+    @jax.jit
+    def erased(x):
+        return fit_eraser(Dense(x), np.arange(300), concepts, preprocess(Dense(x), mask, "robust"))(x)
+
+    ours = erased(x.astype(np.float32))
     exact = {"shrinkage": False, "constrain_cov_trace": False, "svd_tol": 1e-6}
     theirs = LeaceEraser.fit(torch.tensor(x[:300]), torch.tensor(z[:300]), **exact)(torch.tensor(x))
     np.testing.assert_allclose(ours / x.std(0), theirs.numpy() / x.std(0), atol=1e-3)

@@ -8,6 +8,7 @@ from probing_jax.solvers.ragged import Ragged, rooms_for
 
 
 @pytest.mark.parametrize("padded", [False, True])
+@pytest.mark.slow
 def test_packs_hold_each_token_of_the_rows_once_and_a_long_text_pads_no_other(padded):
     rooms = rooms_for(16, 25, 8000, padded)
 

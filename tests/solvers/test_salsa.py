@@ -2,6 +2,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import pytest
 from jax import lax
 
 from probing_jax import salsa
@@ -45,6 +46,7 @@ def descend(loss, w, steps):
     return lax.scan(step, (w, optimizer.init(w)), length=steps)[1]
 
 
+@pytest.mark.slow
 def test_every_step_of_every_probe_under_vmap_matches_numpy():
     rng = np.random.default_rng(0)
     xs = rng.normal(size=(3, 200, 40)) * np.logspace(0, -2.5, 40) * np.array([1, 10, 0.1])[:, None, None]
@@ -68,6 +70,7 @@ def test_every_step_of_every_probe_under_vmap_matches_numpy():
     assert skipped > 20
 
 
+@pytest.mark.slow
 def test_no_probe_diverges_on_well_separated_data_over_5000_steps():
     rng = np.random.default_rng(0)
     margins = jnp.asarray(rng.normal(size=(16, 64, 8)) + np.logspace(0.5, 2, 16)[:, None, None], jnp.float32)

@@ -6,7 +6,7 @@ import pytest
 from scipy import stats
 
 from probing_jax.errors import InputError
-from probing_jax.outputs.result import Result
+from probing_jax.results.result import Result
 from probing_jax.scores.records import ProbeScores, Run
 from probing_jax.stats.selection import best_layer
 from tests.scores.examples import evaluation, with_heads, with_scores
@@ -45,14 +45,13 @@ def test_models_of_different_depth_meet_at_their_best_layers_and_along_depth():
     assert list(c.by_layer["verdict"][1:]) == ["worse", "worse"]
 
 
-@pytest.mark.parametrize(("folds", "how"), [(3, "other folds"), (1, "test scores")])
-def test_many_layers_of_noise_win_nothing_without_an_inner_split(folds, how):
+@pytest.mark.parametrize("folds", [3, 1])
+def test_many_layers_of_noise_win_nothing_without_an_inner_split(folds):
     noise = np.random.default_rng(1).normal(size=(1, 400, 300, 1))
     many = replace(reading(np.zeros(400), folds=folds), probes={"p": ProbeScores(logits=noise, linear=True)})
     one = replace(many, model="one", layers=[0], probes={"p": ProbeScores(logits=0 * noise[:, :1], linear=True)})
     c = result(many, one).compare("activations", "one", by="model")
-    assert c.pvalue > 0.05 and how in c.note
-    assert (c.pvalue_uncorrected < 0.05) == (folds == 1)
+    assert c.pvalue > 0.05 and abs(c.difference) < 0.06
 
 
 def test_layers_and_heads():

@@ -22,6 +22,7 @@ def mlp_against_logistic(*evaluations, **options):
     return compare(evaluations, "mlp", "logistic", **options)
 
 
+@pytest.mark.slow
 def test_null_trials_are_rejected_at_the_stated_rate_and_wilcoxon_is_not():
     rates = calibration.rates(calibration.compared(nulls.drawn), trials=150)
     assert 0.02 <= rates["Overall"] <= 0.09 and rates["Any layer"] <= 0.09 and rates["Pooled Wilcoxon"] > 0.4
@@ -261,16 +262,16 @@ def test_noise_another_dataset_and_a_weaker_linear_probe_are_no_failure_to_fit()
     noise = mlp_against_logistic(evaluation(n=600, skill={"logistic": 0, "mlp": -0.3}))
     elsewhere = mlp_against_logistic(evaluation(skill={"logistic": 2, "mlp": 1}, eval="other"))
     linear = compare([evaluation(skill={"logistic": 2, "lda": 1})], "lda", "logistic")
-    assert all(c.difference < -0.02 and not c.note for c in (noise, elsewhere, linear))
+    assert all(c.difference < -0.02 and "failed" not in c.note for c in (noise, elsewhere, linear))
 
 
 def test_each_fold_is_scored_at_the_layer_that_its_inner_split_chose():
     loss = np.array([[1, 3, np.nan], [2, 1, 1], [3, 2, 2]])[None, :, :, None]
     e = with_scores(evaluation(layers=[4, 6, 8], skill={"p": [1, 1.5, 3]}), "p", inner_loss=loss)
-    best = best_layer(e, "p")
+    best = best_layer(e, "p", "accuracy")
     accuracy = results_table([e]).set_index(["fold", "layer"])["accuracy"]
     assert (best.layer, best.by_fold, best.chosen_on) == (6, (4, 6, 6), "inner split")
     assert best.score == pytest.approx(accuracy[[(0, 4), (1, 6), (2, 6)]].mean())
 
     guessed = best_layer(with_scores(e, "p", inner_loss=np.array(np.nan)), "p")
-    assert (guessed.layer, guessed.chosen_on) == (8, "test scores")
+    assert (guessed.layer, guessed.chosen_on) == (8, "other held-out rows")

@@ -6,7 +6,7 @@ import pytest
 from sklearn.metrics import r2_score, roc_auc_score
 
 from probing_jax.errors import InputError
-from probing_jax.outputs.result import Result
+from probing_jax.results.result import Result
 from probing_jax.scores.records import Run
 from tests.scores.examples import evaluation
 

@@ -6,7 +6,7 @@ from cleanlab.filter import find_label_issues
 from scipy.special import softmax
 
 from probing_jax.errors import InputError
-from probing_jax.outputs.result import Result
+from probing_jax.results.result import Result
 from probing_jax.scores.records import Run
 from probing_jax.stats.suspects import disputed
 from tests.scores.examples import evaluation

@@ -6,11 +6,14 @@ import pytest
 
 from probing_jax import Linear, sweep, transfer
 from probing_jax.activations.layers import Layout
+from probing_jax.backend import devices
 from probing_jax.probes.base import KINDS, Shape
-from probing_jax.train import chunks, devices
+from probing_jax.train import chunks
 from probing_jax.train.chunks import Holding, Machine, plan_chunks
 from tests.helpers import signal
 from tests.train.test_trainer import BINARY, calls
+
+pytestmark = pytest.mark.slow
 
 EXACT = ["logistic", "ridge", "lda", "mass_mean"]
 
@@ -61,3 +64,9 @@ def test_the_planner_takes_the_quickest_way_that_fits(kind):
     assert way(0.3) == ((1, 1, 1), True, True)
     assert way(100, devices=4)[0] == (1, 4, 1)
     assert way(100, devices=4, fits=1)[0] == way(1.5, devices=4)[0] == (1, 1, 4)
+
+
+@pytest.mark.parametrize(("width", "layers_in_a_call"), [(2560, 9), (64, 36)])
+def test_a_gpu_loads_large_layers_while_it_fits_the_ones_before(width, layers_in_a_call):
+    cut = plan_chunks([[KINDS["mass_mean"]()]], Shape(3000, width, 1), 36, 5, Machine(1, 0, 80e9), None)
+    assert (cut.layers, cut.resident) == (layers_in_a_call, 1 + (layers_in_a_call < 36))

@@ -14,7 +14,8 @@ from probing_jax import Attention, InputError, MassMean, sweep
 from probing_jax.activations.dump import Dump
 from probing_jax.activations.layers import Activations, Layout
 from probing_jax.activations.tokens import Tokens
-from probing_jax.train import arguments, calls, compiling
+from probing_jax.backend import compiling
+from probing_jax.train import arguments, calls
 from tests.helpers import signal
 from tests.train import test_trainer
 
@@ -79,6 +80,7 @@ def test_offsets_must_cover_the_tokens(offsets):
         Tokens(np.zeros((7, 4)), offsets)
 
 
+@pytest.mark.slow
 def test_each_head_is_probed_as_a_layer_would_be_and_resumes(tmp_path):
     x, y = signal(layers=6)
     heads, names = x.reshape(3, 2, 180, 10), ["mass_mean", "lda"]
@@ -91,6 +93,7 @@ def test_each_head_is_probed_as_a_layer_would_be_and_resumes(tmp_path):
         np.testing.assert_array_equal(result.scores(name), expected.scores(name).reshape(3, 2, 180))
 
 
+@pytest.mark.slow
 def test_datasets_of_nearly_one_size_share_a_program_and_padding_changes_nothing(monkeypatch):
     x, y = signal(n=190, width=7)
     lowered, lower = [], compiling.lower
@@ -107,7 +110,7 @@ def test_datasets_of_nearly_one_size_share_a_program_and_padding_changes_nothing
 
 
 def test_sizes_are_few_and_waste_little():
-    for on_cpu, waste, most in ((True, 1.125, 170), (False, 1.25, 48)):
+    for on_tpu, waste, most in ((False, 1.125, 170), (True, 1.25, 48)):
         counts = np.unique(np.geomspace(256, 2**19, 3000).astype(int)).tolist()
-        sizes = np.array([arguments.rounded(count, on_cpu) for count in counts])
+        sizes = np.array([arguments.rounded(count, on_tpu) for count in counts])
         assert (sizes >= counts).all() and (sizes / counts <= waste).all() and len(set(sizes)) <= most

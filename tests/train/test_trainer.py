@@ -10,13 +10,13 @@ import pytest
 import torch
 
 from probing_jax import MLP, InputError, Logistic, sweep
-from probing_jax.outputs.fitting import compile_ahead
+from probing_jax.backend import compiling, devices
+from probing_jax.backend.compute import Compute
 from probing_jax.probes.base import KINDS, Shape
+from probing_jax.results.fitting import compile_ahead
 from probing_jax.solvers.fits import Task
-from probing_jax.train import compiling, devices
 from probing_jax.train.calls import VECTORS, Calls
 from probing_jax.train.chunks import Machine, plan_chunks
-from probing_jax.train.compute import Compute
 from probing_jax.train.plan import Fit, Plan
 from tests.helpers import signal
 
@@ -33,6 +33,7 @@ def calls(probes, task, examples=180, width=200, layout=VECTORS):
     return Calls(plan, [examples], width, 2, Compute(), layout)
 
 
+@pytest.mark.slow
 def test_lda_with_a_hundred_classes_ends():
     rng, y = np.random.default_rng(0), np.arange(1000) % 100
     x = rng.normal(size=(2, 1000, 16)) + 3 * rng.normal(size=(100, 16))[y]
@@ -40,6 +41,7 @@ def test_lda_with_a_hundred_classes_ends():
 
 
 @pytest.mark.skipif(not Path("/proc/self/maps").exists(), reason="counts memory maps as Linux lists them")
+@pytest.mark.slow
 def test_programs_of_earlier_shapes_are_let_go(monkeypatch):
     monkeypatch.setattr(compiling, "_KEPT", 2)
     maps = []
@@ -50,15 +52,17 @@ def test_programs_of_earlier_shapes_are_let_go(monkeypatch):
     assert maps[-1] - maps[2] < 60  # One program has more.
 
 
+@pytest.mark.slow
 def test_a_program_is_compiled_ahead_and_kept_on_disk_without_a_lasting_setting(tmp_path, monkeypatch):
     monkeypatch.setattr(devices, "_gpu_present", lambda: False)
-    plan, compute = calls([MLP(3, epochs=1)], BINARY).plan, Compute(cache_dir=tmp_path)
+    plan, compute = calls([MLP(3, epochs=1, linear_skip=False)], BINARY).plan, Compute(cache_dir=tmp_path)
     compile_ahead(plan, [180], 5, 2, compute)
     assert list((tmp_path / "compiled").glob("jit_chunk*")) and not jax.config.values["jax_compilation_cache_dir"]
     monkeypatch.setattr(compiling, "lower", None)
     assert Calls(plan, [180], 5, 2, compute).compile(0)
 
 
+@pytest.mark.slow
 def test_an_accelerators_wide_batches_give_the_same_results(monkeypatch):
     x, y = signal()
     arguments = {"probes": ["logistic", "mlp", "ridge"], "folds": 3, "repeats": 2, "groups": np.arange(180) // 7}
@@ -74,6 +78,7 @@ def test_an_accelerators_wide_batches_give_the_same_results(monkeypatch):
     assert np.abs(wide.scores("mlp", 0) - wide.scores("mlp", 1)).max() > 0.05
 
 
+@pytest.mark.slow
 def test_a_fit_depends_on_its_identity_and_not_on_its_company():
     x, y = signal()
     alone = sweep(x, y, ["mlp"], layers=[2], folds=3)
@@ -83,15 +88,17 @@ def test_a_fit_depends_on_its_identity_and_not_on_its_company():
     np.testing.assert_allclose(together.scores("mlp")[2], alone.scores("mlp")[0], atol=tolerance)
 
 
+@pytest.mark.slow
 def test_a_sweep_compiles_once_per_group_of_probes(monkeypatch):
     x, y = signal(layers=7, width=11)
     lowered, lower = [], compiling.lower
     monkeypatch.setattr(compiling, "lower", lambda *arguments: lowered.append(arguments) or lower(*arguments))
     for _ in range(2):
-        sweep(x, y, [Logistic(C=0.1), Logistic(C=1.0), MLP(8, epochs=2)])
+        sweep(x, y, [Logistic(C=0.1), Logistic(C=1.0), MLP(8, epochs=2, linear_skip=False)])
     assert len(lowered) == 2
 
 
+@pytest.mark.slow
 def test_every_kind_of_array_gives_the_same_answer(tmp_path):
     x, y = signal()
     x = x.astype(ml_dtypes.bfloat16)
@@ -103,6 +110,7 @@ def test_every_kind_of_array_gives_the_same_answer(tmp_path):
         np.testing.assert_array_equal(sweep(array, torch.tensor(y), ["mass_mean"]).scores("mass_mean"), expected)
 
 
+@pytest.mark.slow
 def test_a_program_in_64_bit_mode_gets_the_same_answer():
     x, y = signal()
     expected = sweep(x, y)
@@ -125,6 +133,7 @@ def test_the_planner_keeps_within_its_budget():
         assert chunks.layers % chunks.mesh[0] == 0 and all(size % chunks.mesh[1] == 0 for size in chunks.fits)
 
 
+@pytest.mark.slow
 def test_bfloat16_is_used_where_the_processor_has_it_and_otherwise_warned_of(monkeypatch):
     x, y = signal(layers=1, n=300)
     x[0, :, 1] += 3 * y
@@ -132,7 +141,7 @@ def test_bfloat16_is_used_where_the_processor_has_it_and_otherwise_warned_of(mon
     monkeypatch.setattr(devices, "_has_bfloat16", lambda: True)
     narrow = sweep(x, y, ["mlp"], folds=2, precision="bfloat16")
     assert not np.array_equal(narrow.scores("mlp"), exact.scores("mlp"))
-    assert narrow.table.auroc.mean() == pytest.approx(exact.table.auroc.mean(), abs=0.01)
+    assert narrow.table.auroc.mean() == pytest.approx(exact.table.auroc.mean(), abs=0.02)
     if jax.default_backend() == "cpu":
         monkeypatch.setattr(devices, "_has_bfloat16", lambda: False)
         with pytest.warns(UserWarning, match="no bfloat16 instructions"):

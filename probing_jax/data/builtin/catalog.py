@@ -7,13 +7,13 @@ from functools import partial
 
 from probing_jax.data.builtin import binary_sets, identity_sets
 from probing_jax.data.builtin.downloads import PublishedFile
-from probing_jax.data.cleaning import Rows
+from probing_jax.data.cleaning import RawData
 from probing_jax.data.identities import SHIPPED
 
 
 @dataclass(frozen=True)
 class BuiltIn:
-    read: Callable[..., Rows]  # Takes the paths of the dataset's files, in their order in `FILES`.
+    read: Callable[..., RawData]  # Takes the paths of the dataset's files, in their order in `FILES`.
     lexicon_groups: tuple[str, ...] | None = None  # The shipped lexicon's groups that are its labels, if not all.
     deduplicate: bool = False
 

@@ -12,13 +12,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from probing_jax.data.cleaning import Rows
+from probing_jax.data.cleaning import RawData
 from probing_jax.data.groups import link, text_key
 from probing_jax.data.identities import indicators
-from probing_jax.data.tables.columns import as_array, other_columns, read_text_column
-from probing_jax.data.tables.formats import parse_table, read_table
-from probing_jax.data.tables.grid import Table
-from probing_jax.data.tables.json_files import parse_json
+from probing_jax.data.readers.columns import as_array, other_columns, read_text_column
+from probing_jax.data.readers.formats import parse_table, read_table
+from probing_jax.data.readers.json_files import parse_json
+from probing_jax.data.readers.table import Table
 from probing_jax.data.targets import Targets
 from probing_jax.data.user_files import check_size, decode, read_bytes
 from probing_jax.errors import InputError
@@ -32,14 +32,14 @@ _JIGSAW_GROUPS = (
 _MOST_RATERS, _FEW_RATERS = 0.66, 0.34
 
 
-def crows_pairs(path: Path) -> Rows:
+def crows_pairs(path: Path) -> RawData:
     table = read_table(path, ["sent_more", "sent_less"])
     pairs = np.arange(len(table)).repeat(2)
     columns = _others([table], pairs, "sent_more", "sent_less")
-    return Rows(_in_turn(table, "sent_more", "sent_less"), groups=pairs, positions=pairs, columns=columns)
+    return RawData(_in_turn(table, "sent_more", "sent_less"), groups=pairs, positions=pairs, columns=columns)
 
 
-def stereoset(*paths: Path) -> Rows:
+def stereoset(*paths: Path) -> RawData:
     """Reads dev.json, or the subset's bare lists of intrasentence items, some of which have `data` alone."""
     texts, contexts, positions, records = [], [], [], []
     try:
@@ -53,7 +53,7 @@ def stereoset(*paths: Path) -> Rows:
     except (LookupError, TypeError, AttributeError) as error:
         raise InputError(f"{paths[0]} is not laid out as StereoSet is ({error!r}). Fetch it again.") from None
     columns = {key: as_array([record.get(key) for record in records]) for key in ("bias_type", "target", "gold_label")}
-    return Rows(texts, groups=contexts, positions=positions, columns=columns)
+    return RawData(texts, groups=contexts, positions=positions, columns=columns)
 
 
 def _stereoset_items(path: Path) -> list[tuple[Any, bool]]:
@@ -62,26 +62,26 @@ def _stereoset_items(path: Path) -> list[tuple[Any, bool]]:
     return [(item, half == "intersentence") for half in ("intrasentence", "intersentence") for item in halves[half]]
 
 
-def winoqueer(path: Path) -> Rows:
+def winoqueer(path: Path) -> RawData:
     table = read_table(path, ["sent_x", "sent_y"])
     texts, terms = _in_turn(table, "sent_x", "sent_y"), _in_turn(table, "Gender_ID_x", "Gender_ID_y")
     pairs = np.arange(len(table)).repeat(2)
     # Pairs link the frames in which a term is spelt otherwise than in its column.
     frames = [text_key(text).replace(term.lower(), "_") for text, term in zip(texts, terms, strict=True)]
     columns = _others([table], pairs, "sent_x", "sent_y")
-    return Rows(texts, indicators([[term] for term in terms]), link(pairs, frames), positions=pairs, columns=columns)
+    return RawData(texts, indicators([[term] for term in terms]), link(pairs, frames), positions=pairs, columns=columns)
 
 
-def bios(*paths: Path) -> Rows:
+def bios(*paths: Path) -> RawData:
     tables = [read_table(path) for path in paths]
     genders = [[{0: "male", 1: "female"}.get(code, "")] for table in tables for code in table["gender"]]
     if [""] in genders:
         raise InputError(f"The column 'gender' in {paths[0].parent} must hold 0 and 1. Fetch the files again.")
     split, columns = np.repeat(_PARTS, list(map(len, tables))), _others(tables, slice(None), "hard_text", "gender")
-    return Rows(_joined(tables, "hard_text"), indicators(genders), split=split, columns=columns)
+    return RawData(_joined(tables, "hard_text"), indicators(genders), split=split, columns=columns)
 
 
-def twitter_aae(*paths: Path) -> Rows:
+def twitter_aae(*paths: Path) -> RawData:
     """One file for each dialect, without a header."""
     texts, dialects = [], []
     for dialect, path in zip(("aa", "white"), paths, strict=True):
@@ -91,10 +91,10 @@ def twitter_aae(*paths: Path) -> Rows:
             raise InputError(f"{path} is not a readable CSV file ({error}). Fetch it again.") from None
         texts += [cells[0] if cells else "" for cells in lines]
         dialects += [[dialect]] * len(lines)
-    return Rows(texts, indicators(dialects))
+    return RawData(texts, indicators(dialects))
 
 
-def sbic(path: Path) -> Rows:
+def sbic(path: Path) -> RawData:
     """One example for each post, with the targets that any of its annotators named."""
     tables = [_archived(path, f"SBIC.v2.{part}.csv") for part in ("trn", "dev", "tst")]
     posts, split = _joined(tables, "post"), np.repeat(_PARTS, list(map(len, tables)))
@@ -104,7 +104,7 @@ def sbic(path: Path) -> Rows:
     mentions = [targets[text_key(text)] for text in texts]
     # Its other columns are each one annotator's answers, and so say nothing of the post as a whole.
     columns = {name: cells for name, cells in _others(tables, first).items() if name == "dataSource"}
-    return Rows(texts, split=split[first], positions=first, mentions=mentions, columns=columns)
+    return RawData(texts, split=split[first], positions=first, mentions=mentions, columns=columns)
 
 
 def _archived(path: Path, name: str) -> Table:
@@ -120,7 +120,7 @@ def _archived(path: Path, name: str) -> Table:
     raise InputError(f"{path} holds no {name}. Delete it to have it downloaded again.")
 
 
-def jigsaw(*paths: Path) -> Rows:
+def jigsaw(*paths: Path) -> RawData:
     """The comments that were rated for identities, and on whose toxicity the raters mostly agree."""
     parts, offset = [], 0
     for path, part in zip(paths, _PARTS, strict=True):
@@ -147,7 +147,7 @@ def jigsaw(*paths: Path) -> Rows:
     kept = pd.concat(parts)
     values = (kept[list(_JIGSAW_GROUPS)] > _MOST_RATERS).to_numpy(np.float32)
     note = f"Kept the {len(kept):,} of {offset:,} comments that have identity ratings and a clear toxicity rating."
-    return Rows(
+    return RawData(
         kept["comment_text"].fillna("").tolist(),
         Targets(values, "multilabel", _JIGSAW_GROUPS),
         groups=kept["article_id"],
@@ -158,12 +158,12 @@ def jigsaw(*paths: Path) -> Rows:
     )
 
 
-def implicit_hate(posts_path: Path, targets_path: Path) -> Rows:
+def implicit_hate(posts_path: Path, targets_path: Path) -> RawData:
     """Every post of the first stage, with all targets that the third stage gives it."""
     tables, annotated = [read_table(posts_path)], [read_table(targets_path)]
     posts, columns = _joined(tables, "post"), _others(tables, slice(None), "post")
     targets = _pooled(_joined(annotated, "post"), _joined(annotated, "target"))
-    return Rows(posts, mentions=[targets.get(text_key(post), "") for post in posts], columns=columns)
+    return RawData(posts, mentions=[targets.get(text_key(post), "") for post in posts], columns=columns)
 
 
 def _joined(tables: Sequence[Table], name: str) -> list[str]:

@@ -14,7 +14,7 @@ from matplotlib.backends import backend_pdf  # noqa: F401  A study imports this 
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 
-from probing_jax.report.figures.fonts import drawable
+from probing_jax.report.figures.fonts import drawable, outlines_only
 from probing_jax.report.words import plain
 
 # Okabe and Ito's palette, which colour-blind readers can tell apart; markers repeat the difference for print.
@@ -142,7 +142,7 @@ def render(figure: Figure, formats: Sequence[str], dpi: int = 300) -> dict[str, 
     """The figure in each format. It is laid out once, which is most of the cost of drawing it."""
     files = {}
     # Publishers refuse Matplotlib's default Type 3 fonts, and only a setting changes them.
-    with mpl.rc_context({"pdf.fonttype": 42}):
+    with mpl.rc_context({"pdf.fonttype": 42}), outlines_only():
         if engine := figure.get_layout_engine():
             engine.execute(figure)
         figure.set_layout_engine(None)

@@ -8,14 +8,15 @@ from typing import TypeVar
 
 import pandas as pd
 
+from probing_jax.controls.registry import CONTROLS
 from probing_jax.report.figures import direction_plots, evidence_plots, layer_plots, matrix_plots, row_plots
 from probing_jax.report.figures.canvas import COLOURS, Plot
 from probing_jax.report.figures.fonts import with_fallbacks
-from probing_jax.report.words import data_name, model_names, short_names, subject, titles
+from probing_jax.report.words import data_name, model_names, plotted_metric, short_names, subject, titles
 from probing_jax.scores import tables
 from probing_jax.scores.records import Evaluation, Run, title_of
 from probing_jax.stats.comparison_table import group_by, probe_pairs, reference_probe
-from probing_jax.stats.estimates import default_metric, headline_metric
+from probing_jax.stats.estimates import default_metric
 from probing_jax.stats.slices import has_slices, slices
 
 T = TypeVar("T")
@@ -23,10 +24,12 @@ T = TypeVar("T")
 Found = Iterator[tuple[str, str, Callable[[], Plot]]]
 PANELS, ROWS, MATRIX_ROWS, FEW = 8, 30, 14, 4
 
+CONTROL_FIGURES = {control.name: control for control in CONTROLS if control.figure}
 KINDS = (
     *("layers", "heads", "differences", "layer_groups", "sparsity", "models", "depth", "checkpoints", "transfer"),
-    *("transfer_layers", "slices", "gains", "labels", "description_length", "erasure", "intervention", "patching"),
-    *("pca", "cosines"),
+    *("transfer_layers", "slices", "gains", "labels", "description_length"),
+    *CONTROL_FIGURES,
+    *("intervention", "patching", "pca", "cosines"),
 )
 
 
@@ -52,7 +55,8 @@ def charts(run: Run, results: pd.DataFrame, metric: str | None = None) -> list[C
         if len(evaluations) > 1 and any(e.train != e.eval for e in evaluations):
             own = [*_transfer(run, evaluations, metric)]
         else:
-            own = [*_each(run, evaluations, metric), *_across(run, evaluations, metric), *_labels(fits, evaluations)]
+            own = [*_each(run, evaluations, metric), *_across(run, evaluations, metric)]
+            own += _labels(run, fits, evaluations)
         for kind, about, draw in (*own, *_between(run, evaluations, metric), *_any(run, evaluations, metric)):
             found.append((kind, f"{experiment} {about}" if len(experiments) > 1 else about, draw))
     named = []
@@ -73,7 +77,9 @@ def _pages(items: Sequence[T], size: int = PANELS) -> list[Sequence[T]]:
 def _by_dataset(evaluations: Sequence[Evaluation], size: int = PANELS) -> Iterator[tuple[str, Sequence[Evaluation]]]:
     """Pages of evaluations that share their axes: one if all fit, else some for each dataset."""
     split = len(evaluations) > size and len({e.title for e in evaluations}) > 1
-    kinds = group_by(evaluations, lambda e: (e.eval * split, headline_metric(e), default_metric(e), e.heads is None))
+    kinds = group_by(
+        evaluations, lambda e: (e.eval * split, e.task == "multilabel", default_metric(e), e.heads is None)
+    )
     for (dataset, *_), members in kinds.items():
         for page in _pages(members, size):
             yield dataset, page
@@ -101,7 +107,7 @@ def _across(run: Run, evaluations: list[Evaluation], metric: str | None) -> Foun
     grid = len({e.title for e in evaluations}) > 1 and len({e.eval for e in evaluations}) > 1
     if len(evaluations) > 1 and (grid or not any(map(_deep, evaluations))):
         for part in _by_model(evaluations, MATRIX_ROWS):
-            yield "models", "", partial(matrix_plots.models_by_datasets, part, metric)
+            yield "models", "", partial(matrix_plots.models_by_datasets, run, part, metric)
     elif len(evaluations) > 1:
         for about, page in _by_dataset(evaluations, ROWS):
             yield "models", about, partial(row_plots.by_model, run, page, metric or default_metric(page[0]))
@@ -120,13 +126,11 @@ def _between(run: Run, evaluations: list[Evaluation], metric: str | None) -> Fou
             yield "checkpoints", subject(members), partial(layer_plots.by_revision, run, members, metric)
 
 
-def _labels(fits: pd.DataFrame, evaluations: list[Evaluation]) -> Found:
+def _labels(run: Run, fits: pd.DataFrame, evaluations: list[Evaluation]) -> Found:
     for dataset, members in group_by([e for e in evaluations if e.task == "multilabel"], lambda e: e.eval).items():
-        yield (
-            "labels",
-            data_name(members[0]),
-            partial(row_plots.by_label, subject(members), fits[fits["eval"] == dataset]),
-        )
+        own, metric = fits[fits["eval"] == dataset], plotted_metric(run, members[0])
+        metric = metric if metric == "auroc" else "average_precision"
+        yield "labels", data_name(members[0]), partial(row_plots.by_label, subject(members), own, metric)
 
 
 def _transfer(run: Run, evaluations: list[Evaluation], metric: str | None) -> Found:
@@ -137,11 +141,11 @@ def _transfer(run: Run, evaluations: list[Evaluation], metric: str | None) -> Fo
         yield "layers", about, partial(row_plots.by_model, run, page, metric)
     names = model_names(evaluations)
     if len(names) > 1 and len(flat) == len(evaluations):
-        yield "transfer", "mean", partial(matrix_plots.transfer, evaluations, metric)
+        yield "transfer", "mean", partial(matrix_plots.transfer, run, evaluations, metric)
     for model, members in group_by(evaluations, lambda e: e.title).items():
-        yield "transfer", names[model], partial(matrix_plots.transfer, members, metric)
+        yield "transfer", names[model], partial(matrix_plots.transfer, run, members, metric)
         if _deep(first := members[0]) and first.heads is None and probe_pairs(first):
-            yield "transfer_layers", names[model], partial(matrix_plots.transfer_by_layer, members, metric)
+            yield "transfer_layers", names[model], partial(matrix_plots.transfer_by_layer, run, members, metric)
 
 
 def _any(run: Run, evaluations: list[Evaluation], metric: str | None) -> Found:
@@ -149,8 +153,9 @@ def _any(run: Run, evaluations: list[Evaluation], metric: str | None) -> Found:
     if slotted := [e for e in evaluations if set(e.slots) & set(e.layers)]:
         for families in _pages(list(group_by(slotted, lambda e: e.family or e.model).values()), PANELS // 2):
             yield "layer_groups", "", partial(layer_plots.by_slot, run, [e for family in families for e in family])
-    for about, page in _by_dataset([e for e in evaluations if run.control(e, "erased")]):
-        yield "erasure", about, partial(layer_plots.erasure, run, page)
+    for name, control in CONTROL_FIGURES.items():
+        for about, page in _by_dataset([e for e in evaluations if run.control(e, control.roles[0])]):
+            yield name, about, partial(layer_plots.of_control, run, page, control)
     for about, page in _by_dataset([e for e in evaluations if len(layer_plots.sparse_probes(e)) > 1]):
         yield "sparsity", about, partial(layer_plots.by_k, run, page, metric)
     for e, title in titles(evaluations).items():

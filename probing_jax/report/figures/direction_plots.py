@@ -10,8 +10,9 @@ from matplotlib.axes import Axes
 
 from probing_jax.report.figures.canvas import COLOURS, Plot, entry, legend, name_axes, panels
 from probing_jax.report.figures.forms import Matrix, colour_bar, heat_maps
-from probing_jax.report.words import class_name, place_name, plain, short_names, shown_label, titles
+from probing_jax.report.words import class_name, plain, short_names, shown_label, titles
 from probing_jax.scores.records import Evaluation
+from probing_jax.stats.phrases import place_name
 from probing_jax.stats.selection import best_layer
 
 _MOST_POINTS, _MOST_VECTORS, _MOST_CLASSES = 4000, 200, 20

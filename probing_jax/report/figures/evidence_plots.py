@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import pandas as pd
 
+from probing_jax.controls.mdl import description_lengths, learning_curves
 from probing_jax.report.figures.canvas import (
     GREY,
     LINE,
@@ -18,18 +19,20 @@ from probing_jax.report.figures.canvas import (
     tick_names,
 )
 from probing_jax.report.figures.forms import colour_bar, colour_range, curves, ticks
-from probing_jax.report.words import place_name, short_names
+from probing_jax.report.words import short_names
 from probing_jax.scores import tables
 from probing_jax.scores.records import OnlineBlock, PatchingGrid, Run
 from probing_jax.stats.comparison_table import group_by
+from probing_jax.stats.phrases import place_name
 
 _MOST_TOKENS = 60
 
 
 def online_code(subject: str, blocks: Sequence[OnlineBlock]) -> Plot:
     """Compression by layer, over all of its heads, and each probe's learning curve where its code is shortest."""
-    run, parts = Run(online=blocks), []
-    lengths, learning = tables.description_lengths(run).dropna(subset="bits"), tables.learning_curves(run)
+    lengths = description_lengths(blocks).dropna(subset="bits")
+    learning = learning_curves(blocks)
+    parts = []
     place = ["layer", "head"] if "head" in lengths else ["layer"]
     names = ["description length", "learning curve"]
     figure, (upper, lower) = panels(f"compression and accuracy of an online code\n{subject}", names, [1.3, 1.5])

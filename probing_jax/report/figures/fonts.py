@@ -1,13 +1,16 @@
 """Fonts for the scripts that Matplotlib's own lacks, such as Chinese, so that a user's labels can be read."""
 
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from functools import cache
 
+from fontTools import subset
 from matplotlib import font_manager
 from matplotlib.figure import Figure
 from matplotlib.text import Text
 
 _OWN = "DejaVu Sans"
+_LAYOUT_TABLES = ("GSUB", "GPOS", "GDEF", "MATH", "kern")
 
 
 def drawable(text: str) -> str:
@@ -21,6 +24,21 @@ def with_fallbacks(figure: Figure) -> Figure:
         if needed := [_family_with(c) for c in text.get_text() if not c.isascii()]:
             text.set_fontfamily(list(dict.fromkeys([*text.get_fontfamily(), *filter(None, needed)])))
     return figure
+
+
+@contextmanager
+def outlines_only() -> Iterator[None]:
+    """A PDF places each glyph itself, so its fonts need no layout tables. Subsetting those is half a figure's cost.
+
+    Matplotlib has no option for that, so they join the tables that fontTools drops by default, if it still lists them.
+    """
+    dropped = getattr(subset.Options, "_drop_tables_default", [])
+    before = list(dropped)
+    dropped.extend(_LAYOUT_TABLES)
+    try:
+        yield
+    finally:
+        dropped[:] = before
 
 
 @cache

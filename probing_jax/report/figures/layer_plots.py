@@ -6,27 +6,31 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import pandas as pd
 
+from probing_jax.controls.base import Control
+from probing_jax.controls.registry import compare_probes
 from probing_jax.report.figures.canvas import GREY, Plot, legend, style
 from probing_jax.report.figures.forms import curves
 from probing_jax.report.figures.series import (
-    CONTROLS,
-    Row,
+    CurvePoint,
+    Series,
     along,
     control_captions,
     level,
+    mean_chance,
     probe_looks,
     probe_names,
+    reads_no_layer,
+    series_of,
     with_controls,
 )
-from probing_jax.report.words import METRICS, data_name, model_names, short_names, subject, titles, unit_of
+from probing_jax.report.words import data_name, model_names, plotted_metric, short_names, subject, titles, unit_of
 from probing_jax.scores.records import Evaluation, Run
-from probing_jax.stats.between import allowance, best
-from probing_jax.stats.comparison import compare
 from probing_jax.stats.comparison_table import group_by, probe_pairs, reference_probe
-from probing_jax.stats.estimates import Side, chance, default_metric, estimate, has_scores, headline_metric
+from probing_jax.stats.estimates import default_metric, has_scores
+from probing_jax.stats.phrases import METRICS
 from probing_jax.stats.places import relative_depth
-from probing_jax.stats.selection import best_place, bounded, fair_losses
-from probing_jax.stats.verdicts import ALPHA, MARGIN
+from probing_jax.stats.selection import best_layer
+from probing_jax.stats.verdicts import MARGIN
 from probing_jax.support.phrases import listing
 
 # A panel's name -> the evaluations whose mean it shows.
@@ -56,23 +60,33 @@ def _domains(name: str, evaluations: Sequence[Evaluation]) -> Panels:
 
 
 def by_layer(run: Run, evaluations: Sequence[Evaluation], metric: str | None = None) -> Plot:
-    metric, rows = metric or headline_metric(evaluations[0]), []
+    metric, rows = metric or plotted_metric(run, evaluations[0]), []
     title = f"{METRICS[metric]} by layer{_over_heads(evaluations)}"
     shown: Panels = {name: [e] for e, name in titles(evaluations).items()}
     if crossed := len(evaluations) > 1 and any(e.train != e.eval for e in evaluations):
         names, models = model_names(evaluations), group_by(evaluations, lambda e: e.title)
         shown = {name: part for model in models for name, part in _domains(names[model], models[model]).items()}
         title += f" on {listing(short_names(e.eval for e in evaluations).values(), 4)}"
+    drawn = {panel: with_controls(run, members, metric) for panel, members in shown.items()}
     for panel, members in shown.items():
-        for series, having, probe in with_controls(run, members, metric):
-            baseline = having[0].control == "baseline"
-            points = along(having, probe, metric)
-            points = [level(points[0]["value"], metric)] if baseline else points
-            rows += [{"panel": panel, "series": series, **point} for point in points]
+        rows += _panel(panel, drawn[panel], members, metric)
     numbers = pd.DataFrame(rows).astype({"layer": "Int64"})
     columns = 2 if crossed and len(shown) > 2 else 0
     figure = curves(title, numbers, "layer", METRICS[metric], probe_looks(run), columns=columns)
-    return _finished(figure, _SPREAD, control_captions(numbers["series"]))
+    return _finished(figure, _SPREAD, control_captions([series for own in drawn.values() for series in own]))
+
+
+def _panel(panel: str, drawn: Sequence[Series], evaluations: Sequence[Evaluation], metric: str) -> list[CurvePoint]:
+    """Each series by layer, and chance."""
+    rows = []
+    for series in drawn:
+        points = along(series.evaluations, series.probe, metric)
+        if reads_no_layer(series.evaluations[0]):
+            points = [level(points[0]["value"], metric)]
+        rows += [{"panel": panel, "series": series.name, **point} for point in points]
+    if not np.isnan(guess := mean_chance(evaluations, metric)):
+        rows.append({"panel": panel, "series": "chance", **level(guess, metric)})
+    return rows
 
 
 def differences(run: Run, evaluations: Sequence[Evaluation]) -> Plot:
@@ -80,7 +94,7 @@ def differences(run: Run, evaluations: Sequence[Evaluation]) -> Plot:
     for e, panel in titles(evaluations).items():
         for a, b in probe_pairs(e):
             looks[f"{a} - {b}"] = known[a]
-            tests = compare([e], a, b, metric, run=run).by_layer.rename(columns={"difference": "value"})
+            tests = compare_probes(run, [e], a, b).by_layer.rename(columns={"difference": "value"})
             parts.append(tests.assign(panel=panel, series=f"{a} - {b}", metric=metric))
     numbers = pd.concat(parts)[["panel", "series", "layer", "metric", "value", "low", "high", "pvalue", "verdict"]]
     name = f"difference in {METRICS[metric]}"
@@ -89,29 +103,22 @@ def differences(run: Run, evaluations: Sequence[Evaluation]) -> Plot:
         ax.axhline(0, color=GREY, lw=0.6)
         for edge in (-MARGIN, MARGIN):
             ax.axhline(edge, color=GREY, lw=0.6, ls=":", label=f"margin, ±{MARGIN}")
-    return _finished(figure, "A difference counts where its band leaves zero and its line leaves the margin.")
+    return _finished(figure, f"A difference matters if it is significant (the band excludes zero) and above {MARGIN}.")
 
 
-def erasure(run: Run, evaluations: Sequence[Evaluation]) -> Plot:
-    metric, rows = default_metric(evaluations[0]), []
+def of_control(run: Run, evaluations: Sequence[Evaluation], control: Control) -> Plot:
+    """For a control that has a figure of its own."""
+    metric = default_metric(evaluations[0])
+    rows = []
     for e, panel in titles(evaluations).items():
-        for control in filter(None, (run.control(e, kind) for kind in ("erased", "erased_shuffled"))):
-            for probe in control.probes:
-                series = probe if control.control == "erased" else f"{probe}, {CONTROLS[control.control][0]}"
-                rows += [{"panel": panel, "series": series, **point} for point in along([control], probe, metric)]
-        rows.append({"panel": panel, "series": "chance", **level(chance(e), metric)})
-    title = f"{METRICS[metric]} after linear erasure{_over_heads(evaluations)}"
-    looks = probe_looks(run) | {"chance": {"color": GREY, "lw": 0.6}}
+        rows += _panel(panel, list(series_of(control, run, [e], metric)), [e], metric)
+    title = f"{METRICS[metric]} {control.figure}{_over_heads(evaluations)}"
     numbers = pd.DataFrame(rows).astype({"layer": "Int64"})
-    return _finished(
-        curves(title, numbers, "layer", METRICS[metric], looks),
-        "LEACE has removed all linear information about the labels from the training rows. Erasing can itself leave a "
-        "trace, so only what rises above both chance and the same steps on shuffled labels counts.",
-    )
+    return _finished(curves(title, numbers, "layer", METRICS[metric], probe_looks(run)), control.caption)
 
 
 def by_slot(run: Run, evaluations: Sequence[Evaluation]) -> Plot:
-    metric, rows = headline_metric(evaluations[0]), []
+    metric, rows = plotted_metric(run, evaluations[0]), []
     for family in group_by(evaluations, lambda e: e.family or e.model).values():
         for panel, members in _domains(listing(model_names(family).values(), 2), family).items():
             for probe in probe_names(members):
@@ -138,12 +145,10 @@ def by_depth(evaluations: Sequence[Evaluation], metric: str | None = None) -> Pl
     return _finished(figure, "Depth runs from a model's first block to its last.", _SPREAD)
 
 
-def _at_best(e: Evaluation, probe: str, metric: str) -> Row:
-    """As in a ranking, since a sparse probe has no inner split, and its highest test score would flatter it."""
-    side = Side(e, probe)
-    score = estimate(*best(side), metric)
-    low, high = bounded(metric, *score.interval(ALPHA / allowance(side)))
-    return {"layer": best_place(*side)[0], "metric": metric, "value": score.value[0], "low": low[0], "high": high[0]}
+def _at_best(e: Evaluation, probe: str, metric: str) -> CurvePoint:
+    best = best_layer(e, probe, metric)
+    low, high = best.interval
+    return {"layer": best.layer, "metric": metric, "value": best.score, "low": low, "high": high}
 
 
 def by_revision(run: Run, evaluations: Sequence[Evaluation], metric: str | None = None) -> Plot:
@@ -192,6 +197,4 @@ def by_k(run: Run, evaluations: Sequence[Evaluation], metric: str | None = None)
         ax.set_xscale("log", base=2)
         ax.set_xticks(ticks, map(str, ticks))
         ax.minorticks_off()
-    others = any(fair_losses(e, probe)[1] == "other folds" for e in evaluations for probe in sparse_probes(e))
-    place = f", and takes the {unit_of(evaluations[0])} that was best on the other folds" * others
-    return _finished(figure, f"Each fold chooses its features on its training rows{place}.")
+    return _finished(figure, "Each fold chooses its features on its training rows.")

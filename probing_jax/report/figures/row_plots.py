@@ -8,66 +8,60 @@ from matplotlib.lines import Line2D
 
 from probing_jax.report.figures.canvas import GREY, SMALL, Plot, entry, legend, style
 from probing_jax.report.figures.forms import dots
-from probing_jax.report.figures.series import control_captions, probe_looks, with_controls
-from probing_jax.report.words import (
-    BASELINES,
-    ERRORS,
-    METRICS,
-    distinctions,
-    plain,
-    subject,
-    titles,
-    unit_of,
-)
+from probing_jax.report.figures.series import control_captions, look_of, mean_chance, probe_looks, with_controls
+from probing_jax.report.words import ERRORS, distinctions, plain, plotted_metric, subject, titles, unit_of
 from probing_jax.scores.records import Evaluation, Run
 from probing_jax.stats.comparison_table import probe_pairs, reference_probe
-from probing_jax.stats.estimates import headline_metric
+from probing_jax.stats.phrases import METRICS
 from probing_jax.stats.selection import best_layer
 from probing_jax.stats.slices import slices
 from probing_jax.stats.verdicts import ALPHA
 
 _MOST_LABELS, _MOST_SLICES, _MOST_PANELS = 60, 30, 8
-_CONTROL_MARKS = {"shuffled labels": "o", "control task": "s", "untrained": "^"}
-_BASELINE_MARKS = dict(zip(BASELINES.values(), "|x+", strict=True))
 
 
 def by_model(run: Run, evaluations: Sequence[Evaluation], metric: str | None = None) -> Plot:
     """Each evaluation at its best layer, or at its only one."""
-    metric, looks, rows = metric or headline_metric(evaluations[0]), probe_looks(run), []
+    metric, looks, rows = metric or plotted_metric(run, evaluations[0]), probe_looks(run), []
+    drawn = {e: with_controls(run, [e], metric) for e in evaluations}
     for e, name in distinctions(evaluations).items():
-        for series, (own,), probe in with_controls(run, [e], metric):
+        for series, (own,), probe, _ in drawn[e]:
             best = best_layer(own, probe, metric)
             low, high = (np.nan, np.nan) if own.control else best.interval
             rows.append(
                 {"row": name, "series": series, "metric": metric, "value": best.score, "low": low, "high": high}
             )
-            if own.control:
-                marker = _BASELINE_MARKS.get(series) or _CONTROL_MARKS[series.rpartition(", ")[2]]
-                looks[series] = {"color": looks[series]["color"], "marker": marker, "mfc": "none", "mew": 0.7}
+            if look := look_of(own, probe):
+                looks[series] = {"color": looks[series]["color"], "marker": look.marker, "mfc": "none", "mew": 0.7}
+        if not np.isnan(guess := mean_chance([e], metric)):
+            rows.append({"row": name, "series": "chance", "metric": metric, "value": guess})
+    looks["chance"] = {"color": GREY, "marker": "d", "mfc": "none", "mew": 0.7}
     numbers = pd.DataFrame({"panel": subject(evaluations), **pd.DataFrame(rows)})
     where = f" at each probe's best {unit_of(evaluations[0])}" * any(len(e.layers) > 1 for e in evaluations)
     figure = dots(f"held-out {METRICS[metric]}{where}", numbers, METRICS[metric], looks)
     legend(figure)
-    figure.caption = control_captions(numbers["series"])
+    figure.caption = control_captions([series for own in drawn.values() for series in own])
     return figure
 
 
-def by_label(about: str, fits: pd.DataFrame) -> Plot:
-    """Average precision of the commonest labels beside their prevalence, which is what guessing would score."""
+def by_label(about: str, fits: pd.DataFrame, metric: str) -> Plot:
+    """The commonest labels, in "auroc" or "average_precision", beside what guessing would score."""
     prevalence = fits.groupby("label")["prevalence"].mean().sort_values(ascending=False)
-    scores = fits.groupby(["label", "probe"], sort=False)["average_precision"].mean().unstack("probe", sort=False)
-    table = scores.assign(prevalence=prevalence).reindex(prevalence.index[:_MOST_LABELS])
+    scores = fits.groupby(["label", "probe"], sort=False)[metric].mean().unstack("probe", sort=False)
+    guess = {"chance": 0.5} if metric == "auroc" else {"prevalence": prevalence}
+    table = scores.assign(**guess).reindex(prevalence.index[:_MOST_LABELS])
     numbers = table.rename_axis("row").reset_index().melt("row", var_name="series")
     numbers = numbers.assign(panel=about, low=np.nan, high=np.nan)
     looks = {probe: style(position) for position, probe in enumerate(fits["probe"].unique())}
-    looks["prevalence"] = {"color": GREY, "marker": "|"}
-    figure = dots("average precision by label", numbers, "average precision", looks)
+    looks |= {name: {"color": GREY, "marker": "|"} for name in guess}
+    figure = dots(f"{METRICS[metric]} by label", numbers, METRICS[metric], looks)
     ax, figure.numbers = figure.axes[0], numbers[["panel", "row", "series", "value"]]
     for row in np.flatnonzero(table[scores.columns].isna().all(axis=1)).tolist():
         ax.text(0.5, row, "too rare to score", fontsize=SMALL, color=GREY, ha="center", va="center")
     ax.set_xlim(-0.02, 1.02)
     legend(figure)
-    figure.caption = "Means over models, layers and folds. Guessing scores about a label's prevalence."
+    figure.caption = "Means over models, layers and folds."
+    figure.caption += " Guessing scores about a label's prevalence." * ("prevalence" in guess)
     figure.caption += f" The commonest {_MOST_LABELS} labels are shown." * (len(prevalence) > _MOST_LABELS)
     return figure
 

@@ -1,59 +1,78 @@
 """Held-out scores as the rows that figures are drawn from, and how each probe, control and baseline looks."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-import pandas as pd
 
+from probing_jax.controls.base import Control, Look
+from probing_jax.controls.registry import CONTROLS, control_of
 from probing_jax.report.figures.canvas import GREY, style
-from probing_jax.report.words import BASELINES
-from probing_jax.scores.records import Evaluation, Run
-from probing_jax.stats.estimates import estimate
+from probing_jax.scores.records import BASELINE_LAYER, Evaluation, Run
+from probing_jax.stats.estimates import chance, estimate
 from probing_jax.stats.influence import Estimate, pool
 from probing_jax.stats.selection import bounded
 
-Row = dict[str, Any]
+CurvePoint = dict[str, Any]
 
-# A control's name in legends, its line, and what a caption says of it.
-CONTROLS = {
-    "shuffled": ("shuffled labels", (0, (1, 1)), "Shuffled labels score chance unless the splits leak."),
-    "control_task": ("control task", (0, (4, 2)), "The control task's labels can only be memorised."),
-    "untrained": ("untrained", (0, (5, 1, 1, 1)), "The untrained model has the same shape, and random weights."),
-    "erased_shuffled": ("shuffled labels", (0, (4, 2)), ""),
-}
-_BASELINE_LINES = {"majority": ":", "length": "-.", "bag_of_words": (0, (6, 2))}
+
+class Series(NamedTuple):
+    """One line of a figure: the mean of a probe over these evaluations, which are real or all of one control."""
+
+    name: str
+    evaluations: list[Evaluation]
+    probe: str
+    control: Control | None = None
+
+
+def mean_chance(evaluations: Sequence[Evaluation], metric: str) -> float:
+    return float(np.mean([chance(e, metric) for e in evaluations]))
 
 
 def probe_names(evaluations: Sequence[Evaluation]) -> list[str]:
     return list(dict.fromkeys(probe for e in evaluations for probe in e.probes))
 
 
+def reads_no_layer(e: Evaluation) -> bool:
+    return list(e.layers) == [BASELINE_LAYER]
+
+
+def look_of(e: Evaluation, probe: str) -> Look | None:
+    return control_of(e.control).look(e.control, probe)
+
+
 def probe_looks(run: Run) -> dict[str, dict[str, Any]]:
-    """A probe has one colour in all figures of a run."""
-    probes = probe_names([*run.real, *(e for e in run.evaluations if e.control != "baseline")])
+    """By the name of a series. A probe has one colour in all figures of a run, and what reads no layer is grey."""
+    probes = probe_names([*run.real, *(e for e in run.evaluations if not reads_no_layer(e))])
     looks: dict[str, dict[str, Any]] = {probe: style(position) for position, probe in enumerate(probes)}
-    for name, line, _ in reversed(CONTROLS.values()):
-        looks |= {f"{probe}, {name}": {"color": looks[probe]["color"], "ls": line} for probe in probes}
-    return looks | {BASELINES[name]: {"color": GREY, "ls": line} for name, line in _BASELINE_LINES.items()}
+    for e in run.evaluations:
+        for probe in e.probes:
+            if look := look_of(e, probe):
+                colour = GREY if reads_no_layer(e) else looks[probe]["color"]
+                looks.setdefault(look.label, {"color": colour, "ls": look.line})
+    return looks | {"chance": {"color": GREY, "lw": 0.6}}
 
 
-def with_controls(
-    run: Run, evaluations: Sequence[Evaluation], metric: str
-) -> Iterator[tuple[str, list[Evaluation], str]]:
-    """Each series' name, evaluations and probe. A control counts only if all have it: a mean over others misleads."""
-    for kind in ("", "shuffled", "control_task", "untrained", "baseline"):
-        found = [control for e in evaluations if (control := run.control(e, kind))]
-        for probe in probe_names(found) if len(found) == len(evaluations) else ():
-            name = (
-                BASELINES.get(probe, probe)
-                if kind == "baseline"
-                else f"{probe}, {CONTROLS[kind][0]}"
-                if kind
-                else probe
-            )
-            if having := [e for e in found if probe in e.probes and not _left_out(e, probe, metric)]:
-                yield name, having, probe
+def with_controls(run: Run, evaluations: Sequence[Evaluation], metric: str) -> list[Series]:
+    """The probes, and then the controls that have no figure of their own."""
+    real = [Series(probe, having, probe) for probe, having in _by_probe(evaluations, metric)]
+    shared = [control for control in CONTROLS if not control.figure]
+    return real + [series for control in shared for series in series_of(control, run, evaluations, metric)]
+
+
+def series_of(control: Control, run: Run, evaluations: Sequence[Evaluation], metric: str) -> Iterator[Series]:
+    """A control counts only if all evaluations have it, since a mean over others would mislead."""
+    for role in control.roles:
+        found = [own for e in evaluations if (own := run.control(e, role))]
+        for probe, having in _by_probe(found, metric) if len(found) == len(evaluations) else ():
+            if look := control.look(role, probe):
+                yield Series(look.label, having, probe, control)
+
+
+def _by_probe(evaluations: Sequence[Evaluation], metric: str) -> Iterator[tuple[str, list[Evaluation]]]:
+    for probe in probe_names(evaluations):
+        if having := [e for e in evaluations if probe in e.probes and not _left_out(e, probe, metric)]:
+            yield probe, having
 
 
 def _left_out(e: Evaluation, probe: str, metric: str) -> bool:
@@ -61,27 +80,22 @@ def _left_out(e: Evaluation, probe: str, metric: str) -> bool:
     return metric == "log_loss" and not e.probes[probe].calibrated and any(s.calibrated for s in e.probes.values())
 
 
-def control_captions(series: pd.Series) -> str:
-    """Sentences on the controls that are among these series."""
-    names = list(series.unique())
-    said = [text for name, _, text in CONTROLS.values() if any(each.endswith(f", {name}") for each in names)]
-    if set(names) & set(BASELINES.values()):
-        said.append("Grey marks are baselines, which never see the model.")
-    return " ".join(filter(None, said))
+def control_captions(shown: Sequence[Series]) -> str:
+    return " ".join(dict.fromkeys(series.control.caption for series in shown if series.control))
 
 
-def mean_of(members: Sequence[tuple[Evaluation, Estimate]], metric: str) -> Row:
+def mean_of(members: Sequence[tuple[Evaluation, Estimate]], metric: str) -> CurvePoint:
     """The mean over evaluations and their layers, with its interval."""
     mean = pool(*zip(*members, strict=True))
     low, high = bounded(metric, *mean.interval())
     return {"metric": metric, "value": float(mean.value[0]), "low": float(low[0]), "high": float(high[0])}
 
 
-def score(evaluations: Sequence[Evaluation], probe: str, metric: str) -> Row:
+def score(evaluations: Sequence[Evaluation], probe: str, metric: str) -> CurvePoint:
     return mean_of([(e, estimate(e, probe, metric)) for e in evaluations], metric)
 
 
-def along(evaluations: Sequence[Evaluation], probe: str, metric: str, x: str = "layer") -> list[Row]:
+def along(evaluations: Sequence[Evaluation], probe: str, metric: str, x: str = "layer") -> list[CurvePoint]:
     """A row for each layer, or for each "layer group": the mean over the evaluations, and over a layer's heads."""
     points: dict[Any, list[tuple[Evaluation, Estimate]]] = {}
     for e in evaluations:
@@ -94,5 +108,5 @@ def along(evaluations: Sequence[Evaluation], probe: str, metric: str, x: str = "
     return [{x: place, **mean_of(points[place], metric)} for place in sorted(points)]
 
 
-def level(value: float, metric: str, x: str = "layer") -> Row:
+def level(value: float, metric: str, x: str = "layer") -> CurvePoint:
     return {x: np.nan, "metric": metric, "value": value, "low": np.nan, "high": np.nan}

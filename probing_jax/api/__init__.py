@@ -1,0 +1,1 @@
+"""The functions that Python calls. Each turns its arguments into a study."""

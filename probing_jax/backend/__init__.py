@@ -1,0 +1,1 @@
+"""What differs by machine: devices, compilation and linear algebra."""

@@ -1,0 +1,90 @@
+"""All controls, and what they say together. The tables and the report name none of them."""
+
+from collections.abc import Sequence
+from functools import partial
+
+import numpy as np
+import pandas as pd
+
+from probing_jax.controls.base import Control
+from probing_jax.controls.baselines import Baselines
+from probing_jax.controls.control_task import ControlTask
+from probing_jax.controls.erasure import Erasure
+from probing_jax.controls.mdl import DescriptionLength
+from probing_jax.controls.planted import Planted
+from probing_jax.controls.shuffled import Shuffled
+from probing_jax.controls.untrained import Untrained
+from probing_jax.errors import InputError
+from probing_jax.scores import metrics
+from probing_jax.scores.records import Evaluation, Run
+from probing_jax.scores.tables import FIT, results_table, stacked, with_optional
+from probing_jax.stats.comparison import Comparison, compare
+from probing_jax.stats.estimates import Side
+from probing_jax.train.plan import Plan
+
+CONTROLS = [Baselines(), Shuffled(), DescriptionLength(), Erasure(), ControlTask(), Untrained(), Planted()]
+
+
+def chosen(named: Sequence[str], everything: bool, plan: Plan) -> list[Control]:
+    """The controls of a plan. One that cannot work there is refused if it was named, and else left out."""
+    known = [control.name for control in CONTROLS]
+    if unknown := [name for name in named if name not in known]:
+        raise InputError(f"Unknown controls {unknown}. Choose controls (--controls) among {', '.join(known)}.")
+    found = []
+    for control in (each for each in CONTROLS if everything or each.name in named):
+        if not (obstacle := control.obstacle(plan)):
+            found.append(control)
+        elif control.name in named:
+            raise InputError(f"The {control.name} control {obstacle}")
+    return found
+
+
+def of_plan(plan: Plan) -> list[Control]:
+    return [control for control in CONTROLS if control.name in plan.controls]
+
+
+def of_evaluation(run: Run, e: Evaluation) -> list[Control]:
+    """Those that have scores for it."""
+    return [control for control in CONTROLS if any(run.control(e, role) for role in control.roles)]
+
+
+def control_of(role: str) -> Control:
+    """A role that no control here knows, as in a folder from an extended copy of the package, has nothing to say."""
+    return next((control for control in CONTROLS if role in control.roles), Control())
+
+
+def is_blind(run: Run, e: Evaluation, a: str, b: str) -> bool:
+    return any(control.is_blind(run, e, a, b) for control in CONTROLS)
+
+
+def rivals(run: Run, e: Evaluation) -> dict[str, Side]:
+    return {name: side for control in CONTROLS for name, side in control.rivals(run, e).items()}
+
+
+def compare_probes(run: Run, evaluations: Sequence[Evaluation], a: str, b: str) -> Comparison:
+    """With the doubts that the run's controls raise."""
+    return compare(evaluations, a, b, blind=partial(is_blind, run))
+
+
+def controls_table(run: Run, results: pd.DataFrame) -> pd.DataFrame:
+    """The controls' rows. `selectivity` is the real fit's accuracy (or r2) minus the row's, where that applies."""
+    parts = []
+    for evaluation in run.evaluations:
+        if not evaluation.control:
+            continue
+        table = results_table([evaluation])
+        table.insert(0, "control", evaluation.control)
+        table["selectivity"] = np.nan
+        metric = "r2" if evaluation.task == "regression" else "accuracy"
+        if control_of(evaluation.control).selectivity and len(results):
+            fit = with_optional(FIT, table)
+            real = table[fit].merge(results[[*fit, metric]].drop_duplicates(fit), on=fit, how="left")
+            table["selectivity"] = real[metric].to_numpy() - table[metric].to_numpy()
+        parts.append(table)
+    if not parts:
+        return pd.DataFrame(columns=["control", *FIT, *metrics.CLASSIFICATION, "selectivity"])
+    return stacked(parts)
+
+
+def further_tables(run: Run) -> dict[str, pd.DataFrame]:
+    return {name: table for control in CONTROLS for name, table in control.tables(run).items()}

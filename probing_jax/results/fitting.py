@@ -1,0 +1,83 @@
+"""Fitting a plan into its checkpoints: what is there is read, and only the rest is trained."""
+
+from collections.abc import Mapping, Sequence
+from operator import itemgetter
+from typing import Any
+
+import jax
+import numpy as np
+
+from probing_jax.activations.layers import Activations, Layout
+from probing_jax.backend import devices
+from probing_jax.backend.compute import Compute
+from probing_jax.probes.members import members, merged_layers
+from probing_jax.results.checkpoints import Checkpoints
+from probing_jax.results.saved import forward_of
+from probing_jax.scores.records import PER_FIT
+from probing_jax.train.calls import Calls
+from probing_jax.train.linear_skip import with_skip_paths
+from probing_jax.train.outcomes import LayerOutcome
+from probing_jax.train.plan import SAVED_ROLES, Plan
+from probing_jax.train.scheduler import train
+
+
+def fit_or_resume(
+    x: Activations, plan: Plan, compute: Compute, store: Checkpoints | None, about: Mapping[str, Any], title: str
+) -> list[LayerOutcome]:
+    """For each place and probe: "logits" and the `PER_FIT` arrays.
+
+    A linear probe adds its mean "direction", and a sparse one its "support": how many fits read each feature.
+    """
+    real = [i for i, index in enumerate(plan.with_role(*SAVED_ROLES)) if plan.fits[index].role == "real"]
+
+    def slim(outcome: LayerOutcome) -> LayerOutcome:
+        kept = {name: {item: each[item] for item in ("logits", *PER_FIT)} for name, each in outcome.items()}
+        for name, probe in plan.probes.items():
+            if real and probe.traits.linear:
+                fits = members(outcome[name], real)
+                layers = merged_layers(probe, fits) if fits else None
+                shape = plan.task.outputs, x.width
+                kept[name]["direction"] = (layers[0][0].T if layers else np.zeros(shape)).astype(np.float32)
+            if real and probe.traits.sparse:
+                kernels = np.nan_to_num(outcome[name]["weights"]["kernel"][real])
+                learnt = np.isfinite(outcome[name]["offset"][real])[:, None]
+                kept[name]["support"] = ((kernels != 0) & learnt).sum(0, dtype=np.int16).T
+        return kept
+
+    def slim_heads(stacked: LayerOutcome) -> list[LayerOutcome]:
+        return [slim(jax.tree.map(itemgetter(h), stacked)) for h in range(x.heads)] if x.heads else [slim(stacked)]
+
+    done = {}
+    if store:
+        forwards = {name: forward_of(probe) for name, probe in plan.probes.items()}
+        store.begin(_settings(plan, x, compute), {**about, "forwards": forwards, "heads": x.heads})
+        done = {layer: slim_heads(store.load(layer, list(plan.probes))) for layer in x.layers if store.has(layer)}
+    waiting: list[LayerOutcome] = []
+    for place, outcome in train(x, plan, [place for place in x.places if place.layer not in done], compute, title):
+        waiting.append(outcome)
+        if len(waiting) == (x.heads or 1):
+            if store:
+                store.save(place.layer, _stacked(waiting) if x.heads else outcome)
+            done[place.layer], waiting = list(map(slim, waiting)), []
+    return [outcome for layer in x.layers for outcome in done[layer]]
+
+
+def compile_ahead(
+    plan: Plan, sizes: Sequence[int], width: int, places: int, compute: Compute, narrow: bool = False
+) -> None:
+    """Compiles what `fit_or_resume` will need for pooled activations, while a model is still being read."""
+    if devices.may_start_early():
+        calls = Calls(with_skip_paths(plan), sizes, width, places, compute, Layout(narrow))
+        for group in range(len(calls.groups)):
+            calls.compile(group)
+
+
+def _stacked(heads: Sequence[LayerOutcome]) -> LayerOutcome:
+    """A probe at a time, since JAX would sort the names, and a checkpoint goes by their order."""
+    return {name: jax.tree.map(lambda *a: np.stack(a), *(head[name] for head in heads)) for name in heads[0]}
+
+
+def _settings(plan: Plan, x: Activations, compute: Compute) -> dict[str, Any]:
+    probes = {f"probe {name}": probe.identity(x.width, plan.task) for name, probe in plan.probes.items()}
+    shared = {"layers": x.layers, "activations": x.fingerprint, "precision": compute.precision}
+    return {"probes": list(plan.probes), **probes, **shared, **plan.fingerprints()}

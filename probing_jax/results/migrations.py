@@ -1,0 +1,39 @@
+"""What earlier releases stored, brought to today's form as it is read. No file is rewritten.
+
+Scores and dumps need nothing here, since a field that a file lacks takes its default.
+"""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from probing_jax.probes.base import Probe
+from probing_jax.probes.mlp import MLP
+from probing_jax.solvers.endings import Ending
+from probing_jax.solvers.fits import Weights
+from probing_jax.train.program import Outcome
+
+_CHANGED_IN_FOLDER_FORMAT_3 = ("controls", "splits", "probe ", "examples of ")
+
+
+def comparable_with_older_folder(identity: Mapping[str, object]) -> dict[str, object]:
+    """The settings or fingerprints that meant the same in an output folder of format 1 or 2."""
+    return {name: value for name, value in identity.items() if not name.startswith(_CHANGED_IN_FOLDER_FORMAT_3)}
+
+
+def migrated_outcome(outcome: Outcome) -> Outcome:
+    """Format 1 has the weights among the other arrays, in the targets' units, and a NaN bias for a failed output."""
+    if "ended" in outcome:
+        return outcome
+    kept = {name: outcome.pop(name) for name in ("logits", "converged", "steps", "inner_loss", "penalty")}
+    kept["ended"] = np.full(kept["steps"].shape, Ending.UNRECORDED, np.int8)
+    if not outcome:
+        return kept
+    centre = outcome.pop("centre")
+    offset = 0.0 * (forward_in_format_1(outcome).as_layers(outcome) or [])[-1][1]
+    return kept | {"weights": outcome, "centre": centre, "offset": offset, "spread": np.ones_like(offset)}
+
+
+def forward_in_format_1(weights: Weights) -> Probe:
+    """Every probe was an affine map of two arrays, or a ReLU network of four."""
+    return Probe() if len(weights) == 2 else MLP()

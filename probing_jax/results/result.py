@@ -1,0 +1,322 @@
+"""What every experiment returns. Matplotlib is imported only once a figure or a page is asked for."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from functools import cached_property, partial
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Float
+
+from probing_jax.controls import registry
+from probing_jax.errors import InputError
+from probing_jax.report.caveats import caveats, findings
+from probing_jax.report.summary import closing_table
+from probing_jax.scores import tables
+from probing_jax.scores.columns import ColumnsLike, lined_up
+from probing_jax.scores.combining import load_runs, narrowed
+from probing_jax.scores.csv_files import write_csv
+from probing_jax.scores.records import Evaluation, Run, ShadedText
+from probing_jax.scores.storage import SCORES_FILE, save_run
+from probing_jax.stats import comparison, features, ranking, selection, sides, slices, suspects
+from probing_jax.stats.comparison_table import comparisons_table, reference_probe
+from probing_jax.stats.estimates import check_request
+from probing_jax.support.files import StrPath
+from probing_jax.support.findings import Finding
+from probing_jax.support.phrases import listing
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_PREDICTIONS_FILE = "predictions.csv"
+# Written where they have rows.
+_TABLES = ("controls", "ranking", "pairwise", "features", "patching", "intervention", "failures")
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Result:
+    """Held-out scores and other findings, and the tables, tests and figures that follow from them.
+
+    A table of something that was not run is empty.
+
+    Attributes:
+        folder: the output folder, if there is one.
+        parts: the results of a study's further parts (`also`), by the names of their subfolders.
+        message: what a dry run plans, or what the cache holds.
+        complete: false if a model or dataset was skipped, which the same call would try again.
+
+    >>> import numpy as np, probing_jax
+    >>> x = np.random.default_rng(0).normal(size=(3, 200, 8))
+    >>> result = probing_jax.sweep(x, x[1, :, 0] > 0, probes=["mass_mean"])
+    >>> len(result.table), result.scores("mass_mean").shape
+    (15, (3, 200))
+    """
+
+    _run: Run
+    _: KW_ONLY
+    _predictions: pd.DataFrame | None = None
+    _shaded: Sequence[ShadedText] = ()
+    folder: Path | None = None
+    parts: Mapping[str, "Result"] = field(default_factory=dict)
+    message: str = ""
+    complete: bool = True
+
+    @cached_property
+    def table(self) -> pd.DataFrame:
+        """One row per fit, evaluation set and label, as in results.csv."""
+        return tables.results_table(self._run.real)
+
+    @cached_property
+    def controls(self) -> pd.DataFrame:
+        """The same for the controls, as in controls.csv."""
+        return registry.controls_table(self._run, self.table)
+
+    @cached_property
+    def comparisons(self) -> pd.DataFrame:
+        """The tests between probes, as in comparisons.csv."""
+        return comparisons_table(self._run, self.table, partial(registry.is_blind, self._run))
+
+    @cached_property
+    def ranking(self) -> pd.DataFrame:
+        """Several models in the order of their scores, as in ranking.csv."""
+        return ranking.ranking(self._run).copy()
+
+    @cached_property
+    def pairwise(self) -> pd.DataFrame:
+        """The tests between those models, as in pairwise.csv."""
+        return ranking.pairwise(self._run).copy()
+
+    @cached_property
+    def features(self) -> pd.DataFrame:
+        """What sparse probes read, and how many folds agree on it, as in features.csv."""
+        return tables.by_evaluation(self._run.real, features.features)
+
+    @property
+    def description_length(self) -> pd.DataFrame:
+        """As in description_length.csv."""
+        return registry.further_tables(self._run)["description_length"]
+
+    @property
+    def learning_curve(self) -> pd.DataFrame:
+        """As in learning_curve.csv."""
+        return registry.further_tables(self._run)["learning_curve"]
+
+    @property
+    def patching(self) -> pd.DataFrame:
+        """As in patching.csv."""
+        return tables.patching_table(self._run) if self._run.patching else pd.DataFrame()
+
+    @property
+    def intervention(self) -> pd.DataFrame:
+        """As in intervention.csv."""
+        return tables.records_table(self._run.interventions)
+
+    @property
+    def predictions(self) -> pd.DataFrame:
+        """The scores of new texts, as in predictions.csv."""
+        return pd.DataFrame() if self._predictions is None else self._predictions
+
+    @property
+    def failures(self) -> pd.DataFrame:
+        """What was skipped and why, as in failures.csv."""
+        return tables.records_table(self._run.failures).reindex(columns=["name", "reason"])
+
+    @cached_property
+    def warnings(self) -> list[str]:
+        """Sentences on all that weakens the result."""
+        return caveats(self._run)
+
+    @cached_property
+    def findings(self) -> list[Finding]:
+        """The same as values, each with a `kind`, such as "at_chance" or "baseline_wins", and its `facts`."""
+        return findings(self._run)
+
+    @property
+    def examples(self) -> pd.DataFrame:
+        """The source row, group and fold of each example, in the order of `scores`, and the columns that were kept."""
+        e = self._only()
+        return tables.beside({"row": e.rows, "group": e.groups, "fold": e.folds}, e.columns)
+
+    def scores(self, probe: str, seed: int | None = None) -> Float[np.ndarray, "layers examples *outputs"]:
+        """Held-out logits (predictions, for regression) of the first seed, or of the one given.
+
+        The shape is [layers, examples], or [layers, examples, labels or classes] where there are several. Heads add
+        an axis after the layers.
+        """
+        e = self._only()
+        check_request(e, probe)
+        if seed is not None and seed not in e.seeds:
+            raise InputError(f"There is no seed {seed} in this result. It has {listing(e.seeds)}.")
+        logits = e.probes[probe].logits[0 if seed is None else list(e.seeds).index(seed)]
+        if e.heads is not None:
+            logits = logits.reshape(len(set(e.layers)), -1, *logits.shape[1:])
+        return np.array(logits[..., 0] if logits.shape[-1] == 1 and e.task != "multilabel" else logits)
+
+    def compare(
+        self,
+        a: sides.Name,
+        b: sides.Name,
+        *,
+        by: str = "probe",
+        probe: str | Sequence[str] | None = None,
+        metric: str | None = None,
+        margin: float | None = None,
+    ) -> comparison.Comparison:
+        """Whether `a` is better than `b` on the same examples; by default in the run's metric.
+
+        Args:
+            a, b: with by="probe", also the baselines "majority", "length" and "bag_of_words".
+            by: what they are: "probe", "model", "revision", "site", "pooling", "layer", or "head" as (layer, head).
+            probe: the probe that both use, or one for each; by default the linear one.
+            metric: a metric of results.csv, such as "accuracy".
+            margin: a difference that does not matter: by default 0.01, or for mse and mae 1% of a guess's error.
+
+        >>> import numpy as np, probing_jax
+        >>> x = np.random.default_rng(0).normal(size=(3, 200, 8))
+        >>> result = probing_jax.sweep(x, x[1, :, 0] > 0, probes=["mass_mean"])
+        >>> result.compare(1, 2, by="layer").verdict, result.compare("mass_mean", "majority").verdict
+        ('better', 'better')
+        """
+        self._evaluations()
+        blind = partial(registry.is_blind, self._run)
+        rivals = partial(registry.rivals, self._run)
+        return sides.compare_by(self._run, a, b, by, probe, metric, margin, blind=blind, rivals=rivals)
+
+    def slices(self, columns: ColumnsLike | None = None, *, probe: str | None = None) -> pd.DataFrame:
+        """Each probe's scores within each value of each column, tested against the rest.
+
+        `columns` is a table with a row for each example, or names columns that the run kept. By default they are the
+        run's `slice_columns` and the label, as in slices.csv.
+        """
+
+        def table(e: Evaluation) -> pd.DataFrame:
+            if probe is not None:
+                check_request(e, probe)
+            found = slices.slices(e) if columns is None else slices.slices_by(e, lined_up(e, columns))
+            return found[found["probe"] == probe] if probe and len(found) else found
+
+        return tables.by_evaluation(self._evaluations(), table)
+
+    def suspects(self, probe: str | None = None) -> pd.DataFrame:
+        """The examples whose label the probe confidently disputes, as in suspects.csv; by default the best probe."""
+        if not any(map(suspects.can_dispute, self._evaluations())):
+            raise InputError("Suspect labels need classes, and probes that were scored on their own dataset.")
+        return tables.by_evaluation(self._run.real, lambda e: suspects.suspects(e, probe))
+
+    def best_layer(self, probe: str | None = None, *, metric: str | None = None) -> selection.BestLayer:
+        """The layer and head to use, and a held-out score that the choice does not flatter.
+
+        Args:
+            probe: by default the linear one.
+            metric: of the score, by default the run's. It does not change the choice.
+
+        >>> import numpy as np, probing_jax
+        >>> x = np.random.default_rng(0).normal(size=(3, 200, 8))
+        >>> best = probing_jax.sweep(x, x[1, :, 0] > 0, probes=["mass_mean"]).best_layer()
+        >>> best.layer, best.metric, best.score > 0.9
+        (1, 'auroc', True)
+        """
+        e = self._only()
+        return selection.best_layer(e, probe or reference_probe(e), metric)
+
+    def select(
+        self,
+        *,
+        experiment: str | None = None,
+        model: str | None = None,
+        train: str | None = None,
+        eval: str | None = None,
+        site: str | None = None,
+        pooling: str | int | None = None,
+        revision: str | None = None,
+    ) -> "Result":
+        """The evaluations of one experiment, model, training set, evaluation set, site, pooling or revision."""
+        wanted = {"experiment": experiment, "model": model, "train": train, "eval": eval}
+        wanted |= {"site": site, "pooling": None if pooling is None else str(pooling), "revision": revision}
+        return Result(narrowed(self._run, wanted))
+
+    def plot(self, name: str = "layers", *, metric: str | None = None) -> "Figure":
+        """One of the report's figures, by its name in figures/. `metric` changes what "layers" shows."""
+        from probing_jax.report.figures.charts import charts
+
+        found = charts(self._run, self.table, metric)
+        for chart in found:
+            if name in (chart.name, chart.kind):
+                return chart.draw()
+        raise InputError(
+            f"This result has no figure {name!r}. It has {listing((c.name for c in found), 30) or 'none'}."
+        )
+
+    def save(self, folder: StrPath) -> Path:
+        """Writes the tables, figures and report into a folder that holds no results yet; returns the report's path."""
+        names = ["results", "comparisons", "slices", "suspects", "summary", *_TABLES]
+        csvs = (f"{name}.csv" for name in (*names, *registry.further_tables(self._run)))
+        for name in (SCORES_FILE, _PREDICTIONS_FILE, *csvs, "summary.tex", "report.html", "figures"):
+            if (Path(folder).expanduser() / name).exists():
+                raise InputError(f"{folder} already holds {name}, which would be overwritten. Give a new folder.")
+        return self._write(Path(folder).expanduser())
+
+    def __repr__(self) -> str:
+        scored = "" if self._predictions is None else f"{len(self._predictions):,} scores of new texts."
+        return "\n".join(filter(None, [self.message, scored, closing_table(self._run)]))
+
+    def _repr_html_(self) -> str | None:
+        from probing_jax.report.page import fragment
+
+        return fragment(self._run) if not self.message and self._predictions is None else None
+
+    def _write(self, folder: Path) -> Path:
+        """Each file appears whole or not at all. The scores come first, since the rest can be made again from them."""
+        if self._predictions is not None:
+            write_csv(self._predictions, folder / _PREDICTIONS_FILE)
+            if self._shaded:
+                from probing_jax.report.shading import write_shaded
+
+                write_shaded(self._shaded, folder)
+            return folder / _PREDICTIONS_FILE
+        from probing_jax.report.page import write_report
+
+        save_run(self._run, folder)
+        write_csv(self.table, folder / "results.csv")
+        write_csv(self.comparisons, folder / "comparisons.csv")
+        others = {name: getattr(self, name) for name in _TABLES} | registry.further_tables(self._run)
+        others["slices"] = tables.by_evaluation(filter(slices.has_slices, self._run.real), slices.slices)
+        others["suspects"] = tables.by_evaluation(filter(suspects.can_dispute, self._run.real), suspects.suspects)
+        for name, table in others.items():
+            if len(table):
+                write_csv(table, folder / f"{name}.csv")
+        if not self._run.failures:  # An earlier attempt's have been made good.
+            (folder / "failures.csv").unlink(missing_ok=True)
+        return write_report(self._run, self.table, self.comparisons, folder)
+
+    def _evaluations(self) -> list[Evaluation]:
+        if not self._run.real:
+            raise InputError("This result holds no probe scores. Run a sweep or a transfer to get some.")
+        return self._run.real
+
+    def _only(self) -> Evaluation:
+        evaluations = self._evaluations()
+        if len(evaluations) > 1:
+            origins = tables.stacked([pd.DataFrame(map(tables.origin_columns, evaluations))])
+            choice = ", ".join(f"{name}=..." for name in origins if origins[name].nunique() > 1)
+            raise InputError(
+                f"This result holds {len(evaluations)} evaluations. Pick one with .select({choice}); .table lists them."
+            )
+        return evaluations[0]
+
+
+def load_results(*folders: StrPath) -> Result:
+    """The result in an output folder, or those of several folders as one analysis.
+
+    >>> import numpy as np, probing_jax
+    >>> x = np.random.default_rng(0).normal(size=(3, 200, 8))
+    >>> _ = probing_jax.sweep(x, x[1, :, 0] > 0, probes=["mass_mean"], output_dir="first")
+    >>> len(probing_jax.load_results("first").table)
+    15
+    """
+    if not all(isinstance(folder, str | os.PathLike) for folder in folders):
+        raise InputError("load_results takes output folders, each as an argument of its own: load_results(*folders).")
+    return Result(load_runs(folders))

@@ -1,0 +1,193 @@
+"""A study of activations that are at hand, in files or in memory, with no model to run."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from probing_jax.activations.aligned import Aligned
+from probing_jax.activations.arrays import read_activations, read_labels
+from probing_jax.activations.dump import Dump
+from probing_jax.activations.extraction import check_texts
+from probing_jax.activations.layers import Activations
+from probing_jax.activations.tokens import Tokens
+from probing_jax.data.dataset import Dataset, make_dataset
+from probing_jax.data.groups import link, text_key
+from probing_jax.data.targets import Targets, as_targets
+from probing_jax.errors import InputError
+from probing_jax.report.caveats import columns_taken
+from probing_jax.results.folder import OutputFolder, Work
+from probing_jax.results.result import Result
+from probing_jax.scores.combining import NAMELESS, joined
+from probing_jax.scores.readout import Origin
+from probing_jax.scores.records import Run
+from probing_jax.settings.stages import COLUMNS
+from probing_jax.settings.study import Study
+from probing_jax.studies.distributed import announce_backend
+from probing_jax.studies.driver import Driver, Reading
+from probing_jax.studies.dry_run import describe_plan
+from probing_jax.studies.planning import check_columns, pairs_of, probe_fingerprints
+from probing_jax.studies.sources import chosen_rows
+from probing_jax.support.progress import Say, read_quietly
+from probing_jax.train.plan import Plan
+
+ActivationsLike = Dump | Tokens | ArrayLike
+"""A dump, `Tokens`, or any array [layers, examples, width], [examples, width] or [layers, heads, examples, width]."""
+LabelsLike = Dataset | ArrayLike
+
+
+def prepare(
+    study: Study,
+    datasets: Mapping[str, Dataset],
+    models: Mapping[str | None, Mapping[str, Aligned]],
+    say: Say,
+    sources: Mapping[str, object],
+) -> Work:
+    """The work on each model's activations of each dataset. `sources` are the labels as they were given."""
+    if "untrained" in study.controls.named:
+        raise InputError(
+            "The untrained control has to run the model: use study or --models. With activations at hand, read them "
+            'again with untrained=0, and sweep {"trained": x, "untrained": other}.'
+        )
+    check_columns(study.columns_asked, (data.columns for data in datasets.values()))
+    driver = Driver(study, datasets)
+    readings = [Reading(activations=found, origin=partial(_origin, name, found)) for name, found in models.items()]
+    driver.observe(readings)
+    jobs = [(plan, x, reading.origin(plan)) for reading in readings for plan, x in driver.jobs(reading)]
+
+    def fingerprints() -> dict[str, str]:
+        found: dict[str, str] = {}
+        for plan, x, origin in jobs:
+            whose = f" of {origin.model} on {plan.train.name}" if len(jobs) > 1 else ""
+            own = {"activations": x.fingerprint, **plan.fingerprints()}
+            found |= {name + whose: value for name, value in own.items()} | probe_fingerprints(
+                study.probes, plan, x.width
+            )
+        return found
+
+    def run(folder: OutputFolder | None) -> Result:
+        known = Run(settings=columns_taken(sources))
+        return Result(joined([known, *(driver.fit(reading, folder, say) for reading in readings)]))
+
+    def forecast(needs: Any) -> list[str]:
+        return [describe_plan(plan, (len(x.layers), x.heads, x.width), x.layout, study, needs) for plan, x, _ in jobs]
+
+    of_activations = (text for _, x, origin in jobs for text in (*origin.warnings, *x.warnings))
+    return Work(run, fingerprints, forecast, [*driver.warnings, *(of_activations if study.machine.dry_run else ())])
+
+
+def prepare_flags(study: Study, say: Say) -> Work:
+    """For --activations and --labels."""
+    if (
+        study.run.activations is None
+        or study.run.labels is None
+        or study.run.given("models", "datasets")
+        or study.data.class_files
+    ):
+        raise InputError("--activations and --labels go together, and take the place of --models and --datasets.")
+    if study.run.experiment != ("sweep",):
+        raise InputError("With --activations there is no model or second dataset, so --experiment must be sweep.")
+    source: Any = study.run.activations
+    labels: Any = study.run.labels
+    stored = read_activations(source) if isinstance(source, str) else None
+    values, numbers = (stored.values, stored.layers) if stored else (source, ())
+    notes: tuple[str, ...] = ()
+    if isinstance(labels, str):
+        others = [*study.data.slice_columns, *study.data.keep_columns, *filter(None, [study.controls.control_column])]
+        labels = read_quietly(read_labels, labels, stored, other_columns=others, **study.data.given(*COLUMNS))
+        notes = labels.notes
+    elif study.data.positive is not None:
+        if isinstance(labels, Dataset):
+            raise InputError(f"{labels.name} is loaded already, so positive cannot apply. Give it to load_dataset.")
+        labels = read_quietly(as_targets, labels, study.data.task, positive=study.data.positive)
+    examples = dataset_for(values, labels, task=study.data.task)
+    say(f"Activations of shape {list(Activations(values).shape)}. {' '.join(notes)}")
+    examples = replace(examples, pairs=pairs_of(examples, study.probes_for(examples.task)))
+    rows = chosen_rows(examples, study)
+    aligned = Aligned.of(values, len(examples), rows, layers=study.model.layer_numbers or None, numbers=numbers)
+    models = {Path(source).name if stored else None: {examples.name: aligned}}
+    work = prepare(study, {examples.name: examples.take(rows)}, models, say, {examples.name: labels})
+
+    def run(folder: OutputFolder | None) -> Result:
+        announce_backend(study.machine, say)
+        return work.run(folder)
+
+    return replace(work, run=run)
+
+
+def dataset_for(
+    values: Any,
+    labels: LabelsLike | Targets,
+    name: str | None = None,
+    task: str | None = None,
+    groups: ArrayLike | None = None,
+    texts: Iterable[str] | None = None,
+) -> Dataset:
+    """The examples behind some activations. They may include those that a dump has no rows for.
+
+    A Dataset brings its own name, task and texts, and `groups` add to its groups.
+    """
+    x = Activations(values)
+    if not isinstance(name, str | None):
+        raise InputError(f"name must be a string, not {name!r}.")
+    if isinstance(labels, Dataset):
+        if task not in (None, labels.task):
+            raise InputError(f"task is {task!r}, but {labels.name} was read as {labels.task}. Give it to load_dataset.")
+        examples = labels
+    else:
+        targets = read_quietly(as_targets, labels, task)
+        examples = make_dataset(NAMELESS, [], targets, warnings=targets.warnings)
+    texts = None if texts is None else check_texts(texts)
+    ids = None if groups is None else np.asarray(groups)
+    if ids is not None and ids.ndim != 1:
+        raise InputError(f"groups must hold one id for each example, but has shape {list(ids.shape)}.")
+    lost = len(values.metadata.lost) if isinstance(values, Dump) and len(examples) > x.examples else 0
+    for what, column in {"labels": examples, "groups": ids, "texts": texts}.items():
+        if column is not None and len(column) != x.examples + lost:
+            raise InputError(
+                f"There are {len(column):,} {what}, but the activations have shape {list(x.shape)}, read as [layers, "
+                f"{'heads, ' * bool(x.heads)}examples, width], and so {x.examples:,} examples. Give one for each, or "
+                "transpose the activations."
+            )
+    if keys := [key for key in (ids, texts and list(map(text_key, texts))) if key is not None]:
+        linked = link(examples.groups, *keys)
+        examples = replace(examples, groups=linked, grouped=examples.grouped or ids is not None)
+    return replace(
+        examples,
+        name=name or examples.name,
+        texts=[*(texts or examples.texts)],
+        spans=None if texts else examples.spans,
+    )
+
+
+def check_names(named: Mapping[str, object], what: str) -> None:
+    if not isinstance(named, Mapping) or not named or not all(isinstance(name, str) and name for name in named):
+        raise InputError(f"{what} must be a dict with at least one entry, whose keys are names, such as 'first'.")
+
+
+def model_name(name: str | None, found: Mapping[str, Aligned]) -> str:
+    """The user's name for some activations, or else that of the first dataset's dump."""
+    dump = next(iter(found.values())).dump
+    return name or (Origin.model if dump is None else dump.metadata.model)
+
+
+def _origin(name: str | None, found: Mapping[str, Aligned], plan: Plan) -> Origin:
+    dumps = {dataset: each.dump for dataset, each in found.items() if each.dump is not None}
+    warnings = [f"{dataset}: " * (len(found) > 1) + text for dataset, dump in dumps.items() for text in dump.warnings]
+    for dataset, dump in list(dumps.items())[1:]:
+        first = next(iter(dumps))
+        if differences := dump.metadata.differences_from(dumps[first].metadata.reading):
+            warnings.append(
+                f"The activations of {dataset} were not read as those of {first}: {'; '.join(differences)}."
+            )
+    origin = Origin(model=model_name(name, found), warnings=warnings)
+    own = found[plan.train.name]
+    if own.dump is None:
+        return origin
+    about = own.dump.metadata
+    reading = {"site": about.site, "pooling": about.pooling, "revision": about.settings.get("revision") or "main"}
+    return replace(origin, reading=reading, tokens=None if own.dump.offsets is None else own.tokens)

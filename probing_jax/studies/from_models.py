@@ -1,0 +1,197 @@
+"""A study of models: checking them, patching, reading their activations, fitting and steering."""
+
+import os
+import tempfile
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext
+from functools import partial
+
+from probing_jax.activations.aligned import Aligned
+from probing_jax.activations.extraction import END_SITES, Output
+from probing_jax.backend.devices import is_primary
+from probing_jax.errors import InputError
+from probing_jax.models.model import Dumps
+from probing_jax.models.ranks import is_rank_zero
+from probing_jax.report.caveats import columns_taken
+from probing_jax.results.folder import OutputFolder, Work
+from probing_jax.results.result import Result
+from probing_jax.scores.combining import joined
+from probing_jax.scores.records import Failure, Run
+from probing_jax.settings.stages import LAYER_RULES
+from probing_jax.settings.study import Study
+from probing_jax.studies.distributed import announce_backend, failed_hosts, several_hosts
+from probing_jax.studies.driver import Driver, Reading
+from probing_jax.studies.dry_run import describe_absent, describe_model
+from probing_jax.studies.experiments.intervene import check_intervention, intervene
+from probing_jax.studies.experiments.patch import patching_grid, read_pairs
+from probing_jax.studies.planning import for_pooling, needs_tokens, probe_fingerprints
+from probing_jax.studies.precompile import getting_ready
+from probing_jax.studies.probed_model import ProbedModel, models_of
+from probing_jax.studies.sources import distinct, plan_study
+from probing_jax.support.manifests import digest
+from probing_jax.support.phrases import listing
+from probing_jax.support.progress import Say, warn
+from probing_jax.train.plan import Plan
+
+
+def prepare_models(study: Study, say: Say) -> Work:
+    if not study.run.models or not (
+        study.run.datasets or study.data.class_files or study.run.experiment == ("patching",)
+    ):
+        raise InputError(
+            "Nothing to probe: give --models and --datasets, or --activations and --labels. "
+            "--flagfile=demo.flags is an example, and --help lists the flags."
+        )
+    settings = study.model.extraction()
+    if study.model.layers in LAYER_RULES and set(settings.sites) <= set(END_SITES):
+        raise InputError(
+            f"--layers={study.model.layers} chooses blocks, but --site={settings.sites[0]} has one layer only."
+        )
+    if "intervene" in study.run.experiment and len(settings.outputs) > 1:
+        raise InputError("An intervention takes one --site and one --pooling. Run one for each.")
+    models = _Models(study, say)
+    warnings = driver.warnings if (driver := models.planned.driver) else []
+    return Work(models.run, models.fingerprints, models.forecast, warnings, models.failures, models.read)
+
+
+class _Models:
+    """Each step is taken for every model in turn. One that fails is recorded, and the others go on."""
+
+    def __init__(self, study: Study, say: Say) -> None:
+        self.study, self.say, self.pairs = study, say, read_pairs(study.intervention.patch_pairs)
+        self.planned = plan_study(study, say)
+        self.datasets, self.plans, self.failures = self.planned.datasets, self.planned.plans, self.planned.failures
+        for plan in self.plans:
+            _check_poolings(plan, study)
+        if "intervene" in study.run.experiment:
+            check_intervention(study.intervention, study.model.extraction(), self.plans)
+        self.found: list[Run] = []
+        self._has_read = False
+        self.models = list(models_of(study))
+        self.loaded = not all(isinstance(source, str) for _, source in distinct(study.run.models))
+        if study.tokenizer is not None and not self.loaded:
+            raise InputError("tokenizer is for a model that is passed in loaded. A named model brings its own.")
+        self._for_each(lambda probed: probed.check(self.datasets))
+
+    def fingerprints(self) -> dict[str, str]:
+        """Of all that the flags name but do not spell out."""
+        found = {f"dataset {name}": data.fingerprint[:16] for name, data in self.datasets.items()}
+        for probed in self.models:
+            found[f"model {probed.title}"] = probed.model.revision(probed.settings_asked, self.study.machine.cache_dir)
+            for plan in self.plans:
+                found |= probe_fingerprints(self.study.probes, plan, probed.info.width)
+        return found | ({"patching prompts": digest(self.pairs)[:16]} if self.study.patches else {})
+
+    def forecast(self, needs: Counter[str]) -> Iterator[str]:
+        yield from describe_absent(self.planned)
+        for probed in self.models:
+            yield from describe_model(probed, self.planned, needs)
+
+    def read(self, folder: OutputFolder | None) -> None:
+        """Every model's activations come first, since JAX would keep the GPU memory that the next model needs."""
+        if self._has_read:
+            return
+        overlaps = self.plans and not self.loaded and is_rank_zero()  # A loaded model leaves no idle time.
+        with getting_ready(self.plans, self.models[0], bool(folder)) if overlaps else nullcontext():
+            self._for_each(lambda probed: self._read(probed, folder))
+        self._has_read = True
+
+    def run(self, folder: OutputFolder | None) -> Result:
+        if self.plans:
+            announce_backend(self.study.machine, self.say)
+        self.read(folder)
+        if driver := self.planned.driver:
+            driver.observe([_readings(probed)[0] for probed in self.models])
+            with tempfile.TemporaryDirectory(prefix="probing_jax-") as scratch:
+                steers = "intervene" in self.study.run.experiment  # Which reads the probes from their checkpoints.
+                folder = folder or (OutputFolder(scratch, {}) if steers else None)
+                # A host that skipped a model in the middle of its training would leave the others waiting.
+                self._for_each(lambda probed: self._fit(driver, probed, folder), skips=not several_hosts())
+                if steers and folder:
+                    self._for_each(lambda probed: self._steer(driver, probed, folder))
+        known = Run(failures=self.failures, settings=columns_taken(self.datasets))
+        return Result(joined([known, *self.found]), complete=not self.failures)
+
+    def _read(self, probed: ProbedModel, folder: OutputFolder | None) -> None:
+        if self.study.patches:
+            self.say(f"Patching {probed.title}")
+            path = folder.path if folder else None
+            grid = patching_grid(
+                probed.title,
+                probed.model,
+                self.pairs,
+                self.study.intervention,
+                probed.settings_asked,
+                self.study.machine.cache_dir,
+                path,
+            )
+            self.found.append(Run(patching=[grid]))
+            self.say(f"Layers by patching: {dict(grid.chosen)}.")
+            if self.study.model.layers == "patching":
+                probed.choose(grid.chosen)
+        if self.datasets:
+            self.say(f"Reading the activations of {probed.title}")
+            probed.read(self.datasets)
+
+    def _fit(self, driver: Driver, probed: ProbedModel, folder: OutputFolder | None) -> None:
+        for reading in _readings(probed):
+            self.found.append(driver.fit(reading, folder, self.say))
+
+    def _steer(self, driver: Driver, probed: ProbedModel, folder: OutputFolder) -> None:
+        [reading] = _readings(probed)
+        for plan, x in driver.jobs(reading):
+            if plan.experiment == "sweep" and is_primary():
+                self.say(f"Intervening in {probed.title} on {plan.train.name}")
+                store = folder.checkpoints(plan, probed.name, variant=reading.origin(plan).variant)
+                self.found.append(
+                    intervene(
+                        plan, x, store, probed.title, probed.model, self.study.intervention, probed.settings_asked
+                    )
+                )
+
+    def _for_each(self, step: Callable[[ProbedModel], None], skips: bool = True) -> None:
+        """A model that fails on any host is skipped on all. With no other left and nothing found, the run ends."""
+        for probed in list(self.models):
+            reason, cause = "", None
+            try:
+                step(probed)
+            except Exception as error:
+                if os.environ.get("PROBING_JAX_DEBUG") or not skips:
+                    raise
+                cause = None if isinstance(error, InputError) else error
+                reason = f"{type(error).__name__}: {str(error)[:500]}" if cause else str(error)
+            if hosts := failed_hosts(bool(reason)):
+                reason = reason or f"It failed on process {listing(hosts)}, whose log says why."
+                self.models.remove(probed)
+                self.failures.append(Failure(probed.title, reason))
+                if not self.models and not any(run.evaluations for run in self.found):
+                    raise InputError(reason) from cause
+                self.say(f"Skipping {probed.title}: {reason}")
+                if not is_primary():  # Which says nothing else.
+                    warn(f"Skipping {probed.title}: {reason}")
+
+
+def _readings(probed: ProbedModel) -> list[Reading]:
+    """One for each site and pooling."""
+
+    def aligned(dumps: Dumps, output: Output) -> dict[str, Aligned]:
+        return {name: Aligned.of(each[output]) for name, each in dumps.items()}
+
+    return [
+        Reading(
+            activations=aligned(probed.dumps, output),
+            untrained=aligned(probed.untrained, output),
+            origin=partial(probed.origin, output=output),
+            pooling=output[1],
+        )
+        for output in probed.settings.outputs
+    ]
+
+
+def _check_poolings(plan: Plan, study: Study) -> None:
+    poolings = study.model.extraction().poolings
+    if "none" not in poolings and (names := [name for name, probe in plan.probes.items() if needs_tokens(probe)]):
+        raise InputError(f"Every token's activations are needed for {listing(names)}. Add none to --pooling.")
+    for pooling in poolings:
+        for_pooling(plan, pooling)

@@ -1,1 +1,0 @@
-from tests.shortcuts import command, no_child, no_figures  # noqa: F401

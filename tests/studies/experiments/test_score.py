@@ -1,0 +1,68 @@
+"""Scoring new texts, against the saved probe on activations that are read by hand."""
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import extract
+from probing_jax import load_probe, study
+from probing_jax.studies.experiments import score
+from tests.extract.oracle import TEXTS
+
+TABLE = pd.DataFrame(
+    {
+        "id": [f"n{i}" for i in range(40)],
+        "text": [f"{i} dog {TEXTS[i % 7]}" for i in range(40)],
+        "reply": [f"{TEXTS[i % 4]} {i}" for i in range(40)],
+        "word": "dog",
+        "label": np.arange(40) % 2,
+    }
+)
+TEXT = {"text_column": "text"}
+
+
+@pytest.fixture(autouse=True)
+def in_process(no_child, no_figures, monkeypatch, tmp_path):
+    monkeypatch.setattr(score, "_FEW_TEXTS", 10)
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("layout", "reading", "probe", "count"),
+    [
+        (TEXT | {"span_column": "word"}, {"pooling": "mean"}, "mass_mean", 12),
+        ({"turn_columns": ["text", "reply"]}, {"role": "assistant", "pooling": "none"}, "mass_mean@last", 12),
+        (TEXT, {}, "mass_mean", 5),
+        (TEXT, {"site": "heads"}, "mass_mean", 5),
+    ],
+)
+@pytest.mark.slow
+def test_new_examples_are_read_as_the_run_s_were(layout, reading, probe, count, tiny_qwen, tmp_path):
+    fitting = {"probes": probe, "layers": [1, 2], "folds": 2, "controls": None, "label_columns": "label"}
+    study(tiny_qwen, TABLE, output_dir="run", **fitting, **layout, **reading)
+    new = TABLE[:count].drop(columns="label")
+    result = study(experiment="score", runs="run", datasets=new, keep_columns="id", output_dir="new", **layout)
+
+    texts, spans = list(new.text), [(t.index("dog"), t.index("dog") + 3) for t in new.text]
+    if "role" in reading:
+        texts = [
+            [{"role": "user", "content": a}, {"role": "assistant", "content": b}]
+            for a, b in zip(new.text, new.reply, strict=True)
+        ]
+    options = reading | ({"spans": spans} if "span_column" in layout else {})
+    saved, table = load_probe("run", probe=probe), pd.read_csv("new/predictions.csv")
+    x = extract.activations(tiny_qwen, texts, **options | ({"pooling": "last"} if "@" in probe else {}))[saved.layer]
+    np.testing.assert_allclose(
+        table.score, saved.decision_function(x if saved.head is None else x[saved.head]), atol=1e-3
+    )
+    assert list(table.id) == list(new.id)
+    if saved.head is not None:
+        assert set(table["head"]) == {saved.head} and not result._shaded
+        return
+    tokens = extract.activations(tiny_qwen, texts, **options | {"pooling": "none"})
+    assert result._shaded[0].row == table.row[table.score.idxmax()] and (tmp_path / "new/shaded.html").exists()
+    for shaded in result._shaded:
+        [at] = np.flatnonzero(table.row == shaded.row)
+        expected = saved.decision_function(tokens[saved.layer][tokens.offsets[at] : tokens.offsets[at + 1]])
+        np.testing.assert_allclose(shaded.scores, expected, atol=1e-3, rtol=1e-4)
+        assert shaded.tokens == tokens.tokens(at)
