@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from probing_jax.activations.extraction import END_SITES
 from probing_jax.settings import stages
 from probing_jax.settings.fields import Settings
-from probing_jax.settings.stages import COLUMNS, FOR_TEXTS, LAYOUTS
+from probing_jax.settings.stages.data import COLUMNS, FOR_TEXTS, LAYOUTS
 from probing_jax.settings.study import Study
 
 

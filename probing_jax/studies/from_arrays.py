@@ -25,7 +25,7 @@ from probing_jax.results.result import Result
 from probing_jax.scores.combining import NAMELESS, joined
 from probing_jax.scores.readout import Origin
 from probing_jax.scores.records import Run
-from probing_jax.settings.stages import COLUMNS
+from probing_jax.settings.stages.data import COLUMNS
 from probing_jax.settings.study import Study
 from probing_jax.studies.distributed import announce_backend
 from probing_jax.studies.driver import Driver, Reading

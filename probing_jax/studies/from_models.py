@@ -18,7 +18,7 @@ from probing_jax.results.folder import OutputFolder, Work
 from probing_jax.results.result import Result
 from probing_jax.scores.combining import joined
 from probing_jax.scores.records import Failure, Run
-from probing_jax.settings.stages import LAYER_RULES
+from probing_jax.settings.stages.model import LAYER_RULES
 from probing_jax.settings.study import Study
 from probing_jax.studies.distributed import announce_backend, failed_hosts, several_hosts
 from probing_jax.studies.driver import Driver, Reading

@@ -15,7 +15,9 @@ from probing_jax.data.loading import is_built_in, load_dataset, load_texts, miss
 from probing_jax.data.splits import balance, subsample
 from probing_jax.errors import InputError
 from probing_jax.scores.records import Failure
-from probing_jax.settings.stages import COLUMNS, FOR_TEXTS, LAYOUTS, DataSettings, Sources, SplitSettings
+from probing_jax.settings.stages import DataSettings, SplitSettings
+from probing_jax.settings.stages.data import COLUMNS, FOR_TEXTS, LAYOUTS
+from probing_jax.settings.stages.experiment import Sources
 from probing_jax.settings.study import Study
 from probing_jax.studies.driver import Driver
 from probing_jax.studies.planning import check_columns, pairs_of
