@@ -7,11 +7,12 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 import pandas as pd
 
-from probing_jax.data.dataset import UNLABELLED, Dataset, make_dataset
+from probing_jax.data.dataset import Dataset, make_dataset
 from probing_jax.data.groups import Column, text_key
 from probing_jax.data.limits import MAX_SPAN_CHARS, MAX_TEXT_CHARS
 from probing_jax.data.targets import Targets, as_targets
 from probing_jax.data.texts import Columns, Spans, Text, contents, flatten, show, trimmed
+from probing_jax.data.token_ids import TokenIds
 from probing_jax.errors import InputError
 from probing_jax.support.phrases import listed
 
@@ -28,6 +29,7 @@ class RawData:
     spans: Spans | None = None
     pairs: np.ndarray | None = None
     sides: bool | None = None
+    token_ids: list[TokenIds | None] | None = None
     columns: Columns = field(default_factory=dict)
     identities: Targets | None = None  # The source's own labels for identity groups, beside other targets.
     mentions: Sequence[str] | None = None  # What the lexicon reads, where that is not the text.
@@ -83,6 +85,7 @@ def clean_texts(name: str, rows: RawData, *, trim: bool) -> tuple[list[Text], Sp
             text.encode()
         except UnicodeEncodeError:
             raise InputError(f"{rows.place(row)}: the text holds half of a Unicode character. Remove it.") from None
+    trim = trim and not rows.token_ids  # Generated texts stay what their ids spell.
     texts, spans = list(map(trimmed, rows.texts) if trim else rows.texts), rows.spans
     filled = filled_texts(name, texts)
     notes = left_out(rows.place, ~filled, "a blank text")
@@ -103,7 +106,10 @@ def to_unlabelled(name: str, rows: RawData, *, trim: bool) -> Dataset:
     return make_dataset(
         name,
         texts,
-        Targets(np.zeros((len(texts), 0), np.float32), UNLABELLED, ()),
+        None,
+        groups=rows.groups,
+        split=rows.split,
+        token_ids=rows.token_ids,
         rows=rows.positions,
         notes=[*rows.notes, *notes],
         warnings=warn_of(name, rows.warnings),
@@ -161,6 +167,7 @@ def to_dataset(
         spans=None if spans is None else spans[index],
         pairs=take(rows.pairs),
         sides=rows.sides,
+        token_ids=take(rows.token_ids),
         columns={key: cells[index] for key, cells in rows.columns.items()},
     )
 

@@ -2,23 +2,28 @@
 
 import hashlib
 import json
-from collections.abc import Sequence
+import warnings
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Int, Real, Shaped
+from jaxtyping import Bool, Int, Real, Shaped
 from numpy.typing import ArrayLike
 
 from probing_jax.data.groups import Column, link, text_key
+from probing_jax.data.label_values import Label
 from probing_jax.data.splits import hold_out
 from probing_jax.data.targets import Targets, as_targets, narrowed
 from probing_jax.data.texts import Columns, Spans, Text, show
+from probing_jax.data.token_ids import TokenIds, text_hash
 from probing_jax.errors import InputError
+from probing_jax.support.files import StrPath, replacing
 
 UNLABELLED = "unlabelled"  # The task of texts without labels.
-_PER_EXAMPLE = ("labels", "groups", "split", "rows", "spans", "pairs", "split_by", "identical")
+_PER_EXAMPLE = ("labels", "groups", "split", "rows", "spans", "pairs", "split_by", "identical", "token_ids")
 
 Rows = Int[np.ndarray, " rows"]
 """Positions among the examples."""
@@ -49,6 +54,7 @@ class Dataset:
             only duplicate texts together.
         identical: an id that identical examples share, where the given folds or groups part some. No fit trains on a
             copy of an example that it is tested on.
+        token_ids: for generated replies, each one's `TokenIds`, or None. Extraction takes them from `exact_ids()`.
 
     >>> import probing_jax
     >>> data = probing_jax.load_dataset({"text": ["Thanks", "Get lost", "Nice"], "rude": ["no", "yes", "no"]})
@@ -76,6 +82,7 @@ class Dataset:
     sides: bool | None = None
     split_by: Int[np.ndarray, " examples"] | None = None
     identical: Int[np.ndarray, " examples"] | None = None
+    token_ids: Shaped[np.ndarray, " examples"] | None = None
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -115,6 +122,21 @@ class Dataset:
             return None
         return [str(text[start:end]) for text, (start, end) in zip(self.texts, self.spans.tolist(), strict=True)]
 
+    @property
+    def cut(self) -> Bool[np.ndarray, " examples"]:
+        """Which replies were cut at the limit of new tokens. It is the column "cut", so scores can be sliced by it."""
+        return np.isin(self.columns.get("cut", np.zeros(len(self))).astype(str), ["True", "1"])
+
+    def exact_ids(self) -> list[TokenIds | None] | None:
+        """Each example's token ids, or None if no example has any. Those of an edited text are warned of and None."""
+        if self.token_ids is None:
+            return None
+        found = [ids if ids and ids.fits(text) else None for ids, text in zip(self.token_ids, self.texts, strict=True)]
+        if stale := found.count(None) - self.token_ids.tolist().count(None):
+            message = f"{stale:,} texts of {self.name} were changed after they were generated, and are tokenised again."
+            warnings.warn(message, stacklevel=2)
+        return found if any(found) else None
+
     @cached_property
     def targets(self) -> Targets:
         """The labels with their task and names, as the trainer and the splits take them."""
@@ -132,6 +154,83 @@ class Dataset:
             self, texts=texts, columns={name: cells[index] for name, cells in self.columns.items()}, **arrays
         )
 
+    def with_labels(self, labels: ArrayLike, *, task: str | None = None, positive: Label | None = None) -> "Dataset":
+        """The same examples, groups and token ids, with other labels. No example is left out.
+
+        Args:
+            labels: [examples] or [examples, labels], in the examples' order, with None or NaN where unknown.
+            task, positive: as in `load_dataset`.
+
+        >>> import probing_jax
+        >>> data = probing_jax.load_dataset({"text": ["Thanks", "Get lost", "Nice"], "rude": [0, 1, 0]})
+        >>> data.with_labels([" " in text for text in data.texts]).classes
+        ('False', 'True')
+        """
+        targets = as_targets(labels, task, positive=positive)
+        if len(targets) != len(self):
+            raise InputError(f"{self.name} has {len(self):,} examples, but there are {len(targets):,} labels.")
+        return replace(
+            self,
+            labels=_labels(targets),
+            task=targets.task,
+            label_names=targets.label_names,
+            classes=targets.classes,
+            notes=(),
+            warnings=targets.warnings,
+        )
+
+    def save(self, path: StrPath) -> None:
+        """Writes a JSON line for each example. `load_dataset` reads the file back, with any label that you add to it.
+
+        Args:
+            path: a .jsonl file. It is replaced once the new one is complete.
+
+        >>> import probing_jax
+        >>> data = probing_jax.load_dataset({"text": ["Thanks", "Get lost", "Nice"], "rude": ["no", "yes", "no"]})
+        >>> data.save("remarks.jsonl")
+        >>> probing_jax.load_dataset("remarks.jsonl").fingerprint == data.fingerprint
+        True
+        """
+        file = Path(path).expanduser()
+        if file.suffix.lower() != ".jsonl":
+            raise InputError(f"A dataset is saved as JSON Lines, so {file.name} must end in .jsonl.")
+        if not self.texts:
+            raise InputError(f"{self.name} has no texts to save.")
+        with replacing(file) as stream:
+            for record in self._records():
+                stream.write(json.dumps(record, ensure_ascii=False, default=str).encode() + b"\n")
+
+    def _records(self) -> Iterator[dict[str, object]]:
+        """`readers/saved.py` reads these fields."""
+        fields = self._spelt_labels()
+        fields["same_fold"] = self.groups.tolist() if self.grouped else [None] * len(self)
+        if self.split is not None:
+            fields["split"] = self.split.tolist()
+        if self.spans is not None:
+            fields["span_start"], fields["span_end"] = self.spans.T.tolist()
+        carried = {name: cells.tolist() for name, cells in self.columns.items()}
+        if "cut" in carried:
+            fields["cut"] = carried.pop("cut")
+        for row, (text, ids) in enumerate(zip(self.texts, self.exact_ids() or [None] * len(self), strict=True)):
+            record: dict[str, object] = {"text" if isinstance(text, str) else "messages": text}
+            record |= {name: cells[row] for name, cells in fields.items()}
+            if carried:
+                record["columns"] = {name: cells[row] for name, cells in carried.items()}
+            record["text_hash"] = text_hash(text)
+            if ids:
+                record |= {"tokenizer": ids.tokenizer, "reply_start": ids.start, "reply_end": ids.end}
+                record["token_ids"] = ids.ids
+            yield record
+
+    def _spelt_labels(self) -> dict[str, list]:
+        """Classes by their names, unless reading those would make the other one positive."""
+        named = self.task == "multiclass" or (
+            self.task == "binary" and as_targets(self.classes).classes == self.classes
+        )
+        spell = (lambda value: self.classes[int(value)]) if named else float
+        columns = zip(self.label_names, self.targets.values.T, strict=True)
+        return {name: [None if np.isnan(value) else spell(value) for value in values] for name, values in columns}
+
     def hold_out(self, rows: Rows, fraction: float, stratify: bool, *seeds: int) -> Rows:
         """A share of `rows`, chosen by their own labels and groups alone."""
         seed = int(np.random.SeedSequence(seeds).generate_state(1)[0])
@@ -140,7 +239,7 @@ class Dataset:
 
     @cached_property
     def fingerprint(self) -> str:
-        """A hash of all that can change a result: texts, spans, labels, groups, pairs and split, in order."""
+        """A hash of all that can change a result: texts, spans, labels, groups, pairs, split and token ids."""
         split = None if self.split is None else self.split.tolist()
         digest = hashlib.sha256(json.dumps([self.task, self.label_names, self.classes, self.texts, split]).encode())
         values = narrowed(self.targets.values)
@@ -150,13 +249,15 @@ class Dataset:
             digest.update(b"spans" + self.spans.astype("<i8").tobytes())
         if self.pairs is not None:
             digest.update(b"pairs" + pd.factorize(self.pairs)[0].astype("<i8").tobytes())
+        if self.token_ids is not None and any(self.token_ids):
+            digest.update(json.dumps([ids and vars(ids) for ids in self.token_ids]).encode())
         return digest.hexdigest()
 
 
 def make_dataset(
     name: str,
     texts: Sequence[Text],
-    labels: Targets | ArrayLike,
+    labels: Targets | ArrayLike | None,
     *,
     groups: Column | None = None,
     split: Column | None = None,
@@ -167,25 +268,24 @@ def make_dataset(
     pairs: Column | None = None,
     columns: Columns | None = None,
     sides: bool | None = None,
+    token_ids: Column | None = None,
 ) -> Dataset:
     """Builds a dataset from labels in any form that `as_targets` reads, merging duplicate texts into one group.
 
-    `texts` is empty where there are none.
+    `texts` is empty where there are none, and `labels` is None for texts without labels.
     """
-    targets = as_targets(labels)
+    unlabelled = Targets(np.zeros((len(texts), 0), np.float32), UNLABELLED, ())
+    targets = unlabelled if labels is None else as_targets(labels)
     bounds = None if spans is None else np.asarray(spans, dtype=np.int64)
     given = {"labels": targets, "groups": groups, "split names": split, "rows": rows, "spans": bounds, "pairs": pairs}
     for what, column in given.items():
         if column is not None and texts and len(column) != len(texts):
             raise InputError(f"{name} has {len(texts):,} texts but {len(column):,} {what}. They must match.")
-    values = targets.values
-    if targets.task != "multilabel" and values.shape[1] == 1:
-        values = values[:, 0].astype(np.int64) if targets.classes and not np.isnan(values).any() else values[:, 0]
     keys = [text_key(text) or None for text in texts] or [None] * len(targets)
     return Dataset(
         name=name,
         texts=list(texts),
-        labels=values,
+        labels=_labels(targets),
         groups=link(keys, *(key for key in (groups, pairs) if key is not None)),
         task=targets.task,
         label_names=targets.label_names,
@@ -199,4 +299,19 @@ def make_dataset(
         columns={key: np.asarray(cells) for key, cells in (columns or {}).items()},
         grouped=groups is not None or pairs is not None,
         sides=sides,
+        token_ids=None if token_ids is None else np.array(token_ids, dtype=object),
     )
+
+
+def require_labels(data: Dataset) -> None:
+    if data.task == UNLABELLED:
+        raise InputError(
+            f"{data.name} has no labels yet. Add a field such as 'label' to each line of its file, or call with_labels."
+        )
+
+
+def _labels(targets: Targets) -> np.ndarray:
+    values = targets.values
+    if targets.task == "multilabel" or values.shape[1] != 1:
+        return values
+    return values[:, 0].astype(np.int64) if targets.classes and not np.isnan(values).any() else values[:, 0]

@@ -114,12 +114,14 @@ def load_dataset(
         name, rows = " vs ".join(class_names(files)), read_class_files(files, options)
     else:
         name, rows = _name(source), read_rows(source, options, task, positive, labelled=not identity_groups)
-    if not built_in and options.group_column is None:
+    if not built_in and options.group_column is None and not rows.token_ids:
         find_row_groups(name, rows)
     if rows.targets is not None and (files or options.pair_columns):
         rows.targets = as_targets(rows.targets, task, positive=positive)
 
     targets = rows.targets
+    if targets is None and not built_in and not identity_groups:  # Saved, and not labelled yet.
+        return to_unlabelled(name, rows, trim=trim)
     labelled_by_groups = built_in and (targets is None or targets.task == "multilabel")
     if identity_groups and not labelled_by_groups:
         name, targets = name + _GROUPS, rows.identities

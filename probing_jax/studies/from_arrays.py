@@ -15,7 +15,7 @@ from probing_jax.activations.dump import Dump
 from probing_jax.activations.extraction import check_texts
 from probing_jax.activations.layers import Activations
 from probing_jax.activations.tokens import Tokens
-from probing_jax.data.dataset import Dataset, make_dataset
+from probing_jax.data.dataset import Dataset, make_dataset, require_labels
 from probing_jax.data.groups import link, text_key
 from probing_jax.data.targets import Targets, as_targets
 from probing_jax.errors import InputError
@@ -135,6 +135,7 @@ def dataset_for(
     if not isinstance(name, str | None):
         raise InputError(f"name must be a string, not {name!r}.")
     if isinstance(labels, Dataset):
+        require_labels(labels)
         if task not in (None, labels.task):
             raise InputError(f"task is {task!r}, but {labels.name} was read as {labels.task}. Give it to load_dataset.")
         examples = labels
@@ -161,6 +162,7 @@ def dataset_for(
         name=name or examples.name,
         texts=[*(texts or examples.texts)],
         spans=None if texts else examples.spans,
+        token_ids=None if texts else examples.token_ids,
     )
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from probing_jax.data.builtin.downloads import DatasetUnavailable, PublishedFile
-from probing_jax.data.dataset import Dataset, Rows
+from probing_jax.data.dataset import Dataset, Rows, require_labels
 from probing_jax.data.groups import link
 from probing_jax.data.identities import matched_groups
 from probing_jax.data.loading import is_built_in, load_dataset, load_texts, missing_files
@@ -61,6 +61,7 @@ def plan_study(study: Study, say: Say) -> Planned:
             say(f"Skipping {source}: {error}")
             found.failures.append(Failure(str(source), str(error)))
             continue
+        require_labels(data)
         data = replace(data, pairs=pairs_of(data, study.probes_for(data.task)))
         rows, name = chosen_rows(data, study), name or _unique_name(data.name, source, sources, found.datasets)
         used = f"{len(rows):,} of {len(data):,}" if len(rows) < len(data) else f"{len(data):,}"

@@ -43,7 +43,7 @@ def is_bookkeeping(name: str, cells: Sequence[object]) -> bool:
 
 def free_columns(table: Table, taken: Sequence[int]) -> list[int]:
     """The columns that are not yet used, not empty, and hold no ids or split. Groups count only if alone."""
-    used = set(taken)
+    used = {*taken, *(i for i, name in enumerate(table.header) if name in table.saved)}
     free = [
         i
         for i, (name, cells) in enumerate(zip(table.header, table.columns, strict=True))

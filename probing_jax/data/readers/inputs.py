@@ -45,6 +45,12 @@ def read_inputs(table: Table, options: ColumnOptions, taken: Sequence[int]) -> I
     return Inputs(conversations.read_conversations(table, column), [column])
 
 
+def read_texts(table: Table, column: int) -> Sequence[Text]:
+    if conversations.holds_conversations(table.columns[column]):
+        return conversations.read_conversations(table, column)
+    return columns.read_text_column(table, column)
+
+
 def _text_column(table: Table, name: str | None, taken: Sequence[int]) -> int:
     if name is None and not columns.named_texts(table, taken):
         chats = [i for i in columns.free_columns(table, taken) if conversations.holds_conversations(table.columns[i])]

@@ -10,11 +10,11 @@ import numpy as np
 
 from probing_jax.data.cleaning import RawData, filled_texts, left_out
 from probing_jax.data.label_values import Label
-from probing_jax.data.readers import choices, columns, pairs, words
+from probing_jax.data.readers import choices, columns, pairs, saved, words
 from probing_jax.data.readers.conll import is_conll
 from probing_jax.data.readers.formats import Source, read_table
 from probing_jax.data.readers.group_column import NO_GROUPS, set_groups
-from probing_jax.data.readers.inputs import Inputs, read_inputs
+from probing_jax.data.readers.inputs import Inputs, read_inputs, read_texts
 from probing_jax.data.readers.labels import find_targets
 from probing_jax.data.readers.options import ColumnOptions
 from probing_jax.data.readers.split_column import read_split
@@ -48,12 +48,15 @@ def read_rows(
     labelled: bool = False,
 ) -> RawData:
     """The examples in a table, with their targets if `labelled`."""
-    table = _row_for_each_example(source, options, task, labelled)
+    table, options = saved.opened(read_table(source, options.names, options.sheet, options.text_column), options)
+    table = _row_for_each_example(table, options, task, labelled)
     if options.choice_column:
         table, options, questions = choices.row_for_each_choice(table, options, labelled)
     group, split, asked = _named(table, options)
     inputs = read_inputs(table, options, group + split + asked)
     taken = [*inputs.sources, *group, *split, *(i for i in inputs.marks if i not in asked)]
+    if table.saved and not asked and not columns.free_columns(table, taken):
+        labelled = False
     labels_rows = labelled and table.spans is None and not options.pair_columns and not options.choice_column
 
     # Rows that are no examples go first, so that nothing in them becomes a class.
@@ -74,9 +77,10 @@ def read_rows(
         choices.group_questions(table, inputs.sources, rows, questions[kept])
     whole = inputs.sources if len(inputs.sources) == 1 and not options.text_format else []
     rows.columns = columns.other_columns(table, whole + chosen)
+    saved.restore(table, options, rows)
 
     unused = [table.header[i] for i in np.setdiff1d(range(len(table.header)), taken + chosen)]
-    unused = [name for name in unused if name_key(name) not in ("", "split", *GROUP_NAMES)]
+    unused = [name for name in unused if name_key(name) not in ("", "split", *GROUP_NAMES, *table.saved)]
     if labels_rows and unused:
         rows.notes.append(f"Not used: {listed(unused)}.")
         if not {"text_column", *_RESHAPING} & set(options.given):
@@ -102,13 +106,14 @@ def read_label_table(
     table: Table, options: ColumnOptions, task: str | None, positive: Label | None
 ) -> tuple[Targets, RawData]:
     """The labels of stored activations. Every row is kept, and there need be no texts."""
+    table, options = saved.opened(table, options)
     table = words.from_rows(table, options)
     group, split, asked = _named(table, options)
     rows = RawData([], notes=table.notes, warnings=table.doubts, place=table.place)
     named = options.text_column if table.spans is None else "text"
     texts = [table.find(named, "text_column")] if named else columns.named_texts(table, group + split + asked)
     if texts:
-        rows.texts = columns.read_text_column(table, texts[0])
+        rows.texts = read_texts(table, texts[0])
         rows.spans = None if table.spans is None else np.array(table.spans, np.int64)
         rows.notes.append(f"Rows with the same {table.header[texts[0]]!r} share a fold.")
         texts += columns.named_columns(table, range(len(table.header)), TEXT_NAMES)
@@ -118,6 +123,7 @@ def read_label_table(
     taken = [i for i in group + split + texts if i not in asked]
     targets, chosen = find_targets(table, asked, taken, task, positive)
     rows.columns = columns.other_columns(table, chosen)
+    saved.restore(table, options, rows)
     return targets, rows
 
 
@@ -128,8 +134,7 @@ def _named(table: Table, options: ColumnOptions) -> tuple[list[int], list[int], 
     return group, split, [table.find(name, "label_columns") for name in options.label_columns]
 
 
-def _row_for_each_example(source: Source, options: ColumnOptions, task: str | None, labelled: bool) -> Table:
-    table = read_table(source, options.names, options.sheet, options.text_column)
+def _row_for_each_example(table: Table, options: ColumnOptions, task: str | None, labelled: bool) -> Table:
     reshaping = [option for option in _RESHAPING if option in options.given]
     if table.spans is not None and reshaping:
         raise InputError(

@@ -42,6 +42,7 @@ class Table:
     class_names: dict[str, list[str]] = field(default_factory=dict)  # For columns that hold codes.
     spans: Sequence[Span] | None = None  # If each row is a word: where it lies in the sentence, which is its "text".
     tags: list[str] = field(default_factory=list)  # The columns that may then hold the labels.
+    saved: Collection[str] = ()  # The columns that `Dataset.save` wrote beside the texts and labels.
 
     def __len__(self) -> int:
         return len(self.lines)
