@@ -90,6 +90,8 @@ def forward_of(probe: Probe) -> str:
 
 
 def saved_plans(output_dir: StrPath, **wanted: str | None) -> list[Checkpoints]:
+    if isinstance(output_dir, Checkpoints):  # From `Result.probe`.
+        return [output_dir]
     if not isinstance(output_dir, str | os.PathLike):
         raise InputError("Probes are loaded from a folder. Give sweep an output_dir, and pass that.")
     stores = [Checkpoints(file.parent) for file in sorted(Path(output_dir).expanduser().glob(f"probes/*/{PLAN_FILE}"))]
@@ -145,6 +147,7 @@ def read_probe(
         raise InputError(f"The {name} probe of layer {number} diverged, or had one class to learn from. Take another.")
     weights, forward = fitted[0].weights, about.get("forwards", {}).get(name)
     kind, _, pooling = (forward or "").partition("@")
+    pooling = about.get("poolings", {}).get(name) or pooling
     if not forward:
         probe = forward_in_format_1(weights)
     elif kind != "own":
