@@ -50,7 +50,7 @@ def fit_or_resume(
     done = {}
     if store:
         forwards = {name: forward_of(probe) for name, probe in plan.probes.items()}
-        store.begin(_settings(plan, x, compute), {**about, "forwards": forwards, "heads": x.heads})
+        store.begin(_settings(plan, x, compute, store.resumes), {**about, "forwards": forwards, "heads": x.heads})
         done = {layer: slim_heads(store.load(layer, list(plan.probes))) for layer in x.layers if store.has(layer)}
     waiting: list[LayerOutcome] = []
     for place, outcome in train(x, plan, [place for place in x.places if place.layer not in done], compute, title):
@@ -77,7 +77,10 @@ def _stacked(heads: Sequence[LayerOutcome]) -> LayerOutcome:
     return {name: jax.tree.map(lambda *a: np.stack(a), *(head[name] for head in heads)) for name in heads[0]}
 
 
-def _settings(plan: Plan, x: Activations, compute: Compute) -> dict[str, Any]:
+def _settings(plan: Plan, x: Activations, compute: Compute, resumes: bool) -> dict[str, Any]:
+    """What the checkpoints hold; and where a run may resume from them, all that it must share."""
+    held = {"probes": list(plan.probes), "layers": x.layers}
+    if not resumes:
+        return held
     probes = {f"probe {name}": probe.identity(x.width, plan.task) for name, probe in plan.probes.items()}
-    shared = {"layers": x.layers, "activations": x.fingerprint, "precision": compute.precision}
-    return {"probes": list(plan.probes), **probes, **shared, **plan.fingerprints()}
+    return {**held, **probes, "activations": x.fingerprint, "precision": compute.precision, **plan.fingerprints()}

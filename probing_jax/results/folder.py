@@ -32,7 +32,7 @@ from probing_jax.train.plan import Plan
 FORMAT_VERSION = 3  # The same fields as 1 and 2, whose runs had other default probes, controls and folds.
 RUN_FILE = "run.json"
 _LOCK_FILE = ".lock"
-_PACKAGES = ("probing-jax", "jax", "flax", "optax", "orbax-checkpoint", "numpy", "scipy", "torch", "transformers")
+_PACKAGES = ("probing-jax", "jax", "flax", "optax", "numpy", "scipy", "torch", "transformers")
 
 Identity = Mapping[str, object]
 

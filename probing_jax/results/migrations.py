@@ -3,7 +3,11 @@
 Scores and dumps need nothing here, since a field that a file lacks takes its default.
 """
 
+import json
 from collections.abc import Mapping
+from functools import reduce
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -19,6 +23,23 @@ _CHANGED_IN_FOLDER_FORMAT_3 = ("controls", "splits", "probe ", "examples of ")
 def comparable_with_older_folder(identity: Mapping[str, object]) -> dict[str, object]:
     """The settings or fingerprints that meant the same in an output folder of format 1 or 2."""
     return {name: value for name, value in identity.items() if not name.startswith(_CHANGED_IN_FOLDER_FORMAT_3)}
+
+
+def read_orbax_checkpoint(path: Path) -> dict[str, Any]:
+    """A layer of format 1 or 2, as NumPy arrays. Orbax's own reader starts JAX, on a GPU that a model may need."""
+    import tensorstore
+
+    store = tensorstore.KvStore.open({"driver": "ocdbt", "base": {"driver": "file", "path": f"{path}/"}}).result()
+    tree: dict[str, Any] = {}
+    for leaf in json.loads((path / "_METADATA").read_text())["tree_metadata"].values():
+        keys = [each["key"] for each in leaf["key_metadata"]]
+        parent = reduce(lambda branch, key: branch.setdefault(key, {}), keys[:-1], tree)
+        if leaf["value_metadata"]["skip_deserialize"]:  # An empty dict.
+            parent[keys[-1]] = {}
+            continue
+        array = tensorstore.open({"driver": "zarr3"}, kvstore=store / f"{'.'.join(keys)}/", read=True).result()
+        parent[keys[-1]] = array.read().result()
+    return tree
 
 
 def migrated_outcome(outcome: Outcome) -> Outcome:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -12,7 +13,7 @@ from probing_jax.support.findings import Finding
 VARIANTS = ("site", "pooling", "revision")  # What tells apart several readings of one model.
 BASELINE_LAYER = -1
 PER_FIT = ("converged", "steps", "inner_loss", "penalty", "ended")  # The fields of `ProbeScores` about each fit.
-DERIVED = ("choice_variance", "source")  # Fields that follow from the others, and are not stored.
+DERIVED = ("choice_variance", "source", "probes_in")  # Fields that follow from the rest, and are not stored.
 RECORDS = ("evaluations", "online", "patching", "interventions")  # The fields of `Run` that hold a model's records.
 
 
@@ -100,6 +101,7 @@ class Evaluation:
         slots: layer -> "a".."d", where layers were chosen by patching.
         notes: findings or whole sentences on what weakens the answer, such as truncation.
         source: where `eval` is another dataset, the same probes' evaluation on their own. A `Run` fills it in.
+        probes_in: where the fitted probes are kept: their checkpoints, or an output folder.
     """
 
     experiment: str = "sweep"
@@ -136,6 +138,7 @@ class Evaluation:
     projection: Projection | None = None
     notes: Sequence[Finding | str] = ()
     source: "Evaluation | None" = field(default=None, repr=False)
+    probes_in: Any = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
         if self.task not in TASKS:

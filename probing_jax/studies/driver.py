@@ -6,6 +6,7 @@ examples -> leak guard -> plans -> fits and controls -> held-out scores
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any, Self
 
 import numpy as np
 
@@ -90,6 +91,11 @@ class Driver:
         self._planned_for = ""
         self.plans: list[Plan] = []
         self._plan()
+
+    @classmethod
+    def for_study(cls, study: Study, datasets: Mapping[str, Dataset], *further: Any) -> Self:
+        """With the settings of the stages that it runs. `further` are the arguments after `datasets`."""
+        return cls(study, datasets, *further)
 
     @property
     def warnings(self) -> list[Finding | str]:

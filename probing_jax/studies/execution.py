@@ -1,6 +1,5 @@
 """Fitting a plan and its controls on one model's activations, resuming where there are checkpoints."""
 
-import tempfile
 from dataclasses import replace
 from typing import Any
 
@@ -11,7 +10,7 @@ from probing_jax.backend.compute import Compute
 from probing_jax.backend.devices import is_primary
 from probing_jax.controls import registry
 from probing_jax.controls.base import Job
-from probing_jax.results.checkpoints import Checkpoints
+from probing_jax.results.checkpoints import Checkpoints, TemporaryCheckpoints
 from probing_jax.results.fitting import fit_or_resume
 from probing_jax.results.folder import OutputFolder
 from probing_jax.scores.combining import joined
@@ -32,36 +31,35 @@ def execute(
     untrained: Activations | None = None,
 ) -> Run:
     """With a folder, every finished layer is saved there."""
-    if origin.tokens and not folder:  # Texts are shaded by saved probes.
-        with tempfile.TemporaryDirectory(prefix="probing_jax-") as scratch:
-            return execute(plan, x, origin, compute, OutputFolder(scratch, {}), untrained)
     origin = replace(origin, warnings=(*origin.warnings, *x.warnings))
 
     def store_for(purpose: str) -> Checkpoints | None:
         return folder.checkpoints(plan, origin.model, purpose, origin.variant) if folder else None
 
     def fit(part: Plan, x: Activations, name: str | None) -> list[LayerOutcome]:
-        title = f"Fitting {plan.train.name}" + ("" if part is plan else f" ({name or part.fits[0].role})")
+        title = f"Fitting {plan.train.name} ({name or part.fits[0].role})"
         return fit_or_resume(x, part, compute, store_for(name) if name else None, _about(part, origin, x), title)
 
-    store = store_for("probes")
-    outcomes = fit(plan, x, "probes")
+    store = store_for("probes") or TemporaryCheckpoints()
+    outcomes = fit_or_resume(x, plan, compute, store, _about(plan, origin, x), f"Fitting {plan.train.name}")
     own, *others = read_evaluations(plan, outcomes, x, origin)
     best = [best_layer(own, name) for name in plan.probes]
     top = max(best, key=lambda each: np.nan_to_num(each.score, nan=-np.inf))
     place = Place(top.layer, top.head)
     own = replace(own, projection=first_components(x, place, plan.views[0].rows))
-    if store:
-        heads = {"best_heads": {each.probe: each.head for each in best}} if x.heads else {}
-        store.annotate(best_layers={each.probe: each.layer for each in best}, **heads)
-    if store and origin.tokens and is_primary():
+    heads = {"best_heads": {each.probe: each.head for each in best}} if x.heads else {}
+    store.annotate(best_layers={each.probe: each.layer for each in best}, **heads)
+    if isinstance(store, TemporaryCheckpoints):
+        store.run = Run(evaluations=[own])
+    if origin.tokens and is_primary():
         texts = (shaded_texts(plan, own, each.probe, each.layer, x, origin.tokens, store) for each in best)
         own = replace(own, shaded=[text for each in texts for text in each])
 
     failures = [Failure(f"{plan.train.name} -> {name}", reason) for name, reason in plan.unscored.items()]
     job = Job(plan, x, origin, untrained, place, fit)
     controls = [control.run(job) for control in registry.of_plan(plan)]
-    return joined([Run(evaluations=[own, *others], failures=failures), *controls])
+    real = [replace(e, probes_in=store) for e in (own, *others)]
+    return joined([Run(evaluations=real, failures=failures), *controls])
 
 
 def _about(plan: Plan, origin: Origin, x: Activations) -> dict[str, Any]:

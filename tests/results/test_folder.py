@@ -1,12 +1,13 @@
-import signal as signals
-import threading
+import errno
+from pathlib import Path
 
 import pytest
 
-from probing_jax import InputError, sweep
+from probing_jax import InputError, load_probe, sweep
 from tests.helpers import contents, signal
 
 X, Y = signal()
+pytestmark = pytest.mark.usefixtures("no_figures")
 
 
 def test_an_output_folder_is_never_overwritten(tmp_path):
@@ -21,42 +22,32 @@ def test_an_output_folder_is_never_overwritten(tmp_path):
     assert contents(tmp_path) == before
 
 
-def test_a_full_disk_gives_advice_and_the_run_resumes(tmp_path, monkeypatch):
-    from orbax.checkpoint import v1 as orbax
+@pytest.mark.parametrize(
+    ("failure", "raised"),
+    [(OSError(errno.ENOSPC, "No space left"), InputError), (KeyboardInterrupt(), KeyboardInterrupt)],
+)
+def test_a_full_disk_or_ctrl_c_leaves_whole_layers_and_the_run_resumes(tmp_path, monkeypatch, failure, raised):
+    rename, calls = Path.rename, []
 
-    save, calls = orbax.save, []
-
-    def fill_up(*arguments):
-        calls.append(save(*arguments))
+    def fail_once(*arguments):
+        calls.append(arguments)
         if len(calls) == 2:
-            raise ValueError("RESOURCE_EXHAUSTED: No space left on device")
+            raise failure
+        return rename(*arguments)
 
-    monkeypatch.setattr(orbax, "save", fill_up)
-    with pytest.raises(InputError, match="disk is full"):
+    monkeypatch.setattr(Path, "rename", fail_once)
+    with pytest.raises(raised, match="disk is full" if raised is InputError else None):
         sweep(X, Y, ["mass_mean"], output_dir=tmp_path)
+    assert [path.name for path in tmp_path.glob("probes/*/layer_*")] == ["layer_000"]
     assert sweep(X, Y, ["mass_mean"], output_dir=tmp_path).table.equals(sweep(X, Y, ["mass_mean"]).table)
     assert len(calls) == 4
 
 
-def test_ctrl_c_lets_the_checkpoint_under_way_finish(tmp_path, monkeypatch):
-    from orbax.checkpoint import v1 as orbax
-
-    save, seen = orbax.save, threading.Event()
-
-    def interrupt(*_):
-        seen.set()
-        raise KeyboardInterrupt
-
-    def interrupted_save(*arguments):
-        while not seen.wait(0.2):
-            signals.pthread_kill(threading.main_thread().ident, signals.SIGINT)
-        save(*arguments)
-
-    monkeypatch.setattr(orbax, "save", interrupted_save)
-    previous = signals.signal(signals.SIGINT, interrupt)
-    try:
-        with pytest.raises(KeyboardInterrupt):
-            sweep(X, Y, ["mass_mean"], output_dir=tmp_path)
-    finally:
-        signals.signal(signals.SIGINT, previous)
-    assert {path.name for path in tmp_path.glob("probes/*/*")} == {"plan.json", "layer_000"}
+def test_one_changed_byte_in_a_checkpoint_is_noticed(tmp_path):
+    sweep(X, Y, ["mass_mean"], output_dir=tmp_path)
+    [file] = tmp_path.glob("probes/*/layer_002/*")
+    content = bytearray(file.read_bytes())
+    content[len(content) // 2] ^= 1
+    file.write_bytes(content)
+    with pytest.raises(InputError, match="layer_002 is truncated or damaged"):
+        load_probe(tmp_path, 2, "mass_mean")
