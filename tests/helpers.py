@@ -41,7 +41,7 @@ def planned(*datasets, **flags):
 
     study = Study(**{"experiment": "transfer" if datasets[1:] else "sweep"} | flags)
     names = [data.name for data in datasets]
-    return Driver(study, dict(zip(names, datasets, strict=True)), names[:1], names).plans[0]
+    return Driver.for_study(study, dict(zip(names, datasets, strict=True)), names[:1], names).plans[0]
 
 
 def contents(folder):

@@ -33,7 +33,6 @@ def catch_lost_interrupts() -> None:
     def hook(lost: "sys.UnraisableHookArgs") -> None:
         if isinstance(lost.exc_value, KeyboardInterrupt):
             os._exit(announce())
-        if str(lost.exc_value) != "Event loop is closed":  # Orbax's other reads, after one found damage.
-            previous(lost)
+        previous(lost)
 
     sys.unraisablehook = hook

@@ -21,6 +21,7 @@ from probing_jax.settings.study import Study
 from probing_jax.studies.cache_commands import manage_cache
 
 _SHORT_HELP = {"help", "h", "helpshort", "?"}
+_MAIN_OUTPUTS = {"score": ("Scores", "predictions.csv"), "generate": ("Replies", "replies.jsonl")}
 _OBJECTS_BETWEEN_COLLECTIONS = 100_000
 
 
@@ -88,8 +89,6 @@ def _run(study: Study, parts: Mapping[str, Study], owns_process: bool) -> int:
         return 0
     # JAX would take most of each GPU at its start, and leave none for the model of an intervention.
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-    # Orbax logs the traceback of a failed write before it raises the error, which is then reported with advice.
-    logging.get_absl_logger().addFilter(lambda record: "raised an exception" not in str(record.msg))
     interrupts.catch_lost_interrupts()
     if owns_process:
         head_start.start_model(study)
@@ -107,8 +106,8 @@ def _run(study: Study, parts: Mapping[str, Study], owns_process: bool) -> int:
     if not result.complete:
         print("Some of the work was skipped, as said above. The same command tries it again.", file=sys.stderr)
     if result.folder:
-        scored = study.run.experiment == ("score",)
-        say(f"Scores: {result.folder / 'predictions.csv'}" if scored else f"Report: {result.folder / 'report.html'}")
+        what, file = _MAIN_OUTPUTS.get(study.run.experiment[0], ("Report", "report.html"))
+        say(f"{what}: {result.folder / file}")
         if result._shaded:
             say(f"Shaded texts: {result.folder / 'shaded.html'}")
     return 0 if result.complete else 1
