@@ -20,7 +20,7 @@ from flax import serialization
 
 from probing_jax.backend.devices import is_primary, wait_for_hosts
 from probing_jax.errors import InputError
-from probing_jax.results.migrations import migrated_outcome, read_orbax_checkpoint
+from probing_jax.results.migrations import migrated_outcome, migrated_plan, read_orbax_checkpoint
 from probing_jax.scores.records import Run
 from probing_jax.scores.storage import load_run
 from probing_jax.support.files import write_atomically, writing_to
@@ -47,7 +47,7 @@ class Checkpoints:
             self._write({"format_version": FORMAT_VERSION, "settings": settings, **about})
 
     def read(self) -> dict[str, Any]:
-        return read_versioned(self.folder / PLAN_FILE, FORMAT_VERSION)
+        return migrated_plan(read_versioned(self.folder / PLAN_FILE, FORMAT_VERSION))
 
     def annotate(self, **fields: Any) -> None:
         if is_primary() and (known := self.read()) | fields != known:

@@ -13,6 +13,7 @@ from probing_jax.backend.compute import Compute
 from probing_jax.probes.members import members, merged_layers
 from probing_jax.results.checkpoints import Checkpoints
 from probing_jax.results.saved import forward_of
+from probing_jax.results.sketches import sketcher
 from probing_jax.scores.records import PER_FIT
 from probing_jax.train.calls import Calls
 from probing_jax.train.linear_skip import with_skip_paths
@@ -50,14 +51,17 @@ def fit_or_resume(
     done = {}
     if store:
         forwards = {name: forward_of(probe) for name, probe in plan.probes.items()}
-        store.begin(_settings(plan, x, compute, store.resumes), {**about, "forwards": forwards, "heads": x.heads})
+        poolings = {name: probe.pooling for name, probe in plan.probes.items()}
+        about = {**about, "forwards": forwards, "poolings": poolings, "heads": x.heads}
+        store.begin(_settings(plan, x, compute, store.resumes), about)
         done = {layer: slim_heads(store.load(layer, list(plan.probes))) for layer in x.layers if store.has(layer)}
+    with_sketches = sketcher(x, plan)
     waiting: list[LayerOutcome] = []
     for place, outcome in train(x, plan, [place for place in x.places if place.layer not in done], compute, title):
-        waiting.append(outcome)
+        waiting.append(with_sketches(place, outcome))
         if len(waiting) == (x.heads or 1):
             if store:
-                store.save(place.layer, _stacked(waiting) if x.heads else outcome)
+                store.save(place.layer, _stacked(waiting) if x.heads else waiting[0])
             done[place.layer], waiting = list(map(slim, waiting)), []
     return [outcome for layer in x.layers for outcome in done[layer]]
 

@@ -32,6 +32,7 @@ from probing_jax.train.plan import Plan
 FORMAT_VERSION = 3  # The same fields as 1 and 2, whose runs had other default probes, controls and folds.
 RUN_FILE = "run.json"
 _LOCK_FILE = ".lock"
+_MADE = ("*.csv", "*.html", "*.jsonl", "*.npz", "*/*/layer_*")
 _PACKAGES = ("probing-jax", "jax", "flax", "optax", "numpy", "scipy", "torch", "transformers")
 
 Identity = Mapping[str, object]
@@ -124,7 +125,7 @@ class OutputFolder:
                     result = replace(result, _run=with_earlier(result._run, load_run(self.path)))
                 result._write(self.path)
             if is_primary() and result.complete:
-                made = (path for name in ("*.csv", "*.html", "*.npz", "*/*/layer_*") for path in self.path.glob(name))
+                made = (path for pattern in _MADE for path in self.path.glob(pattern))
                 self._note(finished=sorted(path.relative_to(self.path).as_posix() for path in made))
         wait_for_hosts("finished the folder")
         return result

@@ -25,6 +25,15 @@ def comparable_with_older_folder(identity: Mapping[str, object]) -> dict[str, ob
     return {name: value for name, value in identity.items() if not name.startswith(_CHANGED_IN_FOLDER_FORMAT_3)}
 
 
+def migrated_plan(plan: dict[str, Any]) -> dict[str, Any]:
+    """Format 2 writes a probe's pooling after its forward pass, as in "affine@last"."""
+    if "poolings" in plan or "forwards" not in plan:
+        return plan
+    parts = {name: forward.partition("@") for name, forward in plan["forwards"].items()}
+    forwards = {name: forward for name, (forward, _, _) in parts.items()}
+    return plan | {"forwards": forwards, "poolings": {name: part[2] or "mean" for name, part in parts.items()}}
+
+
 def read_orbax_checkpoint(path: Path) -> dict[str, Any]:
     """A layer of format 1 or 2, as NumPy arrays. Orbax's own reader starts JAX, on a GPU that a model may need."""
     import tensorstore

@@ -58,6 +58,7 @@ class Result:
     _run: Run
     _: KW_ONLY
     _predictions: pd.DataFrame | None = None
+    _evaluation: pd.DataFrame | None = None
     _shaded: Sequence[ShadedText] = ()
     folder: Path | None = None
     parts: Mapping[str, "Result"] = field(default_factory=dict)
@@ -118,6 +119,11 @@ class Result:
     def predictions(self) -> pd.DataFrame:
         """The scores of new texts, as in predictions.csv."""
         return pd.DataFrame() if self._predictions is None else self._predictions
+
+    @property
+    def evaluation(self) -> pd.DataFrame:
+        """How the probes did on new texts, as in evaluation.csv."""
+        return pd.DataFrame() if self._evaluation is None else self._evaluation
 
     @property
     def failures(self) -> pd.DataFrame:
@@ -252,7 +258,7 @@ class Result:
 
     def save(self, folder: StrPath) -> Path:
         """Writes the tables, figures and report into a folder that holds no results yet; returns the report's path."""
-        names = ["results", "comparisons", "slices", "suspects", "summary", *_TABLES]
+        names = ["results", "comparisons", "slices", "suspects", "summary", "evaluation", *_TABLES]
         csvs = (f"{name}.csv" for name in (*names, *registry.further_tables(self._run)))
         for name in (SCORES_FILE, _PREDICTIONS_FILE, *csvs, "summary.tex", "report.html", "figures"):
             if (Path(folder).expanduser() / name).exists():
@@ -272,6 +278,8 @@ class Result:
         """Each file appears whole or not at all. The scores come first, since the rest can be made again from them."""
         if self._predictions is not None:
             write_csv(self._predictions, folder / _PREDICTIONS_FILE)
+            if len(self.evaluation):
+                write_csv(self.evaluation, folder / "evaluation.csv")
             if self._shaded:
                 from probing_jax.report.shading import write_shaded
 

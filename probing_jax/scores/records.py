@@ -67,7 +67,10 @@ class Projection:
 
 @dataclass(frozen=True, eq=False)
 class ShadedText:
-    """One example's tokens, with a probe's score [tokens] for each. `label` is shown beside them."""
+    """One example's tokens, with a probe's score [tokens] for each. `label` is shown beside them.
+
+    With a `latent`, the scores are that latent's activations.
+    """
 
     probe: str
     layer: int
@@ -75,6 +78,7 @@ class ShadedText:
     tokens: Sequence[str]
     scores: np.ndarray
     label: str = ""
+    latent: int | None = None
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -98,6 +102,8 @@ class Evaluation:
             transfer. The folds axis of `ProbeScores` follows the sorted distinct values.
         split_folds: [seeds, examples] where each seed has folds of its own, with the ids of `folds`.
         columns: name -> [examples], carried over from the source. `sliced` names those to slice by.
+        latents, reconstructed: of a sparse autoencoder, the texts that excite the chosen latents most; and by layer,
+            the share of variance that it reconstructs.
         slots: layer -> "a".."d", where layers were chosen by patching.
         notes: findings or whole sentences on what weakens the answer, such as truncation.
         source: where `eval` is another dataset, the same probes' evaluation on their own. A `Run` fills it in.
@@ -134,6 +140,8 @@ class Evaluation:
     columns: Mapping[str, np.ndarray] = field(default_factory=dict)
     sliced: Sequence[str] = ()
     shaded: Sequence[ShadedText] = ()
+    latents: Sequence[ShadedText] = ()
+    reconstructed: Sequence[float] = ()
     slots: Mapping[int, str] = field(default_factory=dict)
     projection: Projection | None = None
     notes: Sequence[Finding | str] = ()

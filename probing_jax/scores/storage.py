@@ -121,6 +121,7 @@ def _decode(index: dict[str, Any], archive: Mapping[str, np.ndarray]) -> Run:
             reading=dict(stored.get("reading", ())),
             columns={name: column(values) for name, values in stored.get("columns", ())},
             shaded=tuple(build(records.ShadedText, text) for text in stored.get("shaded", ())),
+            latents=tuple(build(records.ShadedText, text) for text in stored.get("latents", ())),
             projection=stored["projection"] and build(records.Projection, stored["projection"]),
         )
 
