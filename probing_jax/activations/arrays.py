@@ -12,16 +12,16 @@ import psutil
 from jaxtyping import Float
 
 from probing_jax.activations.array_files import SUFFIXES, Readers, open_arrays
-from probing_jax.data.cleaning import RawData, describe, lone_classes, warn_of
-from probing_jax.data.dataset import Dataset, make_dataset
+from probing_jax.data.cleaning import RawData, as_dataset
+from probing_jax.data.dataset import Dataset
 from probing_jax.data.label_values import Label
 from probing_jax.data.limits import MAX_FILE_BYTES
 from probing_jax.data.readers.formats import read_table, refuse_pickle
 from probing_jax.data.readers.group_column import NO_GROUPS, find_row_groups
 from probing_jax.data.readers.options import ColumnOptions
 from probing_jax.data.readers.rows import read_label_table
-from probing_jax.data.readers.split_column import parts_of
-from probing_jax.data.readers.table import GROUP_NAMES, name_key
+from probing_jax.data.readers.split_column import read_split
+from probing_jax.data.readers.table import GROUP_NAMES, Table, name_key
 from probing_jax.data.targets import as_targets
 from probing_jax.errors import InputError
 from probing_jax.support.files import StrPath
@@ -73,56 +73,36 @@ def read_labels(
     source: StrPath,
     activations: StoredActivations | None = None,
     *,
-    text_column: str | None = None,
-    label_columns: Sequence[str] | None = None,
-    group_column: str | None = None,
     task: str | None = None,
     positive: Label | None = None,
-    sheet: str | None = None,
-    split_column: str | None = None,
     other_columns: Sequence[str] = (),
+    **columns: object,
 ) -> Dataset:
     """Reads labels from an array or a table, and checks that there is one row for each example of `activations`.
 
-    No row is left out: a missing label is NaN. The dataset has texts only if the file has. In a file of several
-    arrays, the column options name arrays, and one called "groups" is used. A table gives all its other columns, and a
-    file of arrays only `other_columns`, since any other array may be huge.
+    No row is left out: a missing label is NaN. The dataset has texts only if the file has. `columns` are the options
+    of `load_dataset`. In a file of several arrays they name arrays, and one called "groups" is used. A table gives all
+    its other columns, and a file of arrays only `other_columns`, since any other array may be huge.
     """
     path, key = _parse_source(source)
-    options = ColumnOptions.of(
-        sheet=sheet,
-        text_column=text_column,
-        group_column=group_column,
-        split_column=split_column,
-        label_columns=label_columns,
-    )
+    options = ColumnOptions.of(**columns)
     if path.suffix.lower() in SUFFIXES:
         values, rows = _from_arrays(path, key, options, other_columns)
         _check_count(path, values.shape, activations)
         for name, cells in rows.columns.items():
             if cells.shape != values.shape[:1]:
                 raise InputError(f"{name!r} in {path} is {list(cells.shape)}, but there are {len(values):,} labels.")
-        targets = as_targets(values, task, positive=positive)
+        rows.targets = as_targets(values, task, positive=positive)
     else:
-        table = read_table(path, options.names, sheet, text_column)
+        table = read_table(path, options)
         _check_count(path, (len(table),), activations, table.notes)
-        targets, rows = read_label_table(table, options, task, positive)
-    if group_column is None and rows.groups is None:
+        rows = read_label_table(table, options, task, positive)
+    if options.group_column is None and rows.groups is None:
         find_row_groups(str(path), rows)
-    if unlabelled := int(np.isnan(targets.values).all(axis=1).sum()):
+    assert rows.targets is not None
+    if unlabelled := int(np.isnan(rows.targets.values).all(axis=1).sum()):
         rows.notes.append(f"{unlabelled:,} examples have no label.")
-    doubts = rows.warnings + lone_classes(targets, "row {}, counted from 0".format)
-    return make_dataset(
-        path.name,
-        rows.texts,
-        targets,
-        groups=rows.groups,
-        split=rows.split,
-        notes=[*rows.notes, describe(targets)],
-        warnings=targets.warnings + warn_of(path.name, doubts),
-        spans=rows.spans,
-        columns=rows.columns,
-    )
+    return as_dataset(path.name, rows, np.arange(len(rows.targets)))
 
 
 def _from_arrays(path: Path, key: str, options: ColumnOptions, others: Sequence[str]) -> tuple[np.ndarray, RawData]:
@@ -150,7 +130,8 @@ def _from_arrays(path: Path, key: str, options: ColumnOptions, others: Sequence[
             for text in arrays[options.text_column]
         ]
     if options.split_column:
-        rows.split = parts_of(options.split_column, arrays[options.split_column].tolist(), rows.place)
+        cells = arrays[options.split_column].tolist()
+        rows.split = read_split(Table(str(path), [options.split_column], [cells], range(len(cells)), "row"), [0])
     return readers[name](), rows
 
 

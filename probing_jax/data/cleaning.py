@@ -38,14 +38,6 @@ class RawData:
     place: Callable[[int], str] = "row {}".format
 
 
-def warn_of(name: str, doubts: Sequence[str]) -> tuple[str, ...]:
-    """Warns of each doubt about a source, and returns the warnings' words."""
-    sentences = tuple(f"{name}: {doubt}" for doubt in doubts)
-    for sentence in sentences:
-        warnings.warn(sentence, stacklevel=3)
-    return sentences
-
-
 def left_out(place: Callable[[int], str], mask: np.ndarray, cause: str) -> list[str]:
     if not mask.any():
         return []
@@ -66,8 +58,8 @@ def conflicts(texts: Sequence[str], values: np.ndarray) -> np.ndarray:
     return (by_text.max() > by_text.min()).any(axis=1).to_numpy()[codes]
 
 
-def clean_texts(name: str, rows: RawData, *, trim: bool) -> tuple[list[Text], Spans | None, np.ndarray, list[str]]:
-    """All texts and spans, a mask of those that are not blank, and notes."""
+def _clean_texts(name: str, rows: RawData, *, trim: bool) -> np.ndarray:
+    """Checks the texts, and trims them and their spans. Returns a mask of those that are not blank."""
     if rows.spans is not None and sum(map(len, rows.texts)) > MAX_SPAN_CHARS:
         row = max(range(len(rows.texts)), key=lambda row: len(rows.texts[row]))
         raise InputError(
@@ -85,47 +77,59 @@ def clean_texts(name: str, rows: RawData, *, trim: bool) -> tuple[list[Text], Sp
             text.encode()
         except UnicodeEncodeError:
             raise InputError(f"{rows.place(row)}: the text holds half of a Unicode character. Remove it.") from None
-    trim = trim and not rows.token_ids  # Generated texts stay what their ids spell.
-    texts, spans = list(map(trimmed, rows.texts) if trim else rows.texts), rows.spans
-    filled = filled_texts(name, texts)
-    notes = left_out(rows.place, ~filled, "a blank text")
-    if count := sum(texts[i] != rows.texts[i] for i in np.flatnonzero(filled).tolist()):
-        notes.append(f"Texts trimmed of outer whitespace: {count:,}.")
-    if spans is not None:
-        if trim:
-            margins = np.array([len(text) - len(text.lstrip()) for text in map(flatten, rows.texts)])
-            spans = np.clip(spans - margins[:, None], 0, np.array(list(map(len, texts)))[:, None])
-        marked = np.array([bool(flatten(text)[a:b].strip()) for text, (a, b) in zip(texts, spans, strict=True)])
-        notes += left_out(rows.place, filled & ~marked, "a blank span")
-        filled &= marked
-    return texts, spans, filled, notes
+    if trim and not rows.token_ids:  # Generated texts stay what their ids spell.
+        if rows.spans is not None:
+            margins = np.array([[len(text) - len(text.lstrip()), len(text.strip())] for text in map(str, rows.texts)])
+            rows.spans = np.clip(rows.spans - margins[:, :1], 0, margins[:, 1:])
+        rows.texts = list(map(trimmed, rows.texts))
+    filled = filled_texts(name, rows.texts)
+    rows.notes += left_out(rows.place, ~filled, "a blank text")
+    if rows.spans is None:
+        return filled
+    marked = np.array([bool(str(text[a:b]).strip()) for text, (a, b) in zip(rows.texts, rows.spans, strict=True)])
+    rows.notes += left_out(rows.place, filled & ~marked, "a blank span")
+    return filled & marked
 
 
-def to_unlabelled(name: str, rows: RawData, *, trim: bool) -> Dataset:
-    texts, spans, filled, notes = clean_texts(name, rows, trim=trim)
+def as_dataset(name: str, rows: RawData, index: np.ndarray) -> Dataset:
+    """The rows at `index`, with the notes and warnings. `rows.targets` holds only those rows."""
+
+    def take(column: Column | None) -> np.ndarray | None:
+        return None if column is None else np.asarray(column, dtype=object)[index]
+
+    if rows.targets is not None:
+        rows.warnings += lone_classes(rows.targets, lambda row: rows.place(index[row]))
+        rows.notes.append(describe(rows.targets))
+    doubts = [f"{name}: {doubt}" for doubt in rows.warnings]
+    for doubt in doubts:
+        warnings.warn(doubt, stacklevel=4)
     return make_dataset(
         name,
-        texts,
-        None,
-        groups=rows.groups,
-        split=rows.split,
-        token_ids=rows.token_ids,
-        rows=rows.positions,
-        notes=[*rows.notes, *notes],
-        warnings=warn_of(name, rows.warnings),
-        spans=spans,
-        columns=rows.columns,
-    ).take(filled)
+        [rows.texts[int(i)] for i in index] if rows.texts else [],
+        rows.targets,
+        groups=take(rows.groups),
+        split=take(rows.split),
+        rows=index if rows.positions is None else take(rows.positions),
+        notes=rows.notes,
+        warnings=[*(rows.targets.warnings if rows.targets else ()), *doubts],
+        spans=None if rows.spans is None else rows.spans[index],
+        pairs=take(rows.pairs),
+        sides=rows.sides,
+        token_ids=take(rows.token_ids),
+        columns={key: cells[index] for key, cells in rows.columns.items()},
+    )
 
 
-def to_dataset(
-    name: str, rows: RawData, targets: Targets, task: str | None, *, trim: bool, deduplicate: bool
-) -> Dataset:
-    texts, spans, keep, notes = clean_texts(name, rows, trim=trim)
+def to_dataset(name: str, rows: RawData, task: str | None, *, trim: bool, deduplicate: bool = False) -> Dataset:
+    """Leaves out the rows without a text or, if there are labels, without one."""
+    keep = _clean_texts(name, rows, trim=trim)
+    texts, spans, targets, notes = rows.texts, rows.spans, rows.targets, rows.notes
+    if targets is None:
+        return as_dataset(name, rows, np.flatnonzero(keep))
     unlabelled = keep & np.isnan(targets.values).all(axis=1)
     notes += left_out(rows.place, unlabelled, "a missing label")
     index = np.flatnonzero(keep & ~unlabelled)
-    shown = show([texts[i] for i in index], None if spans is None else spans[index])
+    shown = show([texts[int(i)] for i in index], None if spans is None else spans[index])
     first = ~pd.Index(list(map(text_key, shown)), dtype=object).duplicated()
     conflicting = conflicts(shown, targets.values[index])
     unit = "text" if spans is None else "span"
@@ -148,28 +152,9 @@ def to_dataset(
         lone = np.bincount(rows.pairs[index])[rows.pairs[index]] < 2
         notes += left_out(lambda row: rows.place(index[row]), lone, "having lost the other member of their pair")
         index = index[~lone]
-    doubts = targets.warnings
-    targets = _remaining(name, replace(targets, values=targets.values[index]), task)
-    rows.warnings += lone_classes(targets, lambda row: rows.place(index[row]))
-
-    def take(column: Column | None) -> np.ndarray | None:
-        return None if column is None else np.asarray(column, dtype=object)[index]
-
-    return make_dataset(
-        name,
-        [texts[i] for i in index],
-        targets,
-        groups=take(rows.groups),
-        split=take(rows.split),
-        rows=index if rows.positions is None else take(rows.positions),
-        notes=[*rows.notes, *notes, describe(targets)],
-        warnings=doubts + warn_of(name, rows.warnings),
-        spans=None if spans is None else spans[index],
-        pairs=take(rows.pairs),
-        sides=rows.sides,
-        token_ids=take(rows.token_ids),
-        columns={key: cells[index] for key, cells in rows.columns.items()},
-    )
+    remaining = _remaining(name, replace(targets, values=targets.values[index]), task)
+    rows.targets = replace(remaining, warnings=targets.warnings)
+    return as_dataset(name, rows, index)
 
 
 def describe(targets: Targets) -> str:

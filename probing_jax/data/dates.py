@@ -3,7 +3,6 @@
 import re
 from dataclasses import replace
 
-import numpy as np
 import pandas as pd
 
 from probing_jax.data.label_values import LabelColumn
@@ -18,23 +17,17 @@ _DATE = re.compile(
 _DAY_AND_MONTH = r"^(\d\d?)[-/.](\d\d?)[-/.]"
 
 
-def is_date(cell: object) -> bool:
-    return bool(_DATE.fullmatch(str(cell).strip()))
-
-
 def in_years(column: LabelColumn) -> LabelColumn:
     """A column of dates as numbers, and any other as it is. Whether days or months come first must show in it."""
-    if sum(map(is_date, column.spellings)) <= len(column.spellings) / 2:
-        return column
     cells = pd.Series(column.spellings, dtype=object)
+    if (dated := cells.str.fullmatch(_DATE)).sum() <= len(cells) / 2:
+        return column
 
     def refuse(faulty: pd.Series, fault: str) -> None:
         if faulty.any():
-            level = int(faulty.argmax())
             raise InputError(
-                f"{column.name!r} holds dates, and {cells[level][:40]!r} (first in row "
-                f"{np.argmax(column.codes == level)}, counted from 0), {fault}. Write dates as YYYY-MM-DD, leave "
-                "unknown ones empty, or set task (--task) to multiclass."
+                f"{column.name!r} holds dates, and {column.first(int(faulty.argmax()))}, {fault}. Write dates as "
+                "YYYY-MM-DD, leave unknown ones empty, or set task (--task) to multiclass."
             )
 
     # pandas would guess the order for each cell apart, so all are rewritten with the month first.
@@ -44,7 +37,7 @@ def in_years(column: LabelColumn) -> LabelColumn:
         refuse((first - second).abs() > 0, "in which either the day or the month may come first")
     ordered = cells.str.replace(_DAY_AND_MONTH, r"\2/\1/" if day_first else r"\1/\2/", regex=True)
     # pandas would also move a year such as 44 or 0044 into our own time, unless it comes first.
-    whole = cells.map(is_date) & cells.str.contains(r"^\d{4}|\b(?!00)\d{4}\b")
+    whole = dated & cells.str.contains(r"^\d{4}|\b(?!00)\d{4}\b")
     dates = pd.to_datetime(ordered.where(whole), format="mixed", utc=True, errors="coerce").dt
     oldest = " (years before 1678 need pandas 3)" if pd.__version__.startswith("2.") else ""
     refuse(dates.year.isna(), f"which is not a whole date like the others, with a year of four digits{oldest}")

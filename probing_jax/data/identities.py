@@ -12,6 +12,7 @@ from probing_jax.data.dataset import Dataset
 from probing_jax.data.limits import MAX_LABELS
 from probing_jax.data.readers.columns import read_text_column
 from probing_jax.data.readers.formats import read_table
+from probing_jax.data.readers.options import ColumnOptions
 from probing_jax.data.readers.table import Table, name_key
 from probing_jax.data.targets import Targets
 from probing_jax.errors import InputError
@@ -58,7 +59,7 @@ def matched_groups(data: Dataset, table: StrPath | None = None) -> Dataset:
 
     Where a cell lists several labels, an example is positive if it has any, and missing if it has none but lacks one.
     """
-    matches = read_table(table or SHIPPED / "group_matches.csv", ["group", "default"])
+    matches = read_table(table or SHIPPED / "group_matches.csv", ColumnOptions(label_columns=["group", "default"]))
     own = name_key(data.name.removesuffix(":groups"))
     column = own if own in map(name_key, matches.header) else "default"
     usable = data.label_names if data.task in ("binary", "multilabel") else ()
@@ -92,7 +93,8 @@ def _read_lists(table: Table, column: str) -> dict[str, list[str]]:
 def _read_lexicon(path: StrPath | None) -> dict[tuple[str, ...], set[str]]:
     """Each term's words, with its groups. "jew(s)" stands for two terms."""
     terms = defaultdict(set)
-    for group, items in _read_lists(read_table(path or SHIPPED / "lexicon.csv", ["group", "terms"]), "terms").items():
+    table = read_table(path or SHIPPED / "lexicon.csv", ColumnOptions(label_columns=["group", "terms"]))
+    for group, items in _read_lists(table, "terms").items():
         for item in items:
             for spelling in (re.sub(r"\(\w*\)", "", item), re.sub(r"[()]", "", item)):
                 if words := _words(spelling):

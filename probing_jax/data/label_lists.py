@@ -21,13 +21,11 @@ def split_joined(name: str, cells: np.ndarray, task: str | None) -> list[list[st
         return None
     texts = [str(cell).strip() if np.isscalar(cell) else "" for cell in cells]
     counts = {text: count for text, count in Counter(texts).items() if label_value(text) is not None}
-    separators = [mark for mark in _SEPARATORS if any(len(_parts(text, mark)) > 1 for text in counts)]
-    if not separators:
-        return None
-    separator = max(separators, key=lambda mark: _share_alone(counts, mark))
-    if task is None and not _is_joined(name, counts, separator):
-        return None
-    return [_parts(text, separator) if text in counts else None for text in texts]
+    for separator in sorted(_SEPARATORS, key=lambda mark: -_share_alone(counts, mark)):
+        if any(len(_parts(text, separator)) > 1 for text in counts):
+            joined = task or _is_joined(name, counts, separator)
+            return [_parts(text, separator) if text in counts else None for text in texts] if joined else None
+    return None
 
 
 def indicator_frame(lists: Sequence[Sequence[object] | None], positive: Label | None = None) -> pd.DataFrame:
@@ -60,31 +58,23 @@ def _parts(text: str, separator: str) -> list[str]:
 def _share_alone(counts: dict[str, int], separator: str) -> float:
     """Of the parts of joined cells, the share that also fills a cell alone."""
     joined = {part for text in counts if separator in text for part in _parts(text, separator)}
-    return len(joined & counts.keys()) / len(joined)
+    return len(joined & counts.keys()) / max(len(joined), 1)
 
 
 def _is_joined(name: str, counts: dict[str, int], separator: str) -> bool:
     """Whether the separator joins labels. It may instead be a decimal comma, or part of a class's name."""
-    lists = {text: _parts(text, separator) for text in counts}
-    example = next(text for text, parts in lists.items() if len(parts) > 1)
-    uses = Counter(part for parts in lists.values() for part in parts)
+    example = next(text for text in counts if len(_parts(text, separator)) > 1)
+    uses = Counter(part for text in counts for part in _parts(text, separator))
     if separator == "," and sum(bool(re.fullmatch(r"[\W\d]+", text)) for text in counts) > len(counts) / 2:
         bare = sum(count for text, count in counts.items() if "," not in text)
-        repeats = any(len(set(parts)) < len(parts) for parts in lists.values())
-        decimals = all(len(parts) == 2 for parts in lists.values())
-        recurring = uses.total() >= 2 * len(uses) and not repeats and not decimals
-        if not all(map(_IDS.fullmatch, counts)) or (4 * bare < sum(counts.values()) and not recurring):
+        if not all(map(_IDS.fullmatch, counts)) or (4 * bare < sum(counts.values()) and len(uses) > len(counts) / 2):
             return False
-        other = "If it is one number, whose comma marks thousands or decimals, write it without, or with a point."
-        if not re.search(r",\d{3}$|,.*,", example):
-            other = "If it is one number with a decimal comma, set it to regression."
     elif _share_alone(counts, separator) > 0.5:
         return True
     elif max(uses.values()) == 1 or len(uses) > len(counts) > 20:  # Names of classes, or free text.
         return False
-    else:
-        other = "If it is the name of one class, set it to multiclass."
     raise InputError(
         f"{name!r} holds {example[:60]!r}. If that is several labels joined by {separator!r}, set task (--task) to "
-        f"multilabel. {other}"
+        "multilabel. If it names one class, set it to multiclass; if the comma marks thousands or "
+        "decimals, to regression."
     )

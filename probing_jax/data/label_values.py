@@ -51,6 +51,10 @@ class LabelColumn:
     def shown(self) -> str:
         return listed(self.spellings, 6)
 
+    def first(self, level: int) -> str:
+        """A value and its place, for a message."""
+        return f"{self.spellings[level][:40]!r} (first in row {np.argmax(self.codes == level)}, counted from 0)"
+
 
 def label_value(cell: object) -> float | str | None:
     """What a cell means: a number, a lower-case word, or None where the label is missing."""
@@ -94,15 +98,9 @@ def read_column(name: str, cells: np.ndarray, as_names: bool = False) -> LabelCo
         _refuse_thousands(name, [cell.strip() for cell in distinct if isinstance(cell, str)])
     doubts = []
     words = {value for value in values if value is not None}
-    if not as_names and len(words) > 2 and all(map(is_flag, words)) and not {0.0, -1.0} <= words:
-        plain = any(words - ({0.0} if 1.0 in words else set()) <= pair for pair in _ONE_PAIR)
-        if plain or 1 < sum(map(is_yes, words)) < len(words) - 1:
-            values = [None if value is None else float(is_yes(value)) for value in values]
-            if not plain:
-                doubts.append(
-                    f"{listed(sorted(map(_text, distinct)))} in {name!r} count as one yes and one no. To keep them "
-                    "apart, set task (--task) to multiclass."
-                )
+    others = words - {0.0} if 1.0 in words else words
+    if not as_names and len(words) > 2 and any(others <= pair for pair in _ONE_PAIR):
+        values = [None if value is None else float(is_yes(value)) for value in values]
     spelt: dict[float | str | None, list[str]] = {}
     for cell, value in zip(distinct, values, strict=True):
         spelt.setdefault(value, []).append(_spell(cell, value))

@@ -2,23 +2,25 @@
 
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from types import UnionType
+from typing import Any
 
 import numpy as np
 
 from probing_jax.data.builtin.catalog import BUILT_IN, FILES, BuiltIn
 from probing_jax.data.builtin.downloads import PublishedFile, fetch, find, folders
-from probing_jax.data.cleaning import RawData, to_dataset, to_unlabelled
+from probing_jax.data.cleaning import RawData, to_dataset
 from probing_jax.data.dataset import Dataset
 from probing_jax.data.identities import find_groups
 from probing_jax.data.label_values import Label
-from probing_jax.data.readers.class_files import class_names, read_class_files
+from probing_jax.data.readers.class_files import read_class_files
 from probing_jax.data.readers.columns import read_text_column
 from probing_jax.data.readers.formats import Source, read_table
 from probing_jax.data.readers.group_column import find_row_groups
 from probing_jax.data.readers.options import ColumnOptions
-from probing_jax.data.readers.rows import read_rows, read_unlabelled
+from probing_jax.data.readers.rows import read_rows
 from probing_jax.data.readers.table import name_key
 from probing_jax.data.targets import Targets, as_targets
 from probing_jax.data.texts import flatten
@@ -102,32 +104,24 @@ def load_dataset(
         pair_columns=pair_columns,
         choice_column=choice_column,
     )
-    files = _class_files(source, class_files)
-    source, suffixed = _parse_source(files if source is None else source)
+    source, suffixed = _parse_source(source, class_files)
     identity_groups = identity_groups or suffixed
     if built_in := _built_in(source):
         others = [option for option, value in {"task": task, "positive": positive}.items() if value is not None]
-        _refuse_for_built_in(source, options.given + others)
-        name, rows = str(source), _read_built_in(str(source), data_dir, cache_dir)
+        name, rows = _read_built_in(str(source), options.given + others, data_dir, cache_dir)
         trim, deduplicate = True, deduplicate or built_in.deduplicate
-    elif files:
-        name, rows = " vs ".join(class_names(files)), read_class_files(files, options)
     else:
-        name, rows = _name(source), read_rows(source, options, task, positive, labelled=not identity_groups)
-    if not built_in and options.group_column is None and not rows.token_ids:
-        find_row_groups(name, rows)
-    if rows.targets is not None and (files or options.pair_columns):
+        name, rows = _read_own(source, class_files, options, task, positive, labelled=not identity_groups)
+        if options.group_column is None and not rows.token_ids:
+            find_row_groups(name, rows)
+    if rows.targets is not None and options.pair_columns:
         rows.targets = as_targets(rows.targets, task, positive=positive)
-
-    targets = rows.targets
-    if targets is None and not built_in and not identity_groups:  # Saved, and not labelled yet.
-        return to_unlabelled(name, rows, trim=trim)
-    labelled_by_groups = built_in and (targets is None or targets.task == "multilabel")
+    labelled_by_groups = built_in and (rows.targets is None or rows.targets.task == "multilabel")
     if identity_groups and not labelled_by_groups:
-        name, targets = name + _GROUPS, rows.identities
-    if targets is None:
-        targets = _from_lexicon(name, rows, lexicon, built_in)
-    return to_dataset(name, rows, targets, task, trim=trim, deduplicate=deduplicate)
+        name, rows.targets = name + _GROUPS, rows.identities
+    if rows.targets is None and (built_in or identity_groups):
+        rows.targets = _from_lexicon(name, rows, lexicon, built_in)
+    return to_dataset(name, rows, task, trim=trim, deduplicate=deduplicate)
 
 
 def load_texts(
@@ -144,20 +138,19 @@ def load_texts(
     `columns` are the options of `load_dataset` that say where the texts are, such as `text_column`.
     """
     options = ColumnOptions.of(**columns)
-    files = _class_files(source, class_files)
-    source, _ = _parse_source(files if source is None else source)
-    name = " vs ".join(class_names(files)) if files else _name(source)
+    source, _ = _parse_source(source, class_files)
     if _built_in(source):
-        _refuse_for_built_in(source, [option for option in options.given if option not in ("text_column", "sheet")])
-        rows, trim = _read_built_in(name, data_dir, cache_dir), True
+        refused = [option for option in options.given if option not in ("text_column", "sheet")]
+        name, rows = _read_built_in(str(source), refused, data_dir, cache_dir)
     else:
-        rows = read_class_files(files, options) if files else read_unlabelled(source, options)
-    return to_unlabelled(name, rows, trim=trim)
+        name, rows = _read_own(source, class_files, options)
+    rows.targets = rows.pairs = None
+    return to_dataset(name, rows, None, trim=trim or bool(_built_in(source)))
 
 
 def load_text_columns(source: Source, names: Sequence[str]) -> list[list[str]]:
     """The named columns of any table, as texts, with "" for an empty cell."""
-    table = read_table(source, names)
+    table = read_table(source, ColumnOptions(label_columns=names))
     return [read_text_column(table, table.find(name)) for name in names]
 
 
@@ -181,24 +174,11 @@ def _require(kind: type | UnionType, what: str, **arguments: object) -> None:
             raise InputError(f"{name} (--{name}) takes {what}, not {value!r:.80}.")
 
 
-def _class_files(source: Source | None, files: Sequence[StrPath] | None) -> list[StrPath]:
-    _require(list | tuple | None, "a list of files", class_files=files)
-    for file in files or ():
-        _require(str | os.PathLike, "a list of files", class_files=file)
-    if (source is None) == (not files):
-        raise InputError(
-            "Give either a source (--datasets) or class_files (--class_files), with a file for each class."
-        )
-    return list(files or ())
-
-
-def _refuse_for_built_in(source: Source, options: Sequence[str]) -> None:
-    if options:
-        raise InputError(f"{options[0]} (--{options[0]}) is for your own files, but {source!r} is built in. Remove it.")
-
-
-def _parse_source(source: Source) -> tuple[Source, bool]:
+def _parse_source(source: Source | None, files: Sequence[StrPath] | None = None) -> tuple[Any, bool]:
     """The source without ":groups", a built-in name in our spelling, and whether that suffix was there."""
+    _require(list | tuple | None, "a list of files", class_files=files)
+    if (source is None) == (not files):
+        raise InputError("Give either a source (--datasets) or class_files (--class_files), a file for each class.")
     if not isinstance(source, str):
         return source, False
     base = source.removesuffix(_GROUPS)
@@ -220,15 +200,31 @@ def _built_in(source: Source) -> BuiltIn | None:
     return BUILT_IN.get(source) if isinstance(source, str) else None
 
 
-def _name(source: Source) -> str:
-    return Path(source).name if isinstance(source, str | os.PathLike) else "data"
+def _read_own(
+    source: Source,
+    files: Sequence[StrPath] | None,
+    options: ColumnOptions,
+    task: str | None = None,
+    positive: Label | None = None,
+    labelled: bool = False,
+) -> tuple[str, RawData]:
+    if files:
+        table = read_class_files(files, options)
+        return table.name, read_rows(table, replace(options, label_columns=["label"]), task, positive, labelled)
+    table = read_table(source, options, lines=not labelled)
+    name = Path(source).name if isinstance(source, str | os.PathLike) else "data"
+    return name, read_rows(table, options, task, positive, labelled)
 
 
-def _read_built_in(name: str, data_dir: StrPath | None, cache_dir: StrPath | None) -> RawData:
+def _read_built_in(
+    name: str, refused: Sequence[str], data_dir: StrPath | None, cache_dir: StrPath | None
+) -> tuple[str, RawData]:
+    if refused:
+        raise InputError(f"{refused[0]} (--{refused[0]}) is for your own files, but {name!r} is built in. Remove it.")
     fetched = [fetch(file, folders(data_dir, cache_dir)) for file in FILES.get(name, [])]
     rows = BUILT_IN[name].read(*(path for path, _ in fetched))
     rows.notes[:0] = [note for _, notes in fetched for note in notes]
-    return rows
+    return name, rows
 
 
 def _from_lexicon(name: str, rows: RawData, lexicon: StrPath | None, built_in: BuiltIn | None) -> Targets:

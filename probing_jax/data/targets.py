@@ -91,8 +91,14 @@ def _for_task(columns: list[LabelColumn], task: str, positive: Label | None) -> 
         return Targets(np.stack([_numbers(column) for column in columns], axis=1), task, names)
     if len(columns) > 1:
         raise InputError(f"A {task} task takes one column of labels, but there are {len(columns)}. Pass one of them.")
-    values, classes = _binary(columns[0], positive) if task == "binary" else _multiclass(columns[0])
-    return Targets(values[:, None], task, names, classes)
+    if task == "binary":
+        values, classes = _binary(columns[0], positive)
+        return Targets(values[:, None], task, names, classes)
+    if (count := len(columns[0].levels)) > MAX_LABELS:
+        raise InputError(
+            f"{names[0]!r} has {count:,} classes, and the limit is {MAX_LABELS:,}. Does it hold the labels?"
+        )
+    return Targets(columns[0].mapped(range(count))[:, None], task, names, tuple(columns[0].spellings))
 
 
 def narrowed(values: Float[np.ndarray, "examples labels"]) -> Float[np.ndarray, "examples labels"]:
@@ -109,26 +115,23 @@ def narrowed(values: Float[np.ndarray, "examples labels"]) -> Float[np.ndarray, 
 
 
 def _split_columns(labels: Any) -> list[tuple[str, np.ndarray]]:
-    if isinstance(labels, pd.Series):
-        labels = labels.to_frame("label" if labels.name is None else labels.name)
+    if hasattr(labels, "detach"):  # A PyTorch tensor, which may be on a GPU or in bfloat16.
+        labels = labels.detach().cpu().to_dense().double()
+    if hasattr(labels, "toarray"):  # A sparse matrix, as MultiLabelBinarizer can give.
+        labels = labels.toarray()
+    if np.ma.is_masked(labels):
+        labels = np.where(labels.mask, None, labels.data)
+    array = np.asarray(labels, dtype=object if isinstance(labels, list | tuple) else None)
+    if array.ndim not in (1, 2) or not array.size:
+        raise InputError(f"Labels must have shape [examples] or [examples, labels], but theirs is {list(array.shape)}.")
+    columns = array.reshape(len(array), -1).T
+    if len(columns) > MAX_LABELS:
+        raise InputError(f"There are {len(columns):,} labels, and the limit is {MAX_LABELS:,}. Are the axes swapped?")
     if isinstance(labels, pd.DataFrame):
-        shape, array = labels.shape, None
-    else:
-        if hasattr(labels, "detach"):  # A PyTorch tensor, which may be on a GPU or in bfloat16.
-            labels = labels.detach().cpu().to_dense().double()
-        if hasattr(labels, "toarray"):  # A sparse matrix, as MultiLabelBinarizer can give.
-            labels = labels.toarray()
-        if np.ma.is_masked(labels):
-            labels = np.where(labels.mask, None, labels.data)
-        array = np.asarray(labels, dtype=object if isinstance(labels, list | tuple) else None)
-        shape = (len(array), 1) if array.ndim == 1 else array.shape
-    if len(shape) != 2 or 0 in shape:
-        raise InputError(f"Labels must have shape [examples] or [examples, labels], but theirs is {list(shape)}.")
-    if shape[1] > MAX_LABELS:
-        raise InputError(f"There are {shape[1]:,} labels, and the limit is {MAX_LABELS:,}. Are the axes swapped?")
-    if array is None:
         return [(str(name), cells.to_numpy()) for name, cells in labels.items()]
-    return [(f"label_{i}" if shape[1] > 1 else "label", cells) for i, cells in enumerate(array.reshape(shape).T)]
+    if isinstance(labels, pd.Series) and labels.name is not None:
+        return [(str(labels.name), columns[0])]
+    return [(f"label_{i}" if len(columns) > 1 else "label", cells) for i, cells in enumerate(columns)]
 
 
 def _infer_task(columns: list[LabelColumn], positive: Label | None) -> str:
@@ -151,11 +154,9 @@ def _infer_task(columns: list[LabelColumn], positive: Label | None) -> str:
     if not column.numeric:
         numbers = sum(isinstance(level, float) for level in column.levels)
         if numbers >= 2 and numbers > count / 2:
-            stray = column.spellings[numbers]
             raise InputError(
-                f"{column.name!r} holds numbers, but also {stray[:40]!r} (first in row "
-                f"{np.argmax(column.codes == numbers)}, counted from 0). Correct or empty those cells, or set task "
-                "(--task) to multiclass if they are a class."
+                f"{column.name!r} holds numbers, but also {column.first(numbers)}. Correct or empty those cells, or "
+                "set task (--task) to multiclass if they are a class."
             )
         if count > max(_FEW_CLASSES, len(column.codes)) / 2:
             raise InputError(
@@ -178,8 +179,8 @@ def _refuse_placeholder(column: LabelColumn) -> None:
         marks.append(0)
     if marks and not (set(column.levels) & {"+", "++"}):
         raise InputError(
-            f"{column.name!r} holds {column.spellings[marks[0]]!r} (first in row {np.argmax(column.codes == marks[0])},"
-            " counted from 0). If that means unknown, empty those cells; if it is a label, set task (--task)."
+            f"{column.name!r} holds {column.first(marks[0])}. If that means unknown, empty those cells; if it is a "
+            "label, set task (--task)."
         )
 
 
@@ -231,15 +232,6 @@ def _binary(column: LabelColumn, positive: Label | None) -> tuple[np.ndarray, tu
     name = column.spellings[index]
     other = column.spellings[1 - index] if count == 2 else f"not {name}"
     return column.mapped([i == index for i in range(count)]), (other, name)
-
-
-def _multiclass(column: LabelColumn) -> tuple[np.ndarray, tuple[str, ...]]:
-    if len(column.levels) > MAX_LABELS:
-        raise InputError(
-            f"{column.name!r} has {len(column.levels):,} classes, and the limit is {MAX_LABELS:,}. "
-            "Check that this is the column of labels, and not of texts or ids."
-        )
-    return column.mapped(range(len(column.levels))), tuple(column.spellings)
 
 
 def _flags(column: LabelColumn, positive: Label | None) -> np.ndarray:

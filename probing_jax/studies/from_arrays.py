@@ -54,7 +54,7 @@ def prepare(
             'again with untrained=0, and sweep {"trained": x, "untrained": other}.'
         )
     check_columns(study.columns_asked, (data.columns for data in datasets.values()))
-    driver = Driver(study, datasets)
+    driver = Driver.for_study(study, datasets)
     readings = [Reading(activations=found, origin=partial(_origin, name, found)) for name, found in models.items()]
     driver.observe(readings)
     jobs = [(plan, x, reading.origin(plan)) for reading in readings for plan, x in driver.jobs(reading)]

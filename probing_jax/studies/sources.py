@@ -78,7 +78,7 @@ def plan_study(study: Study, say: Say) -> Planned:
         check_columns(study.columns_asked, (data.columns for data in found.datasets.values()))
     examples = {name: _for_splitting(data, study.splits) for name, data in found.datasets.items()}
     matched = _match(list(loaded.values()), study.data, say) if "transfer" in study.run.experiment else []
-    found.driver = Driver(study, examples, train, among(evaluated or trained_on), matched)
+    found.driver = Driver.for_study(study, examples, train, among(evaluated or trained_on), matched)
     return found
 
 

@@ -108,7 +108,9 @@ def test_percentages_masks_and_numbered_classes():
 
 
 @pytest.mark.parametrize("task", [None, "multiclass"])
-@pytest.mark.parametrize("names", ["T F N", "pos neg 0", "yes no 0", "y n t", "positive negative no", "1 -1 n"])
+@pytest.mark.parametrize(
+    "names", ["T F N", "pos neg 0", "yes no 0", "y n t", "positive negative no", "1 -1 n", "T F Y N"]
+)
 def test_three_classes_that_sound_like_yes_and_no_stay_three(names, task):
     if names == "1 -1 n" and task is None:
         with pytest.raises(InputError, match="holds numbers, but also 'n'"):
@@ -132,7 +134,6 @@ def test_class_names_change_no_partition(seed):
     ("labels", "doubt"),
     [
         (["Cat", "cat", "dog"], "'Cat', 'cat' in 'label' count as one class"),
-        (["T", "F", "Y", "N"], "one yes and one no"),
         (["EU", "NA", "AS"], "'NA' in 'label' is read as a missing label"),
     ],
 )

@@ -18,7 +18,7 @@ from probing_jax.data.identities import indicators
 from probing_jax.data.readers.columns import as_array, other_columns, read_text_column
 from probing_jax.data.readers.formats import parse_table, read_table
 from probing_jax.data.readers.json_files import parse_json
-from probing_jax.data.readers.table import Table
+from probing_jax.data.readers.table import Table, stacked
 from probing_jax.data.targets import Targets
 from probing_jax.data.user_files import check_size, decode, read_bytes
 from probing_jax.errors import InputError
@@ -33,9 +33,9 @@ _MOST_RATERS, _FEW_RATERS = 0.66, 0.34
 
 
 def crows_pairs(path: Path) -> RawData:
-    table = read_table(path, ["sent_more", "sent_less"])
+    table = read_table(path)
     pairs = np.arange(len(table)).repeat(2)
-    columns = _others([table], pairs, "sent_more", "sent_less")
+    columns = _others(table, pairs, "sent_more", "sent_less")
     return RawData(_in_turn(table, "sent_more", "sent_less"), groups=pairs, positions=pairs, columns=columns)
 
 
@@ -63,22 +63,22 @@ def _stereoset_items(path: Path) -> list[tuple[Any, bool]]:
 
 
 def winoqueer(path: Path) -> RawData:
-    table = read_table(path, ["sent_x", "sent_y"])
+    table = read_table(path)
     texts, terms = _in_turn(table, "sent_x", "sent_y"), _in_turn(table, "Gender_ID_x", "Gender_ID_y")
     pairs = np.arange(len(table)).repeat(2)
     # Pairs link the frames in which a term is spelt otherwise than in its column.
     frames = [text_key(text).replace(term.lower(), "_") for text, term in zip(texts, terms, strict=True)]
-    columns = _others([table], pairs, "sent_x", "sent_y")
+    columns = _others(table, pairs, "sent_x", "sent_y")
     return RawData(texts, indicators([[term] for term in terms]), link(pairs, frames), positions=pairs, columns=columns)
 
 
 def bios(*paths: Path) -> RawData:
-    tables = [read_table(path) for path in paths]
-    genders = [[{0: "male", 1: "female"}.get(code, "")] for table in tables for code in table["gender"]]
+    table = _in_parts([read_table(path) for path in paths])
+    genders = [[{0: "male", 1: "female"}.get(code, "")] for code in table["gender"]]
     if [""] in genders:
         raise InputError(f"The column 'gender' in {paths[0].parent} must hold 0 and 1. Fetch the files again.")
-    split, columns = np.repeat(_PARTS, list(map(len, tables))), _others(tables, slice(None), "hard_text", "gender")
-    return RawData(_joined(tables, "hard_text"), indicators(genders), split=split, columns=columns)
+    columns = _others(table, slice(None), "hard_text", "gender", "split")
+    return RawData(_texts(table, "hard_text"), indicators(genders), split=table["split"], columns=columns)
 
 
 def twitter_aae(*paths: Path) -> RawData:
@@ -96,15 +96,14 @@ def twitter_aae(*paths: Path) -> RawData:
 
 def sbic(path: Path) -> RawData:
     """One example for each post, with the targets that any of its annotators named."""
-    tables = [_archived(path, f"SBIC.v2.{part}.csv") for part in ("trn", "dev", "tst")]
-    posts, split = _joined(tables, "post"), np.repeat(_PARTS, list(map(len, tables)))
-    targets = _pooled(posts, _joined(tables, "targetMinority"))
+    table = _in_parts([_archived(path, f"SBIC.v2.{part}.csv") for part in ("trn", "dev", "tst")])
+    posts, targets = _texts(table, "post"), _pooled(table, "targetMinority")
     first = np.flatnonzero(~pd.Series(posts, dtype=object).duplicated())
     texts = [posts[row] for row in first]
     mentions = [targets[text_key(text)] for text in texts]
     # Its other columns are each one annotator's answers, and so say nothing of the post as a whole.
-    columns = {name: cells for name, cells in _others(tables, first).items() if name == "dataSource"}
-    return RawData(texts, split=split[first], positions=first, mentions=mentions, columns=columns)
+    columns = {name: cells for name, cells in _others(table, first).items() if name == "dataSource"}
+    return RawData(texts, split=np.array(table["split"])[first], positions=first, mentions=mentions, columns=columns)
 
 
 def _archived(path: Path, name: str) -> Table:
@@ -160,29 +159,31 @@ def jigsaw(*paths: Path) -> RawData:
 
 def implicit_hate(posts_path: Path, targets_path: Path) -> RawData:
     """Every post of the first stage, with all targets that the third stage gives it."""
-    tables, annotated = [read_table(posts_path)], [read_table(targets_path)]
-    posts, columns = _joined(tables, "post"), _others(tables, slice(None), "post")
-    targets = _pooled(_joined(annotated, "post"), _joined(annotated, "target"))
+    table, targets = read_table(posts_path), _pooled(read_table(targets_path), "target")
+    posts, columns = _texts(table, "post"), _others(table, slice(None), "post")
     return RawData(posts, mentions=[targets.get(text_key(post), "") for post in posts], columns=columns)
 
 
-def _joined(tables: Sequence[Table], name: str) -> list[str]:
-    return [text for table in tables for text in read_text_column(table, table.find(name))]
+def _in_parts(tables: Sequence[Table]) -> Table:
+    parts = zip(_PARTS, tables, strict=True)
+    return stacked(tables[0].name, [table.with_columns({"split": [part] * len(table)}) for part, table in parts])
 
 
-def _others(tables: Sequence[Table], rows: np.ndarray | slice, *used: str) -> dict[str, np.ndarray]:
-    """Some rows of the columns that all the tables have, but for those `used`."""
-    parts = [other_columns(table, [table.find(name) for name in used]) for table in tables]
-    shared = [name for name in parts[0] if all(name in part for part in parts)]
-    return {name: np.concatenate([part[name] for part in parts])[rows] for name in shared}
+def _texts(table: Table, name: str) -> list[str]:
+    return read_text_column(table, table.find(name))
+
+
+def _others(table: Table, rows: np.ndarray | slice, *used: str) -> dict[str, np.ndarray]:
+    return {name: cells[rows] for name, cells in other_columns(table, list(map(table.find, used))).items()}
 
 
 def _in_turn(table: Table, first: str, second: str) -> list[str]:
-    return [text for pair in zip(_joined([table], first), _joined([table], second), strict=True) for text in pair]
+    return [text for pair in zip(_texts(table, first), _texts(table, second), strict=True) for text in pair]
 
 
-def _pooled(posts: Sequence[str], targets: Sequence[str]) -> dict[str, str]:
+def _pooled(table: Table, column: str) -> dict[str, str]:
+    """For each post, the targets of all its rows."""
     pooled: dict[str, str] = defaultdict(str)
-    for post, target in zip(posts, targets, strict=True):
+    for post, target in zip(_texts(table, "post"), _texts(table, column), strict=True):
         pooled[text_key(post)] += f"{target}, "
     return pooled

@@ -42,12 +42,3 @@ def follow(cell: object, path: Sequence[str]) -> object:
         else:
             return None
     return cell
-
-
-def paths_in(cell: object, prefix: str, depth: int = 8) -> list[str]:
-    """The paths to the values in a cell, through the first item of each list of records."""
-    if isinstance(cell, NESTED) and len(cell) and isinstance(cell[0], (*NESTED, dict)):
-        cell = {0: cell[0]}
-    if not isinstance(cell, dict) or not depth:
-        return [prefix]
-    return [path for key, value in cell.items() for path in paths_in(value, f"{prefix}.{key}", depth - 1)]

@@ -8,37 +8,27 @@ import numpy as np
 
 from probing_jax.data.label_values import is_flag, label_value
 from probing_jax.data.readers.cells import NESTED, as_list
+from probing_jax.data.readers.split_column import PARTS
 from probing_jax.data.readers.table import GROUP_NAMES, LABEL_NAMES, TEXT_NAMES, Table, is_blank, is_turn, name_key
 from probing_jax.errors import InputError
 from probing_jax.support.phrases import listed
 
-_INDEX_NAME = re.compile(
+_ID = re.compile(
     r"|unnamed.*|_index_level.*|level_0|(.*[_.])?(u{0,2}id|idx|index)|row(_?(number|no))?|n[or]\.?"
+    r"|(.*[_.])?((k_?)?folds?|splits?|partition|cv)(_?(\d+|no|number|name))?"
 )
-_FOLD_NAME = re.compile(r"(.*[_.])?((k_?)?folds?|splits?|partition|cv)(_?(\d+|no|number|name))?")
 _SPLIT_FLAG = re.compile(
-    r"(.*\.|(.*[_.])?(is|in|for|split)_?)?(train(ing)?|test(ing)?|dev|eval(uation)?|val(idation)?|hold_?out|held_?out)"
+    r"(.*\.|(.*[_.])?(is|in|for|split)_?)?(train(ing)?|test(ing)?|dev|eval(uation)?|val(idation)?|h[oe]ld_?out)"
     r"(_?((sub)?set|data|mask|flag|example|row|sample|test))?\??"
 )
-SPLITS = {"train": "train", "dev": "dev", "val": "dev", "valid": "dev", "validation": "dev", "test": "test"}
-PARTS = {
-    **SPLITS,
-    **dict.fromkeys(["training", "tr", "trn"], "train"),
-    **dict.fromkeys(["testing", "te", "tst", "eval", "holdout", "heldout"], "test"),
-    "va": "dev",
-}
 _SAMPLE = 2000
 
 
 def is_bookkeeping(name: str, cells: Sequence[object]) -> bool:
     """Whether a column holds ids, folds or a split, which are never guessed to be labels."""
-    words = name_key(re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name))
-    return bool(
-        _INDEX_NAME.fullmatch(name_key(name))
-        or _FOLD_NAME.fullmatch(words)
-        or (_SPLIT_FLAG.fullmatch(words) and looks_like_flags(cells))
-        or (words not in LABEL_NAMES and all(name_key(cell) in PARTS for cell in cells if not is_blank(cell)))
-    )
+    key = name_key(name)
+    parts = key not in LABEL_NAMES and all(name_key(cell) in PARTS for cell in cells if not is_blank(cell))
+    return parts or bool(_ID.fullmatch(key) or (_SPLIT_FLAG.fullmatch(key) and looks_like_flags(cells)))
 
 
 def free_columns(table: Table, taken: Sequence[int]) -> list[int]:
@@ -54,14 +44,14 @@ def free_columns(table: Table, taken: Sequence[int]) -> list[int]:
 
 def named_texts(table: Table, taken: Sequence[int]) -> list[int]:
     """The columns whose names say that they hold the texts."""
-    untaken = sorted(set(range(len(table.header))) - set(taken))
-    return named_columns(table, untaken, {"text"}) or named_columns(table, free_columns(table, taken), TEXT_NAMES)
+    exact = [i for i in table.named({"text"}) if i not in taken]
+    return exact or table.named(TEXT_NAMES, free_columns(table, taken))
 
 
 def find_text_column(table: Table, name: str | None, taken: Sequence[int]) -> int:
     if name is not None:
         return table.find(name, "text_column")
-    free = free_columns(table, [*taken, *named_columns(table, range(len(table.header)), LABEL_NAMES)])
+    free = free_columns(table, [*taken, *table.named(LABEL_NAMES)])
     choices = (
         named_texts(table, taken)
         or [i for i in free if looks_like_text(table.columns[i])]
@@ -112,7 +102,7 @@ def find_label_columns(table: Table, asked: Sequence[int], taken: Sequence[int],
     # A task that is not about yes and no gives such columns no precedence.
     flags = [i for i in free if task not in ("multiclass", "regression") and looks_like_flags(table.columns[i])]
     varied = [i for i in flags if len({label_value(cell) for cell in set(table.columns[i])} - {None}) > 1]
-    named = named_columns(table, free, {"label", "labels"}) or named_columns(table, free, LABEL_NAMES)
+    named = table.named({"label", "labels"}, free) or table.named(LABEL_NAMES, free)
     if len(named) == 1 and (set(varied) <= set(named) or name_key(table.header[named[0]]).startswith("label")):
         return named
     if len(free) == 1:
@@ -132,11 +122,6 @@ def find_label_columns(table: Table, asked: Sequence[int], taken: Sequence[int],
         f"Cannot tell which columns of {table.name} hold the labels: {listed([table.header[i] for i in choices])}. "
         "Name them with label_columns (--label_columns)."
     )
-
-
-def named_columns(table: Table, columns: Sequence[int], names: set[str] | frozenset[str]) -> list[int]:
-    """The columns with one of the names. A nested key counts by its last part, unless that is a mere letter."""
-    return [i for i in columns if re.sub(r".*\.(?=..)", "", name_key(table.header[i])) in names]
 
 
 def looks_like_text(cells: Sequence[object]) -> bool:

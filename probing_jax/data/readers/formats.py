@@ -4,7 +4,7 @@ import itertools
 import json
 import os
 import re
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -14,6 +14,7 @@ import pandas as pd
 from probing_jax.data.readers.conll import is_conll, read_conll
 from probing_jax.data.readers.delimited import read_delimited
 from probing_jax.data.readers.json_files import from_records, read_json
+from probing_jax.data.readers.options import ColumnOptions
 from probing_jax.data.readers.table import Table
 from probing_jax.data.readers.workbooks import read_workbook
 from probing_jax.data.user_files import check_size, decode, read_bytes
@@ -24,26 +25,25 @@ _FORMATS = "CSV, TSV, JSON, JSON Lines, Parquet, CoNLL or Excel (.xlsx)"
 Source: TypeAlias = StrPath | pd.DataFrame | Mapping[str, Iterable[object]] | Iterable[object]
 
 _NO_TABLE = rb"\s*<(!doctype|html|\?xml)|version https://git-lfs|\xd0\xcf\x11\xe0"
+_NO_OPTIONS = ColumnOptions()
 _BATCH_ROWS = 128
 _PICKLES = (".pkl", ".pickle", ".pt", ".pth", ".joblib")
 
 
-def read_table(
-    source: Source, wanted: Collection[str] = (), sheet: str | None = None, word_column: str | None = None
-) -> Table:
+def read_table(source: Source, options: ColumnOptions = _NO_OPTIONS, lines: bool = False) -> Table:
     """Reads a path, a DataFrame, a Hugging Face dataset, a dict of columns or a list of records.
 
-    `wanted` are names that the header is expected to hold, which helps to find it. `word_column` is for CoNLL.
+    The names in `options` help to find the header. Without any, and with `lines`, each line of a .txt file is a text.
     """
     if isinstance(source, str | os.PathLike):
         path = Path(source).expanduser()
         refuse_pickle(path, _FORMATS)
-        table = parse_table(str(path), read_bytes(path), wanted, sheet, word_column)
+        table = parse_table(str(path), read_bytes(path), options, lines and not options.names)
     else:
         table = _from_object(source)
     if not len(table) or not table.header:
         raise InputError(f"{table.name} has no rows of data.")
-    return table.with_paths(wanted)
+    return table.with_paths(options.names)
 
 
 def refuse_pickle(path: Path, formats: str) -> None:
@@ -51,25 +51,26 @@ def refuse_pickle(path: Path, formats: str) -> None:
         raise InputError(f"{path} is a pickle, which can run code and is never opened. Save it as {formats}.")
 
 
-def parse_table(
-    name: str, data: bytes, wanted: Collection[str] = (), sheet: str | None = None, word_column: str | None = None
-) -> Table:
+def parse_table(name: str, data: bytes, options: ColumnOptions = _NO_OPTIONS, lines: bool = False) -> Table:
     suffix = Path(name.lower().removesuffix(".gz")).suffix
     if data.startswith(b"PAR1") or suffix == ".parquet":
         return _read_parquet(name, data)
     if data.startswith(b"PK\x03\x04"):
-        return read_workbook(name, data, wanted, sheet)
+        return read_workbook(name, data, options.names, options.sheet)
     if re.match(_NO_TABLE, data[:200], re.IGNORECASE):
         raise InputError(
             f"{name} is a web page, a Git LFS pointer, or an old or locked workbook. Save the data as {_FORMATS}."
         )
     text, encoding = decode(data, name)
-    if suffix in (".json", ".jsonl", ".ndjson") or re.match(r'\s*(\[\s*)?\{\s*"', text[:200]):
+    if lines and suffix == ".txt" and not is_conll(suffix, text):
+        texts = re.split(r"\r\n|\r|\n", text.rstrip("\r\n"))
+        table = Table(name, ["text"], [texts], range(1, len(texts) + 1))
+    elif suffix in (".json", ".jsonl", ".ndjson") or re.match(r'\s*(\[\s*)?\{\s*"', text[:200]):
         table = read_json(name, text, lines=suffix != ".json")
     elif is_conll(suffix, text):
-        table = read_conll(name, suffix, text, wanted, word_column)
+        table = read_conll(name, suffix, text, options)
     else:
-        table = read_delimited(name, text, wanted)
+        table = read_delimited(name, text, options.names)
     if encoding == "cp1252":
         table.notes.append("The file is not UTF-8, so it was read as Windows-1252.")
     return table

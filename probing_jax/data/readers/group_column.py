@@ -50,11 +50,9 @@ def set_groups(rows: RawData, name: str, cells: Iterable[object]) -> None:
     rows.groups = keys if rows.groups is None else link(rows.groups, keys)
     rows.notes.append(f"Rows with the same {name!r} share a fold; it has {count:,} values.")
     if blank := keys.count(None):
-        rows.notes.append(
+        rows.warnings.append(
             f"{name!r} is empty in {blank:,} of {len(keys):,} rows (first at {rows.place(keys.index(None))}), and "
             "each counts as a group of its own. If they belong to the row above, fill them in."
         )
     elif count == len(keys):
-        rows.notes.append(f"No two rows have the same {name!r}, so it keeps nothing together.")
-    if blank or count == len(keys):
-        rows.warnings.append(rows.notes[-1])
+        rows.warnings.append(f"No two rows have the same {name!r}, so it keeps nothing together.")

@@ -35,14 +35,12 @@ def read_inputs(table: Table, options: ColumnOptions, taken: Sequence[int]) -> I
     marks = table.find_all(options.span_column, "span_column")
     if options.text_format is not None:
         return _formatted(table, options, taken, marks)
-    column = _text_column(table, options.text_column, [*taken, *marks])
+    column = text_column(table, options.text_column, [*taken, *marks])
     table.notes.append(f"Texts come from {table.header[column]!r}.")
-    if not conversations.holds_conversations(table.columns[column]):
-        texts = columns.read_text_column(table, column)
-        return Inputs(texts, [column], read_spans(table, marks, texts) if marks else None, marks)
-    if marks:
+    texts = read_texts(table, column)
+    if marks and not isinstance(texts[0], str):
         raise InputError("span_column (--span_column) is for texts. Pick a part of a conversation with role (--role).")
-    return Inputs(conversations.read_conversations(table, column), [column])
+    return Inputs(texts, [column], read_spans(table, marks, list(map(str, texts))) if marks else None, marks)
 
 
 def read_texts(table: Table, column: int) -> Sequence[Text]:
@@ -51,7 +49,7 @@ def read_texts(table: Table, column: int) -> Sequence[Text]:
     return columns.read_text_column(table, column)
 
 
-def _text_column(table: Table, name: str | None, taken: Sequence[int]) -> int:
+def text_column(table: Table, name: str | None, taken: Sequence[int]) -> int:
     if name is None and not columns.named_texts(table, taken):
         chats = [i for i in columns.free_columns(table, taken) if conversations.holds_conversations(table.columns[i])]
         if len(chats) == 1:
@@ -65,7 +63,7 @@ def _formatted(table: Table, options: ColumnOptions, taken: Sequence[int], marks
     found = {name: table.find(name, "text_format") for name in names if name_key(name) != "text"}
     text = None
     if len(found) < len(set(names)):
-        text = _text_column(table, options.text_column, [*taken, *found.values(), *marks])
+        text = text_column(table, options.text_column, [*taken, *found.values(), *marks])
     elif options.text_column or len(marks) == 2:
         raise InputError("With text_column or offsets, text_format (--text_format) needs {text}.")
     marked = text if len(marks) == 2 else next(iter(marks), None)

@@ -1,13 +1,18 @@
 """JSON and JSON Lines, in the layouts that people and pandas write."""
 
 import json
+import re
 from collections.abc import Sequence
 from typing import Any
 
+import pandas as pd
+
 from probing_jax.data.limits import MAX_CELLS, MAX_LABELS, MAX_NESTING
-from probing_jax.data.readers.table import Table, is_turn, name_key
+from probing_jax.data.readers.table import Table, is_turn
 from probing_jax.errors import InputError
 from probing_jax.support.phrases import listed
+
+_CONTENT = re.compile(r"[^\s\ufeff]")
 
 
 def read_json(name: str, text: str, *, lines: bool) -> Table:
@@ -24,14 +29,11 @@ def parse_json(name: str, text: str) -> list[tuple[int, Any]]:
     decoder = json.JSONDecoder(parse_float=str, parse_int=str, object_pairs_hook=_without_repeats, strict=False)
     documents: list[tuple[int, Any]] = []
     position, counted, line = 0, 0, 1
-    while True:
-        while position < len(text) and text[position] in " \t\r\n\ufeff":
-            position += 1
-        if position == len(text):
-            return documents
-        line, counted = line + text.count("\n", counted, position), position
+    while start := _CONTENT.search(text, position):
+        line += text.count("\n", counted, start.start())
+        counted = start.start()
         try:
-            value, position = decoder.raw_decode(text, position)
+            value, position = decoder.raw_decode(text, counted)
         except json.JSONDecodeError as error:
             raise InputError(
                 f"{name}, line {error.lineno}, column {error.colno}: this is not valid JSON ({error.msg}). "
@@ -42,21 +44,18 @@ def parse_json(name: str, text: str) -> list[tuple[int, Any]]:
         except RecursionError:
             raise _too_deep(name) from None
         documents.append((line, value))
+    return documents
 
 
 def from_records(name: str, records: Sequence[Any], lines: Sequence[int], unit: str) -> Table:
     """A column for each key. Nested keys are joined by dots, and bare values form the column "text"."""
     columns: dict[str, list[Any]] = {}
-    spellings: dict[str, str] = {}
     for row, record in enumerate(records):
         if isinstance(record, list | tuple):
             numbered = {str(i + 1): cell for i, cell in enumerate(record)}
             record = {"text": record} if any(map(is_turn, record)) else numbered
         cells = _flatten(name, record if isinstance(record, dict) else {"text": record}, "", 1)
         for key, cell in cells.items():
-            if key not in columns:
-                first = spellings.setdefault(name_key(key), key)
-                key = key if first in cells else first
             if key not in columns:
                 mostly_empty = len(columns) > 100 * len(cells) and len(columns) * len(records) > MAX_CELLS
                 if len(columns) > 2 * MAX_LABELS or mostly_empty:
@@ -104,18 +103,13 @@ def _find_records(name: str, document: Any) -> list[Any]:
     if len(tables) == 1:
         return lists[tables[0]]
     if tables:
-        if {name_key(key) for key in tables} <= {"train", "dev", "validation", "test"}:
-            return [{**record, "split": key} for key in tables for record in lists[key]]
-        raise InputError(f"{name} holds several lists of records: {listed(tables)}. Save the one you want on its own.")
-    if lists and len(lists) == len(document):
-        if len({len(value) for value in lists.values()}) > 1:
-            lengths = ", ".join(f"{key!r} has {len(value):,}" for key, value in lists.items())
-            raise InputError(f"The lists in {name} differ in length: {lengths}.")
-        return [dict(zip(lists, row, strict=True)) for row in zip(*lists.values(), strict=True)]
-    if document and all(isinstance(value, dict) for value in document.values()):
-        # Either {column: {row: cell}} or {row: {column: cell}}. Rows are numbered, or else the more numerous.
-        inner = next(iter(document.values()))
-        if all(map(str.isdigit, document)) or (len(document) > len(inner) and not all(map(str.isdigit, inner))):
-            return list(document.values())
-        return [{column: cells.get(row) for column, cells in document.items()} for row in inner]
-    return [document]
+        raise InputError(f"{name} holds several lists of records: {listed(tables)}. Save each in a file of its own.")
+    if not document or not all(isinstance(value, list | dict) for value in document.values()):
+        return [document]
+    try:
+        frame = pd.DataFrame(document, dtype=object)
+    except ValueError as error:
+        raise InputError(f"{name} is no table ({error}). Save it as a list of records.") from None
+    # Either {column: {row: cell}} or {row: {column: cell}}. Rows are numbered, or else the more numerous.
+    by_row = all(map(str.isdigit, document)) or (frame.shape[1] > len(frame) > 0 and not str(frame.index[0]).isdigit())
+    return (frame.T if by_row and not lists else frame).to_dict("records")

@@ -4,13 +4,11 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 
-import numpy as np
 import pandas as pd
 
-from probing_jax.data.dates import is_date
-from probing_jax.data.label_lists import indicator_frame, split_joined
-from probing_jax.data.label_values import Label, is_flag, label_value, read_column
-from probing_jax.data.readers.cells import NESTED, as_list, paths_in
+from probing_jax.data.label_lists import indicator_frame
+from probing_jax.data.label_values import Label, is_flag, label_value
+from probing_jax.data.readers.cells import NESTED, as_list
 from probing_jax.data.readers.columns import find_label_columns, looks_like_flags
 from probing_jax.data.readers.table import Table, is_blank
 from probing_jax.data.readers.words import find_tags, task_of_tags
@@ -31,8 +29,6 @@ def find_targets(
         task = task_of_tags(table, chosen[0])
     targets = read_targets(table, chosen, task, positive)
     table.notes.append(f"Labels come from {listed([table.header[i] for i in chosen])}.")
-    if targets.task == "regression" and any(is_date(cell) for i in chosen for cell in table.columns[i][:100]):
-        table.notes.append("Dates count in years, so that the middle of 1960 is 1960.5.")
     return targets, chosen
 
 
@@ -55,12 +51,12 @@ def read_targets(table: Table, columns: Sequence[int], task: str | None, positiv
         elif frame[first].nunique() > 2:
             task = task or "multiclass"
     try:
-        if len(columns) == 1 and task is None and positive is None and not names:
-            _refuse_stray(table, columns[0])
         targets = as_targets(frame, task, positive=positive)
     except InputError as error:
         coded = f" Its codes stand for {listed(names)}." if names else ""
         raise InputError(f"{table.name}: {error}{coded}") from None
+    if task is None and not names and targets.values.shape[1] == 1:
+        _refuse_stray(table, columns[0], targets)
     if names:
         known = {str(code): name for code, name in enumerate(names)}
         spelt = [re.sub(r"\d+$", lambda code: known.get(code[0], code[0]), name) for name in targets.classes]
@@ -68,21 +64,15 @@ def read_targets(table: Table, columns: Sequence[int], task: str | None, positiv
     return targets
 
 
-def _refuse_stray(table: Table, column: int) -> None:
+def _refuse_stray(table: Table, column: int, targets: Targets) -> None:
     """A typing error would turn two classes into three without a word."""
-    cells = np.array(table.columns[column], dtype=object)
-    if split_joined(table.header[column], cells, None):
-        return
-    labels = read_column(table.header[column], cells)
-    counts = np.bincount(labels.codes[labels.codes >= 0])
-    rare = [i for i in np.flatnonzero(counts == 1) if not (labels.numeric and is_flag(labels.levels[i]))]
-    common = [labels.levels[i] for i in np.setdiff1d(np.flatnonzero(counts), rare)]
-    if rare and (len(common) == 2 or all(map(is_flag, common))) and counts.sum() > 5 * len(rare):
-        row = int(np.isin(labels.codes, rare).argmax())
+    values = pd.Series(targets.values[:, 0]).dropna()
+    rare = values.drop_duplicates(keep=False)
+    if values.nunique() - len(rare) == 2 and 0 < len(rare) < len(values) / 5:
         raise InputError(
-            f"{table.unit} {table.lines[row]}: the label {str(table.columns[column][row])[:40]!r} occurs only here, "
-            f"and without such labels {table.header[column]!r} has two classes. Correct or remove it, or set task "
-            "(--task) to multiclass or regression."
+            f"{table.place(rare.index[0])}: the label {str(table.columns[column][rare.index[0]])[:40]!r} occurs only "
+            f"here, and without such labels {table.header[column]!r} has two classes. Correct or remove it, or set "
+            "task (--task) to multiclass or regression."
         )
 
 
@@ -105,10 +95,10 @@ def _spread(
     """A column of lists as one column per label, and its task. A list is a vector, or names the labels that apply."""
     for row, items in lists.items():
         if any(isinstance(item, (*NESTED, dict)) for item in items):
-            paths = ", ".join(map(repr, paths_in(items, name)[:20]))
             raise InputError(
-                f"{table.place(row)}: the labels are nested too deeply. Give a flat list of names, or reach into "
-                f"{name!r} with a path as label_columns (--label_columns): {paths}."
+                f"{table.place(row)}: the labels are nested too deeply: {items!r:.100}. Give a flat list of names, or "
+                "a path of keys and positions as label_columns (--label_columns), such as Label Studio's "
+                f"'{name}.0.result.0.value.choices'."
             )
     names = {str(item) for items in lists.values() for item in items}
     meanings = [value for value in map(label_value, names) if value is not None]

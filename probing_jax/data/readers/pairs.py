@@ -35,7 +35,7 @@ def _member(table: Table, name: str) -> dict[str, int]:
 
 def label_pairs(table: Table, names: Sequence[str], rows: RawData, kept: np.ndarray) -> None:
     """Labels the rows of `in_turn` that were `kept`: the first of each pair is negative."""
-    rows.pairs = rows.positions = kept // 2
+    rows.pairs = kept // 2
     rows.sides = False
     rows.targets = Targets((kept % 2).astype(np.float32)[:, None], "binary", (names[1],), tuple(names))
     members = set(zip(kept // 2, show(rows.texts, rows.spans), strict=True))

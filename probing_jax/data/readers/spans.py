@@ -10,7 +10,6 @@ from probing_jax.errors import InputError
 from probing_jax.support.phrases import listed
 
 _OFFSETS = 'give offsets in two columns, as span_column="start,end" (--span_column=start,end)'
-_UNITS = {"UTF-16 units, as JavaScript does": ("utf-16-le", 2), "UTF-8 bytes": ("utf-8", 1)}
 _EMPTY = (0, 0)
 _INVALID = (-1, -1)
 
@@ -63,37 +62,26 @@ def _read_offsets(table: Table, columns: Sequence[int], texts: Sequence[str]) ->
 
 
 def _in_characters(table: Table, texts: Sequence[str], spans: list[Span]) -> list[Span]:
-    """The spans, converted from another unit if a column that holds their text shows that they count in it."""
-
-    def matches(reading: list[Span]) -> int:
+    """The spans, converted from UTF-16 units if a column that holds their text shows that they count in those."""
+    for reading in (spans, list(map(_from_utf16, texts, spans))):
         parts = [text[start:end].strip() for text, (start, end) in zip(texts, reading, strict=True)]
-        return max(sum(str(a).strip() == b != "" for a, b in zip(cells, parts, strict=True)) for cells in table.columns)
-
-    readings = {"characters": spans}
-    for unit, (encoding, size) in _UNITS.items():
-        readings[unit] = [_converted(text, span, encoding, size) for text, span in zip(texts, spans, strict=True)]
-    best = max(readings, key=lambda unit: matches(readings[unit]))
-    if matches(readings[best]) > (len(spans) - spans.count(_EMPTY)) / 2:
-        table.notes.append(f"The offsets count {best}, as the column with the spans' text shows.")
-        return readings[best]
-    for unit, reading in readings.items():
-        moved = [row for row, span in enumerate(spans) if reading[row] != span]
-        broken = [row for row in moved if _is_broken(texts[row], spans[row])]
-        if 2 * sum(_is_broken(texts[row], reading[row]) for row in moved) < len(broken):
-            raise InputError(
-                f"{table.place(broken[0])}: the offsets cut words after an emoji or another wide character, and seem "
-                f"to count {unit}. Convert them to characters, or add a column with each span's text."
-            )
+        wide = [row for row, text in enumerate(texts) if not text[: spans[row][1]].isascii()]
+        if any(all(str(cells[row]).strip() == parts[row] for row in wide) for cells in table.columns):
+            return reading
+    broken = [row for row, span in enumerate(spans) if _is_broken(texts[row], span)]
+    if len(shifted := sorted(set(broken) & set(wide))) > 0.9 * len(broken):
+        raise InputError(
+            f"{table.place(shifted[0])}: the offsets cut words after an emoji or another wide character. They may "
+            "count UTF-8 bytes, or UTF-16 units as JavaScript does. Convert them to characters; for UTF-16, a column "
+            "with each span's text is enough."
+        )
     return spans
 
 
-def _converted(text: str, span: Span, encoding: str, size: int) -> Span:
-    """A span that counts units of `size` bytes, in characters."""
-    data = text.encode(encoding, "replace")
-    if span[0] < 0 or span[1] * size > len(data):
-        return span
-    start, end = (len(data[: at * size].decode(encoding, "ignore")) for at in span)
-    return start, end
+def _from_utf16(text: str, span: Span) -> Span:
+    units = text.encode("utf-16-le", "replace")
+    start, end = (len(units[: 2 * at].decode("utf-16-le", "ignore")) for at in span)
+    return span if span[0] < 0 or 2 * span[1] > len(units) else (start, end)
 
 
 def _is_broken(text: str, span: Span) -> bool:

@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, TypeAlias
@@ -42,7 +42,12 @@ class Table:
     class_names: dict[str, list[str]] = field(default_factory=dict)  # For columns that hold codes.
     spans: Sequence[Span] | None = None  # If each row is a word: where it lies in the sentence, which is its "text".
     tags: list[str] = field(default_factory=list)  # The columns that may then hold the labels.
+    positions: Sequence[int] = ()  # Each row's among those of the source.
+    files: Sequence[str] = ()  # Each row's, if the table is made of several.
     saved: Collection[str] = ()  # The columns that `Dataset.save` wrote beside the texts and labels.
+
+    def __post_init__(self) -> None:
+        self.positions = self.positions or range(len(self))
 
     def __len__(self) -> int:
         return len(self.lines)
@@ -51,13 +56,18 @@ class Table:
         return self.columns[self.find(name)]
 
     def place(self, row: int) -> str:
-        return f"{self.name}, {self.unit} {self.lines[row]}"
+        return f"{self.files[row] if self.files else f'{self.name}, {self.unit}'} {self.lines[row]}"
+
+    def named(self, names: Collection[str], among: Iterable[int] | None = None) -> list[int]:
+        """The columns with one of the names. A nested key counts by its last part, unless that is a mere letter."""
+        among = range(len(self.header)) if among is None else among
+        return [i for i in among if re.sub(r".*\.(?=..)", "", name_key(self.header[i])) in names]
 
     def take(self, rows: np.ndarray) -> "Table":
         index = rows.tolist()
-        columns: list[Sequence[Any]] = [[cells[i] for i in index] for cells in self.columns]
-        spans = None if self.spans is None else [self.spans[i] for i in index]
-        return replace(self, columns=columns, lines=[self.lines[i] for i in index], spans=spans)
+        per_row = {name: getattr(self, name) for name in ("lines", "positions", "files", "spans")}
+        taken: dict[str, Any] = {name: values and [values[i] for i in index] for name, values in per_row.items()}
+        return replace(self, columns=[[cells[i] for i in index] for cells in self.columns], **taken)
 
     def with_columns(self, added: Mapping[str, Sequence[Any]], without: Collection[int] = ()) -> "Table":
         """The table with `added` first, in place of any columns of those names and of those at `without`."""
@@ -69,17 +79,10 @@ class Table:
     def with_paths(self, names: Collection[str]) -> "Table":
         """The table with a column for each name that reaches into another's lists, as "annotations.0.label" does."""
         columns = dict(zip(self.header, self.columns, strict=True))
-        added = {}
-        parents = set()
-        for name in names:
-            steps = name.split(".")
-            cut = next((i for i in range(len(steps), 0, -1) if ".".join(steps[:i]) in columns), len(steps))
-            if cut < len(steps):
-                cells = [follow(cell, steps[cut:]) for cell in columns[".".join(steps[:cut])]]
-                if any(cell is not None for cell in cells):
-                    added[name] = cells
-                    parents.add(".".join(steps[:cut]))
-        return self.with_columns(added, [self.header.index(name) for name in parents.difference(names)])
+        paths = [re.split(r"\.(?=-?\d)", name, maxsplit=1) for name in names if name not in columns]
+        paths = [path for path in paths if len(path) == 2 and path[0] in columns]
+        added = {f"{top}.{rest}": [follow(cell, rest.split(".")) for cell in columns[top]] for top, rest in paths}
+        return self.with_columns(added, [self.header.index(top) for top, _ in paths if top not in names])
 
     def find_all(self, names: Sequence[str], argument: str) -> list[int]:
         """The positions of columns whose names may be joined by commas."""
@@ -106,6 +109,28 @@ class Table:
         for i, name in enumerate(self.header):
             positions.setdefault(name_key(name), []).append(i)
         return positions
+
+
+def stacked(name: str, tables: Sequence[Table]) -> Table:
+    """The rows of several tables in turn. A column that one lacks is empty there."""
+    if len({table.spans is None for table in tables}) > 1:
+        raise InputError(f"The files of {name} must all hold texts, or all hold words.")
+    spellings = {name_key(key): key for table in reversed(tables) for key in table.header}
+    header = list(dict.fromkeys(spellings[name_key(key)] for table in tables for key in table.header))
+    columns: list[Any] = [[] for _ in header]
+    for table in tables:
+        for key, cells in zip(header, columns, strict=True):
+            cells += table[key] if key and name_key(key) in table._positions else [None] * len(table)
+    return Table(
+        name,
+        header,
+        columns,
+        [line for table in tables for line in table.lines],
+        notes=list(dict.fromkeys(note for table in tables for note in table.notes)),
+        spans=None if tables[0].spans is None else [span for table in tables for span in table.spans or ()],
+        tags=list(dict.fromkeys(tag for table in tables for tag in table.tags)),
+        files=[origin for table in tables for origin in [f"{table.name}, {table.unit}"] * len(table)],
+    )
 
 
 def name_key(name: object) -> str:

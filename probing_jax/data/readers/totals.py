@@ -9,6 +9,7 @@ import numpy as np
 from probing_jax.data.label_values import label_value
 from probing_jax.data.readers.columns import is_bookkeeping
 from probing_jax.data.readers.table import Table
+from probing_jax.support.phrases import listed
 
 _TOTAL = r"(grand|sub|overall)?[ _-]?totals?|total général|totale|gesamt(summe|ergebnis)?|итого|合计|总计|合計"
 _STATISTIC = (
@@ -18,10 +19,11 @@ _STATISTIC = (
 _FEW_ROWS = 10  # Among fewer, one number is often the sum of the others by chance.
 
 
-def summary_rows(table: Table, texts: Sequence[str], filled: np.ndarray, columns: Sequence[int]) -> np.ndarray:
+def summary_rows(table: Table, titles: int, filled: np.ndarray, columns: Sequence[int]) -> np.ndarray:
     """A mask of the `filled` rows that sum up the others. "Average" may be a review, unless it comes last."""
     if not columns:
         return np.zeros(len(table), bool)
+    texts = [str(cell or "") for cell in table.columns[titles]]
     ids = is_bookkeeping(table.header[0], table.columns[0])
     tail = "|".join(map(re.escape, [*table.header, "of", "rating", "score"]))  # As in "Mean price (n=40):".
 
@@ -44,4 +46,6 @@ def summary_rows(table: Table, texts: Sequence[str], filled: np.ndarray, columns
         for end in plain[[0, -1]] if len(plain) > _FEW_ROWS else ():
             others = numbers[plain[plain != end]]
             found[end] |= abs(numbers[end]) > 3 * abs(others).max() and np.isclose(numbers[end], others.sum(), 1e-3, 0)
+    if named := listed(texts[row] for row in np.flatnonzero(found)):
+        table.doubts.append(f"Left out, as they seem to sum up the other rows: {named}. Reword one to keep it.")
     return found

@@ -5,6 +5,7 @@ from collections.abc import Collection, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, TypeAlias
 
+from probing_jax.data.readers.options import ColumnOptions
 from probing_jax.data.readers.table import Span, Table, name_key
 from probing_jax.data.readers.words import locate, word_table
 from probing_jax.errors import InputError
@@ -14,22 +15,16 @@ if TYPE_CHECKING:
 
 Block: TypeAlias = list[tuple[int, str]]  # The numbered lines between two empty ones.
 
-_TEN_FIELDS = re.compile(r"\d+(-\d+)?(\s+\S+){5}\s+(\d+|_)(\s+\S+){3}\s*")
 _DECLARED = re.compile(r"# global\.columns = (.*)")
 _NO_LABELS = ("id", "form", "deps", "misc", "sent_id", "doc_id")
 
 
-def is_treebank(suffix: str, blocks: Sequence[Block]) -> bool:
-    """CoNLL-X, whose ten fields mean much the same, counts too."""
-    lines = [line for block in blocks[:5] for _, line in block]
-    ten = sum(bool(_TEN_FIELDS.fullmatch(line)) for line in lines) > sum(line[0] != "#" for line in lines) / 2
-    return suffix == ".conllu" or ten or any(map(_DECLARED.match, lines))
-
-
-def read_treebank(name: str, blocks: Sequence[Block], wanted: Collection[str]) -> Table:
-    """A column for each field and feature, and for the `wanted` keys of MISC. Ranges and empty nodes are no words."""
+def read_treebank(name: str, blocks: Sequence[Block], options: ColumnOptions) -> Table:
+    """A column for each field and feature, and for the keys of MISC that are asked for."""
+    if name_key(options.text_column or "form") not in ("form", "word", "text"):
+        raise InputError(f"{name} is CoNLL-U, whose words are its forms. Remove text_column (--text_column).")
     declared = next((found for block in blocks[:1] for _, line in block if (found := _DECLARED.match(line))), None)
-    fields, asked = declared[1].lower().split() if declared else None, set(map(name_key, wanted))
+    fields, asked = declared[1].lower().split() if declared else None, set(map(name_key, options.names))
     records: list[dict[str, str | None]] = []
     spans: list[Span] = []
     lines, texts = [], []
@@ -57,8 +52,7 @@ def _parse(name: str, block: Block, fields: Sequence[str] | None) -> "TokenList"
     import conllu
     from conllu.exceptions import ParseException
 
-    # An editor may have turned the tabs into single spaces.
-    content = "\n".join(line if "\t" in line or line[0] == "#" else "\t".join(line.split()) for _, line in block)
+    content = "\n".join(line for _, line in block)
     with suppress(ParseException):
         sentence = conllu.parse_token_and_metadata(content, fields, {"deps": lambda cells, i: cells[i]})
         ids = [token["id"] for token in sentence if not isinstance(token["id"], tuple)]
@@ -66,8 +60,8 @@ def _parse(name: str, block: Block, fields: Sequence[str] | None) -> "TokenList"
         if whole and ids == list(range(1, len(ids) + 1)):
             return sentence
     raise InputError(
-        f"{name}, the sentence from line {block[0][0]}: this is not CoNLL-U. Each line needs all its fields. "
-        "Words count from 1, and an empty line ends the sentence."
+        f"{name}, the sentence from line {block[0][0]}: this is not CoNLL-U. Each line needs all its fields, "
+        "with tabs between them. Words count from 1, and an empty line ends the sentence."
     )
 
 

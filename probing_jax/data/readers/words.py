@@ -5,12 +5,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
-import pandas as pd
 
 from probing_jax.data.label_values import label_value
 from probing_jax.data.readers import columns
 from probing_jax.data.readers.cells import as_list
-from probing_jax.data.readers.group_column import group_keys
 from probing_jax.data.readers.options import ColumnOptions
 from probing_jax.data.readers.table import LABEL_NAMES, TEXT_NAMES, WORD_NAMES, Span, Table, is_blank, name_key
 from probing_jax.errors import InputError
@@ -36,7 +34,7 @@ def locate(words: Sequence[str], text: str | None) -> list[Span] | None:
 
 def word_table(table: Table, words: Sequence[str], texts: Sequence[str], spans: Sequence[Span]) -> Table:
     """A table with a row for each word gains its sentence as "text", and the word itself as "word"."""
-    return replace(table.with_columns({"text": texts, "word": words}), spans=spans)
+    return replace(table.with_columns({"text": texts, "word": words}), spans=spans, positions=())
 
 
 def in_sentences(table: Table, word: int, sizes: Sequence[int], given: Sequence[str | None]) -> Table:
@@ -57,41 +55,20 @@ def in_sentences(table: Table, word: int, sizes: Sequence[int], given: Sequence[
     return word_table(table, words, texts, spans)
 
 
-def are_sentences(words: Sequence[str], sizes: Sequence[int]) -> bool:
-    """Whether runs of words are sentences: they end in a stop, or are many and repeat words, as a list does not."""
-    stops = sum(words[end - 1] in (".", "!", "?", "。") for end in np.cumsum(sizes))
-    many = len(sizes) > max(3, len(words) / 60) and len(set(words)) < 0.9 * len(words)
-    return 2 <= len(sizes) <= len(words) / 2 and (many or stops > len(sizes) / 2)
-
-
-def from_rows(table: Table, options: ColumnOptions) -> Table:
-    """A table with a word in each row gains their sentences, which empty rows or a column of ids set apart."""
-    everything = range(len(table.header))
-    named = columns.named_columns(table, everything, {"text"}) or columns.named_columns(table, everything, WORD_NAMES)
-    if options.text_column is not None:
-        named = [table.find(options.text_column, "text_column")]
-    if table.spans is not None or not named:
-        return table
-    words = list(map(str, table.columns[named[0]]))
-    ids = [i for i in everything if i != named[0] and _holds_sentence_ids(table, i)]
-    if sum(len(word.split()) > 1 for word in words) > len(words) / 10 or columns.named_texts(table, named[:1] + ids):
-        return table
-    if ids:
-        codes = pd.factorize(pd.Series(group_keys(table.columns[ids[0]]), dtype=object))[0]
-        starts = pd.Series(codes).mask(codes < 0).ffill().diff().abs()[1:] > 0  # Only a first word may have the id.
-    else:
-        starts = np.diff(table.lines) > 1
-    sizes = np.diff([0, *(np.flatnonzero(starts) + 1), len(table)]).tolist()
-    if not (len(sizes) < len(table) if ids else are_sentences(words, sizes)):
-        return table
-    table.notes.append(f"Sentences are set apart by {repr(table.header[ids[0]]) if ids else 'empty rows'}.")
-    table.tags = [table.header[i] for i in columns.free_columns(table, named[:1] + ids)]
-    return in_sentences(table, named[0], sizes, [None] * len(sizes))
-
-
-def _holds_sentence_ids(table: Table, column: int) -> bool:
-    cells = (str(cell) for cell in table.columns[column] if not is_blank(cell))
-    return bool(_SENTENCE_ID.fullmatch(name_key(table.header[column]))) and all(cell[-1].isdigit() for cell in cells)
+def refuse_rows_of_words(table: Table, options: ColumnOptions, remedy: str) -> None:
+    """The words of one sentence would be read without it, and could fall on both sides of a split."""
+    named = (
+        [table.find(options.text_column, "text_column")] if options.text_column else table.named({"text", *WORD_NAMES})
+    )
+    words = [str(cell) for cell in table.columns[named[0] if named else 0]]
+    ids = any(_SENTENCE_ID.fullmatch(name_key(name)) and str(table[name][0])[-1:].isdigit() for name in table.header)
+    gaps = np.count_nonzero(np.diff(table.lines) > 1)
+    in_sentences = ids or (max(3, len(words) / 60) < gaps < len(words) / 2 and len(set(words)) < 0.9 * len(words))
+    if in_sentences and sum(len(word.split()) > 1 for word in words) <= len(words) / 10:
+        raise InputError(
+            f"{table.name} seems to hold a word in each row. Save it as .conll, with tabs between the cells and an "
+            f"empty line after each sentence, or {remedy}."
+        )
 
 
 def from_lists(table: Table, options: ColumnOptions, labelled: bool) -> Table:

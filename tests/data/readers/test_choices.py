@@ -9,9 +9,7 @@ QUIZ = {"question": ["2 + 2?", "A pet?", "1 + 9?"], "choices": [["4", "5"], ["oa
 TEXTS = ["2 + 2? 4", "2 + 2? 5", "A pet? oak", "A pet? elm", "A pet? cat", "1 + 9? 9", "1 + 9? 10"]
 
 
-@pytest.mark.parametrize(
-    "answers", [[0, 2, 1], [1, 3, 2], ["A", "c", "(B)"], ["4", "cat", "10"], [[1, 0], [0, 0, 1], [0, 1]]]
-)
+@pytest.mark.parametrize("answers", [[0, 2, 1], ["A", "c", "(B)"], ["4", "cat", "10"], [[1, 0], [0, 0, 1], [0, 1]]])
 def test_each_choice_is_an_example_in_its_questions_group(answers):
     data = load_dataset(QUIZ | {"answer": answers}, choice_column="choices")
     assert (data.texts, data.labels.tolist(), data.grouped) == (TEXTS, [1, 0, 0, 0, 1, 0, 1], True)
@@ -39,6 +37,8 @@ def test_choices_may_have_a_column_each_and_a_repeated_question_is_one_group(wri
     [
         (QUIZ | {"answer": [0, 2, 7]}, {}, "row 2: 'answer' holds 7, which names none of the 2"),
         (QUIZ | {"answer": [0, 2, 1]}, {"text_format": "{question}"}, "read the same"),
+        (QUIZ | {"answer": [1, 3, 2]}, {}, "row 1.*counted from 0"),
+        ({"question": list(map(str, range(30))), "choices": [list("xyz")] * 30, "answer": [1, 2] * 15}, {}, "from 1"),
         (QUIZ, {}, "names the right choice"),
         ({"question": ["a"], "choices": ["x or y"], "answer": [0]}, {}, "needs a list"),
         ({"question": ["a"], "choices": [["1", "0"]], "answer": [0]}, {}, "from 0 or the text of a choice"),

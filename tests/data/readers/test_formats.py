@@ -180,7 +180,7 @@ def test_a_merged_cell_belongs_to_each_of_its_rows(tmp_path):
 def test_a_group_column_that_ties_nothing_together_is_warned_of(threads, doubt):
     with pytest.warns(UserWarning, match=doubt):
         data = load_dataset({"thread": threads, "text": list("abcd"), "label": [0, 1, 0, 1]}, group_column="thread")
-    assert doubt in " ".join(data.notes)
+    assert doubt in " ".join(data.warnings)
 
 
 @pytest.mark.parametrize(("text", "encoding"), [("Большое спасибо", "cp1251"), ("今天天气很好", "gbk")])

@@ -85,7 +85,7 @@ def test_a_path_reaches_into_lists(write, name):
         load_dataset(path)
     data = load_dataset(path, label_columns=["annotations.0.result.0.value.choices"])
     assert (data.texts, data.label_names, data.labels.tolist()) == (TEXTS, NAMES, MARKS)
-    with pytest.raises(InputError, match=r"no column 'annotations\.0\.nothing'"):
+    with pytest.raises(InputError, match=r"'annotations\.0\.nothing' is missing"):
         load_dataset(path, label_columns=["annotations.0.nothing"])
 
 

@@ -160,9 +160,10 @@ def test_lists_of_numbered_topics_are_labels():
     assert load_dataset({"text": TEXTS, "topics": [["1.1"], ["1.2", "2.1"]] * 12}).label_names == ("1.1", "1.2", "2.1")
 
 
-def test_a_lone_class_of_minus_one_is_kept_with_a_warning():
-    with pytest.warns(UserWarning, match="one example.*'-1'"):
-        assert load_dataset({"text": TEXTS, "label": [*FLAGS[1:], -1]}).classes == ("-1", "0", "1")
+@pytest.mark.parametrize("stray", [-1, 0.5])
+def test_a_lone_number_among_two_classes_is_refused(stray):
+    with pytest.raises(InputError, match=f"row 23: the label '{stray}' occurs only here"):
+        load_dataset({"text": TEXTS, "label": [*FLAGS[1:], stray]})
 
 
 @pytest.mark.parametrize("task", [None, "regression"])

@@ -62,8 +62,8 @@ LAYOUTS = {
     "spaces.txt": lambda found: conll(found, "{1}  {2}"),
     "documents.train": lambda found: conll(found, "{1} {2}", "-DOCSTART- O\n\n").replace("\n", "\r\n"),
     "header.tsv": lambda found: conll(found, "{1}\t{2}", "token\ttag\n"),
-    "quoted.csv": lambda found: "Tagged words\n\ntag;word\n" + conll(quoted(found), '"{2}";"{1}"'),
-    "numbered.tsv": lambda found: conll(found, "{0}\t{1}\t_\t{2}", "# source = a b\n"),
+    "quoted.conll": lambda found: "tag\tword\n" + conll(quoted(found), '"{2}"\t"{1}"'),
+    "numbered.conll": lambda found: conll(found, "{0}\t{1}\t_\t{2}", "# source = a b\nid\tform\tlemma\ttag\n"),
     "lists.jsonl": lambda found: frame(found).to_json(orient="records", lines=True),
     "python.csv": lambda found: frame(found).to_csv(),
     "numpy.csv": lambda found: frame(found, np.array).to_csv(),
@@ -89,7 +89,7 @@ def test_every_layout_gives_each_word_its_place_and_tag(write, name, seed):
 
 
 @pytest.mark.parametrize(
-    ("name", "content"), [("a.conllu", TABBED), ("a.txt", TABBED), ("a.conll", TREEBANK)], ids=range(3)
+    ("name", "content"), [("a.conllu", TABBED), ("a.txt", TABBED), ("a.conll", TABBED)], ids=range(3)
 )
 def test_a_treebank_keeps_its_text_and_skips_ranges_and_empty_nodes(write, name, content):
     with pytest.warns(UserWarning, match="one example"):
@@ -169,6 +169,9 @@ def test_tables_with_empty_lines_are_no_sentences(write):
 
 
 @pytest.mark.parametrize("ids", [[1, 1, 2, 2], ["Sentence: 1", None, "Sentence: 2", None]])
-def test_a_column_of_ids_sets_sentences_apart(ids):
-    data = load_dataset({"Sentence #": ids, "word": list("abcd"), "tag": ["N", "V"] * 2})
-    assert (data.shown, data.groups.tolist()) == (["⟦a⟧ b", "a ⟦b⟧", "⟦c⟧ d", "c ⟦d⟧"], [0, 0, 1, 1])
+def test_a_table_of_words_is_not_read_without_its_sentences(ids, write):
+    table = {"Sentence #": ids, "word": list("abcd"), "tag": ["N", "V"] * 2}
+    for source in (table, write("a.csv", "tag;word\n" + conll(quoted(sentences(0)), '"{2}";"{1}"'))):
+        with pytest.raises(InputError, match=r"a word in each row.*\.conll.*--text_format"):
+            load_dataset(source)
+    assert load_dataset(table, text_format="{word}", label_columns="tag").texts == list("abcd")
