@@ -32,7 +32,7 @@ from extract import kernels
 from extract.prefix_tree import grow
 from probing_jax.data.loading import load_dataset
 from probing_jax.data.splits import assign_folds
-from probing_jax.models.mixed import cpu_has_bfloat16
+from probing_jax.models.dtypes import cpu_has_bfloat16
 from probing_jax.scores.storage import load_run
 
 CASES = {"hatecheck": None, "code": 1000}  # how many texts to take

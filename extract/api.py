@@ -12,8 +12,8 @@ from typing import Any, overload
 from numpy.typing import ArrayLike
 
 from probing_jax.activations.dump import Dump
-from probing_jax.activations.extraction import AUTO, Extraction, check_layers, check_texts
-from probing_jax.activations.passages import as_passages
+from probing_jax.activations.extraction import AUTO, Extraction, check_texts
+from probing_jax.activations.inputs import as_dataset
 from probing_jax.errors import InputError
 from probing_jax.models.interventions import DEFAULT_ANSWERS, DEFAULT_PAIR, PatchResult
 from probing_jax.models.model import Readable, open_model
@@ -22,8 +22,7 @@ from probing_jax.support.files import StrPath
 from probing_jax.support.phrases import suggest
 
 _LOADING = ("dtype", "quantize", "revision", "trust_remote_code", "device_map", "blocks", "batch_tokens", "pack")
-_PROMPTING = ("template", "chat", "chat_options", "max_length", "trim", "skip_first", "skip_special")
-_READING = ("role", "last_turn", "skip_thinking", "truncate", "storage", "untrained", "api_base_url")
+_OPTIONS = [name for name in vars(Extraction()) if name not in ("layers", "sites", "poolings", "may_mix")]
 
 LayerChoice = str | int | Iterable[int]
 Pooling = str | int
@@ -37,9 +36,6 @@ def activations(  # type: ignore[overload-overlap]  # a string is also a sequenc
     layers: LayerChoice = ...,
     site: str = ...,
     pooling: Pooling = ...,
-    *,
-    spans: ArrayLike | None = ...,
-    cache_dir: StrPath | None = ...,
     **options: Any,
 ) -> Dump: ...
 @overload
@@ -50,9 +46,6 @@ def activations(
     layers: LayerChoice = ...,
     site: Sequence[str] = ...,
     pooling: Sequence[Pooling] = ...,
-    *,
-    spans: ArrayLike | None = ...,
-    cache_dir: StrPath | None = ...,
     **options: Any,
 ) -> dict[tuple[str, Pooling], Dump]: ...
 def activations(
@@ -98,11 +91,10 @@ def activations(
     >>> x.tokens(0), x.offsets.tolist()
     ([' cat'], [0, 1])
     """
-    _check_options(options, (*_PROMPTING, *_READING, *_LOADING))
-    _check_cache_dir(cache_dir)
-    settings = Extraction(check_layers(layers), site, pooling, **options)  # type: ignore[arg-type]
+    _check_options(options, _OPTIONS, cache_dir)
+    settings = Extraction(layers, site, pooling, **options)  # type: ignore[arg-type]
     opened = open_model(model, tokenizer, in_child=False)
-    dumps = opened.dumps({"": as_passages(texts, spans)}, settings, cache_dir)[""]
+    dumps = opened.dumps({"": as_dataset(texts, spans)}, settings, cache_dir)[""]
     for message in dict.fromkeys(message for dump in dumps.values() for message in dump.warnings):
         warnings.warn(message, stacklevel=2)
     if isinstance(site, str) and isinstance(pooling, str | Integral):
@@ -141,8 +133,7 @@ def patch(
     >>> result.logit_diff.shape[1] == len(result.tokens)
     True
     """
-    _check_options(options, _LOADING)
-    _check_cache_dir(cache_dir)
+    _check_options(options, _LOADING, cache_dir)
     if clean is None and corrupted is None:
         clean, corrupted = DEFAULT_PAIR
     if clean is None or corrupted is None:
@@ -157,12 +148,9 @@ def patch(
     return result
 
 
-def _check_cache_dir(cache_dir: object) -> None:
+def _check_options(options: Iterable[str], known: Sequence[str], cache_dir: object) -> None:
     if not isinstance(cache_dir, str | os.PathLike | None):
         raise InputError(f"cache_dir must be a folder, not {cache_dir!r}.")
-
-
-def _check_options(options: Iterable[str], known: Sequence[str]) -> None:
     for name in options:
         if name not in known:
             raise InputError(f"There is no option {name!r} here.{suggest(name, known)} Choose from {', '.join(known)}.")

@@ -4,6 +4,7 @@ Templates trim content, add system prompts and drop earlier thinking, and a turn
 is searched for: the conversation is written again with marks around the content, and must come out the same.
 """
 
+import inspect
 import re
 from collections.abc import Collection, Mapping, Sequence
 from datetime import datetime
@@ -12,7 +13,7 @@ from typing import Any
 from jinja2 import TemplateError
 from transformers import PreTrainedTokenizerBase
 
-from probing_jax.activations.passages import SpanLike
+from probing_jax.activations.inputs import Span
 from probing_jax.errors import InputError
 
 Turn = Mapping[str, Any]
@@ -48,18 +49,18 @@ class Chat:
         self.turns = list(turns) if has_system else [{"role": "system", "content": system}, *turns]
         self.text = self._write(self.turns)
 
-    def of_role(self, role: str, last_turn: bool, thinking: bool) -> list[SpanLike]:
+    def of_role(self, role: str, last_turn: bool, thinking: bool) -> list[Span]:
         """The characters of `text` that a role wrote."""
         chosen = [i for i, turn in enumerate(self.turns) if turn["role"] == role]
         return self.of_turns(chosen[-1:] if last_turn else chosen, thinking)
 
-    def body(self) -> SpanLike:
+    def body(self) -> Span:
         """What truncation may cut: from the first content after the system prompt to the end of the last."""
         spoken = [i for i, turn in enumerate(self.turns) if turn["role"] != "system" and turn["content"].strip()]
         found = self.of_turns(spoken[:1] + spoken[-1:]) or [(0, len(self.text))]
         return found[0][0], found[-1][1]
 
-    def of_turns(self, chosen: Collection[int], thinking: bool = True) -> list[SpanLike]:
+    def of_turns(self, chosen: Collection[int], thinking: bool = True) -> list[Span]:
         """The characters of `text` that hold these turns' content."""
         for tight in (False, True):  # marks outside the white space would stop a template from trimming it
             marked = self._write([_marked(turn, tight) if i in chosen else turn for i, turn in enumerate(self.turns)])
@@ -87,6 +88,14 @@ def printed_date(tokenizer: PreTrainedTokenizerBase, options: Mapping[str, Any])
     """The date that the chat template is given, if it asks for one."""
     templates = f"{options.get('chat_template')} {tokenizer.chat_template}"
     return CHAT_DATE.date().isoformat() if "strftime_now" in templates else None
+
+
+def unknown_options(tokenizer: PreTrainedTokenizerBase, options: Mapping[str, Any]) -> list[str]:
+    """A sentence for each option that the chat template never mentions."""
+    arguments = inspect.signature(tokenizer.apply_chat_template)
+    known = f"{options.get('chat_template')} {tokenizer.chat_template} system {arguments}"
+    unknown = (option for option in options if option not in known)
+    return [f"The chat template does not know the option {option!r}, which changes nothing." for option in unknown]
 
 
 def _marked(turn: Turn, tight: bool) -> Turn:

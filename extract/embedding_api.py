@@ -1,14 +1,16 @@
 """Embeddings from OpenAI's API, or a server that speaks it."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
-from extract.embedder import CheckedInputs, OnProgress, SiteShape, SpansOfTexts, Vectors, refuse_empty, shared_inputs
+from extract.embedder import CheckedInputs, OnProgress, Vectors, refuse_empty
+from extract.prefix_tree import in_rows
 from probing_jax.activations.cache import API_PREFIX
 from probing_jax.activations.extraction import PLACEHOLDER, Extraction, Output
-from probing_jax.activations.passages import Passages, TextLike
+from probing_jax.activations.inputs import Input
 from probing_jax.errors import InputError
 from probing_jax.models.api_info import MAX_INPUT_TOKENS, api_base_url, room_for_text
 
@@ -19,7 +21,7 @@ RETRIES = 8  # the client backs off on 429, 5xx and lost connections, and heeds 
 class EmbeddingApi:
     """An `Embedder` with one layer. The key is read from $OPENAI_API_KEY and goes only into requests."""
 
-    depth, dtype, max_length, method = 1, "float32", MAX_INPUT_TOKENS, "api"
+    method = "api"
 
     def __init__(self, model: str, settings: Extraction) -> None:
         try:
@@ -36,38 +38,37 @@ class EmbeddingApi:
         self._first: dict[str, np.ndarray] = {}
         self._width = 0
 
-    def start(self, passages: Passages, outputs: Sequence[Output]) -> CheckedInputs:
+    def start(self, inputs: Sequence[Input], outputs: Sequence[Output]) -> CheckedInputs:
+        """Conversations and spans were refused before the cache was asked."""
         rows_by_input: dict[str, list[int]] = {}
-        for row, text in enumerate(passages.keys):
-            if not (prompt := self._prompt(text)):
-                raise refuse_empty(row)
-            rows_by_input.setdefault(prompt, []).append(row)
+        for each in inputs:
+            if not (prompt := self._prompt(each)):
+                raise refuse_empty(each)
+            rows_by_input.setdefault(prompt, []).extend(each.rows[0])
+        return CheckedInputs(inputs, list(rows_by_input.values()))
+
+    def describe(self, output: Output, first: Input) -> dict[str, Any]:
         if not self._width:  # only a reply tells it
-            prompt = self._prompt(passages.keys[0])
+            prompt = self._prompt(first)
             self._first = {prompt: self._request([prompt])[0]}
             self._width = len(self._first[prompt])
-        return CheckedInputs(same_input=shared_inputs(rows_by_input.values()))
-
-    def layout(self, site: str) -> SiteShape:
-        return SiteShape([0], self._width)
-
-    def pooled_token(self, passages: Passages, pooling: str) -> None:
-        return None
+        return {"layers": [0], "depth": 1, "width": self._width, "dtype": "float32", "max_length": MAX_INPUT_TOKENS}
 
     def read(
-        self, texts: Sequence[TextLike], outputs: Sequence[Output], progress: OnProgress, spans: SpansOfTexts = None
+        self, inputs: Sequence[Input], outputs: Sequence[Output], progress: OnProgress
     ) -> tuple[Vectors, list[bool]]:
-        """Conversations and spans were refused before the cache was asked."""
-        prompts = [self._prompt(str(text)) for text in texts]
+        prompts = list(map(self._prompt, inputs))
         known = dict(self._first)
-        for batch in _batches([prompt for prompt in dict.fromkeys(prompts) if prompt not in known]):
+        new = [prompt for prompt in dict.fromkeys(prompts) if prompt not in known]
+        for rows in in_rows([len(prompt.encode()) for prompt in new], MAX_REQUEST_TOKENS, MAX_INPUTS):
+            batch = [new[row] for row in rows]
             known.update(zip(batch, self._request(batch), strict=True))
             progress(len(batch))
         vectors = np.stack([known[prompt] for prompt in prompts])[None]
-        return dict.fromkeys(outputs, vectors), [len(str(text).encode()) > self._room for text in texts]
+        return dict.fromkeys(outputs, vectors), [len(str(each.text).encode()) > self._room for each in inputs]
 
-    def _prompt(self, text: str) -> str:
-        return self._before + text.encode()[self._kept].decode(errors="ignore") + self._after
+    def _prompt(self, given: Input) -> str:
+        return self._before + str(given.text).encode()[self._kept].decode(errors="ignore") + self._after
 
     def _request(self, inputs: list[str]) -> np.ndarray:
         import openai
@@ -89,17 +90,3 @@ class EmbeddingApi:
                 "(--api_base_url) and your quota. Finished work is kept, and the same command resumes from it."
             ) from None
         return vectors
-
-
-def _batches(prompts: Sequence[str]) -> Iterator[list[str]]:
-    batch: list[str] = []
-    total = 0
-    for prompt in prompts:
-        size = len(prompt.encode())
-        if len(batch) == MAX_INPUTS or total + size > MAX_REQUEST_TOKENS:
-            yield batch
-            batch, total = [], 0
-        batch.append(prompt)
-        total += size
-    if batch:
-        yield batch

@@ -19,10 +19,10 @@ from probing_jax.support.manifests import digest
 _SAMPLED = 1024  # numbers of each weight
 
 
-def hashes(model: Any, tokenizer: TokenizerSource, settings: Extraction) -> dict[str, str | None]:
-    """Of the tokenizer, and of a loaded model's weights."""
-    weights = None if isinstance(model, str) else weights_hash(model)
-    return {"weights": weights, "tokenizer": _tokenizer_hash(load_tokenizer(model, tokenizer, settings))}
+def content_hashes(model: Any, tokenizer: TokenizerSource, settings: Extraction) -> list[str]:
+    """Of a loaded model's weights, and of the tokenizer."""
+    weights = [] if isinstance(model, str) else [weights_hash(model)]
+    return [*weights, _tokenizer_hash(load_tokenizer(model, tokenizer, settings))]
 
 
 def weights_hash(model: PreTrainedModel) -> str:

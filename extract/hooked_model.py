@@ -32,7 +32,8 @@ class HookedModel:
         self.name = type(model).__name__
         self.stack = text_stack(model)
         self.config = self.stack.config.get_text_config()
-        self.device = self.stack.get_input_embeddings().weight.device
+        table = self.stack.get_input_embeddings().weight
+        self.vocabulary, self.device = len(table), table.device
         if self.device.type == "meta":  # offloaded: accelerate moves the inputs itself
             self.device = torch.device("cpu")
         self.dtype: torch.dtype = self.stack.dtype

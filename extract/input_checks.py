@@ -3,13 +3,14 @@
 import hashlib
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from itertools import compress
 
 import numpy as np
 
-from extract.embedder import CheckedInputs, refuse_empty, shared_inputs
+from extract.embedder import CheckedInputs, refuse_empty
 from extract.prompts import Prompt, PromptTokenizer
 from probing_jax.activations.extraction import POOLINGS
-from probing_jax.activations.passages import Group, Passages
+from probing_jax.activations.inputs import Input
 from probing_jax.errors import InputError
 from probing_jax.support.phrases import listing
 
@@ -18,23 +19,24 @@ _NOTABLE_UNKNOWN = 0.05  # share of all tokens
 _NOTABLE_UNREADABLE = 0.01  # share of texts that are mostly unknown tokens
 
 
-def check_inputs(tokenizer: PromptTokenizer, passages: Passages, poolings: Sequence[str]) -> CheckedInputs:
-    """Tokenizes every distinct text once, and refuses examples that cannot be run."""
+def check_inputs(tokenizer: PromptTokenizer, inputs: Sequence[Input], poolings: Sequence[str]) -> CheckedInputs:
+    """Tokenizes every input once, and refuses examples that cannot be run."""
     ragged = "none" in poolings
-    counts, tokens, unknown = {}, {}, []
+    readable, counts, tokens, unknown = [], {}, {}, []
     rows_by_input: dict[bytes, list[int]] = defaultdict(list)
-    for group, prompt in _prompts(tokenizer, passages.grouped(), ragged):
+    for each, prompt in _prompts(tokenizer, inputs, ragged):
         if not prompt.ids:
-            raise refuse_empty(group.rows[0][0])
+            raise refuse_empty(each)
         unknown.append(tokenizer.count_unknown(prompt))
         ids_hash = hashlib.blake2b(np.array(prompt.ids).tobytes(), digest_size=16).digest()
-        for selection, copies in zip(prompt.selections, group.rows, strict=True):
+        for selection, copies in zip(prompt.selections, each.rows, strict=True):
             rows_by_input[ids_hash] += copies
             counts.update(dict.fromkeys(copies, len(selection)))
             if ragged and selection:
                 tokens.update(dict.fromkeys(copies, tuple(prompt.pieces[i] for i in selection)))
-    lost = sorted(row for row, count in counts.items() if not count)
-    if len(lost) == len(counts):
+        if rows := list(compress(each.rows, prompt.selections)):
+            readable.append(each._replace(rows=rows, spans=list(compress(each.spans or (), prompt.selections)) or None))
+    if not readable:
         raise InputError(
             "No example is left to read: every span or role holds no token, or is lost when its text is truncated to "
             f"{tokenizer.max_length} tokens. Check them, raise max_length (--max_length) or change truncate."
@@ -45,27 +47,31 @@ def check_inputs(tokenizer: PromptTokenizer, passages: Passages, poolings: Seque
                 f"pooling (--pooling) asks for the token at position {position}, but {len(short):,} of {len(counts):,} "
                 f"examples are too short for that (rows {listing(short)}). Remove them, or choose another position."
             )
-    return CheckedInputs(
-        lost=lost,
-        tokens=[tokens[row] for row in sorted(tokens)],
-        same_input=shared_inputs(rows_by_input.values()),
-        notes=_unknown_token_notes(unknown),
-    )
+    notes = [*_unknown_token_notes(unknown), *_loose_span_notes(readable)]
+    return CheckedInputs(readable, list(rows_by_input.values()), tokens, notes)
 
 
-def _prompts(tokenizer: PromptTokenizer, groups: Sequence[Group], pieces: bool) -> Iterator[tuple[Group, Prompt]]:
-    def tokenize(batch: Sequence[Group]) -> list[Prompt]:
-        spans = [group.spans for group in batch if group.spans] or None
+def _prompts(tokenizer: PromptTokenizer, inputs: Sequence[Input], pieces: bool) -> Iterator[tuple[Input, Prompt]]:
+    def tokenize(batch: Sequence[Input]) -> list[Prompt]:
         try:
-            return tokenizer([group.text for group in batch], spans, pieces)
+            return tokenizer(batch, pieces)
         except InputError as error:
             if len(batch) > 1:  # to find the row at fault
-                return [tokenize([group])[0] for group in batch]
-            raise InputError(f"Row {min(map(min, batch[0].rows))} of the texts: {error}") from None
+                return [tokenize([each])[0] for each in batch]
+            raise InputError(f"Row {batch[0].rows[0][0]} of the texts: {error}") from None
 
-    for start in range(0, len(groups), _TEXTS_AT_ONCE):
-        batch = groups[start : start + _TEXTS_AT_ONCE]
+    for start in range(0, len(inputs), _TEXTS_AT_ONCE):
+        batch = inputs[start : start + _TEXTS_AT_ONCE]
         yield from zip(batch, tokenize(batch), strict=True)
+
+
+def _loose_span_notes(inputs: Sequence[Input]) -> Iterator[str]:
+    ends = [str(each.text)[end - 1 : end + 1] for each in inputs for _, end in each.spans or ()]
+    if loose := sum(end[0].isspace() and bool(end[1:].strip()) for end in ends):
+        yield (
+            f"{loose} of {len(ends)} spans end in whitespace, which most tokenizers count to the next word. "
+            "Its first token is then read too, as the span's last. End each span where its word ends."
+        )
 
 
 def _unknown_token_notes(counts: Sequence[tuple[int, int]]) -> list[str]:

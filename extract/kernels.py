@@ -1,6 +1,5 @@
 """Changing, for a while, how a model's modules compute."""
 
-import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from functools import cache, partial
@@ -81,7 +80,7 @@ def _bfloat16_linear(layer: nn.Linear, x: Tensor) -> Tensor:
 
 
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")  # torch.compile's operator
 
 
 @cache
@@ -91,11 +90,4 @@ def _onednn_is_faster() -> bool:
     Decided by the make rather than by a race, so that a machine always rounds the same way.
     """
     cpu = Path("/proc/cpuinfo")
-    if torch.backends.cpu.get_cpu_capability() != "AVX512" or not cpu.exists() or "AuthenticAMD" not in cpu.read_text():
-        return False
-    try:
-        _linear(torch.ones(2, 2), torch.ones(2, 2), None)  # torch.compile's operator, which a release may change
-    except (AttributeError, RuntimeError) as error:
-        warnings.warn(f"This PyTorch's oneDNN cannot be used ({error!r}), so the model runs slower.", stacklevel=2)
-        return False
-    return True
+    return torch.backends.cpu.get_cpu_capability() == "AVX512" and cpu.exists() and "AuthenticAMD" in cpu.read_text()

@@ -3,17 +3,18 @@
 import inspect
 import warnings
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from extract.attention import follows_tree_mask
 from extract.batch_size import TokenBudget, tolerance
 from extract.hooked_model import HookedModel
 from extract.kernels import fast_products
 from extract.loading import looks_ahead
-from extract.masks import follows_tree_mask
 from extract.prefix_tree import shared_length
 from extract.prompts import starts_with_bos
 from extract.quantized import rounds_inputs
@@ -63,9 +64,14 @@ class LanguageModel:
             )
         return one[:shared], [one[shared], other[shared]]
 
-    def logits(self, inputs: dict[str, Any], positions: Sequence[int], edit: Edit) -> Tensor:
-        """Float32 [batch, positions, vocabulary]."""
-        keep = torch.tensor(positions)
+    def logits(
+        self, ids: Sequence[int], read: Sequence[int], edit: Edit, positions: Sequence[int] | None = None
+    ) -> Tensor:
+        """Float32 [batch, read, vocabulary], after the tokens at the indices `read`."""
+        row, keep = partial(torch.tensor, device=self.hooked.device), torch.tensor(read)
+        inputs = {"input_ids": row([ids]), "use_cache": False} | (
+            {"position_ids": row([positions])} if positions else {}
+        )
         with self.hooked.after_blocks(edit):
             if "logits_to_keep" in inspect.signature(self._model.forward).parameters:
                 return self._model(**inputs, logits_to_keep=keep).logits.float()
@@ -73,8 +79,7 @@ class LanguageModel:
 
     def plain_logits(self, ids: Sequence[int], edit: Edit) -> Tensor:
         """The logits after one sequence, from an ordinary forward pass."""
-        inputs = {"input_ids": torch.tensor([ids], device=self.hooked.device), "use_cache": False}
-        return self.logits(inputs, [len(ids) - 1], edit)[0, 0]
+        return self.logits(ids, [len(ids) - 1], edit)[0, 0]
 
     def checked(self, fast: Callable[[], np.ndarray], plain: Callable[..., Any], cell: tuple[int, int]) -> Any:
         """The grid `fast()`, if the model allows it and its `cell` agrees with `plain(*cell)`; otherwise None."""

@@ -6,6 +6,7 @@ import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from copy import deepcopy
 from dataclasses import replace
 from functools import cache
 from typing import Any
@@ -18,13 +19,13 @@ from extract.adapters import adapter_weights, apply_adapter, base_alone, base_cl
 from extract.hooked_model import UNUSED_WEIGHTS, max_positions, named_blocks, text_stack
 from extract.placement import check_device_map, choose_placement
 from extract.prompts import PromptTokenizer
-from extract.quantized import BITS, quantized_parameters, quantizer, weights_only
+from extract.quantized import quantizer, weight_bytes, weights_only
 from extract.sites import check_sites
-from extract.untrained import untrained
 from probing_jax.activations.extraction import Extraction
 from probing_jax.errors import InputError
+from probing_jax.models.dtypes import mixes_on_cpu
 from probing_jax.models.info import CAUSAL_CLASSES, ModelSize
-from probing_jax.models.locate import Location, check_quantizing, explain_load_failure, locate
+from probing_jax.models.locate import Location, explain_load_failure, locate
 from probing_jax.models.sources import ModelSource, TokenizerSource
 
 _PHRASE = "the cat sat on the mat"
@@ -65,28 +66,24 @@ def _skeleton(name: str, settings: Extraction) -> PreTrainedModel:
 def placed(name: str, settings: Extraction) -> Extraction:
     """The settings with the dtype and the device that the model will get."""
     location = locate(name, settings.revision)
-    check_quantizing(location, settings.quantize)
-    bits = BITS[settings.quantize] if settings.quantize else location.stored_bits()
-    in_bfloat16 = location.stored_dtype() == "bfloat16"
     skeleton = cache(lambda: _skeleton(name, settings))
-    is_bitsandbytes = bool(settings.quantize) or location.quantizer() == "bitsandbytes"
-    return choose_placement(
-        settings,
-        in_bfloat16,
-        lambda: skeleton().num_parameters(),
-        bits,
-        lambda: quantized_parameters(skeleton(), is_bitsandbytes),
+    in_bfloat16 = location.stored_dtype() == "bfloat16"
+    found = choose_placement(
+        settings, in_bfloat16, lambda dtype: weight_bytes(skeleton(), dtype, location, settings.quantize)
     )
+    is_mixed = settings.dtype == "auto" and found.names_cpu and mixes_on_cpu(location, settings)
+    return replace(found, dtype="mixed") if is_mixed else found
 
 
 def measure(model: ModelSource, tokenizer: TokenizerSource, settings: Extraction) -> ModelSize:
     """The model's size, once it has passed those of a run's checks that need no weights."""
     if isinstance(model, torch.nn.Module):
         built = _callers_model(unwrapped(model), replace(settings, untrained=None), head=False)
-        has_head = built.get_output_embeddings() is not None
+        has_head, stored = built.get_output_embeddings() is not None, 0
     else:
         check_device_map(settings.device_map)
-        built = _skeleton(os.fspath(model), settings)
+        built, location = _skeleton(os.fspath(model), settings), locate(os.fspath(model), settings.revision)
+        stored = weight_bytes(built, location.stored_dtype(), location)
         has_head = type(built.config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
         has_head = has_head or _is_multimodal_decoder(built.config)
     stack = text_stack(built)
@@ -98,7 +95,7 @@ def measure(model: ModelSource, tokenizer: TokenizerSource, settings: Extraction
         PromptTokenizer(load_tokenizer(model, tokenizer, settings), settings, max_positions(stack))
     config = stack.config.get_text_config()
     causal = has_head and not looks_ahead(stack)
-    return ModelSize(config.num_hidden_layers, config.hidden_size, built.num_parameters(), causal=causal)
+    return ModelSize(config.num_hidden_layers, config.hidden_size, built.num_parameters(), stored, causal)
 
 
 def looks_ahead(stack: torch.nn.Module) -> bool:
@@ -161,9 +158,20 @@ def _callers_model(model: PreTrainedModel, settings: Extraction, head: bool) -> 
 
 
 def _untrained(like: PreTrainedModel, settings: Extraction, head: bool) -> PreTrainedModel:
-    """Without a head that is not needed, so that a seed gives the same blocks whatever the model was saved with."""
-    with _loading(str(like.name_or_path), downloads=False):
-        return untrained(like if head else like.base_model, settings)  # type: ignore[arg-type]
+    """A new model of the class and config of `like`, with seeded random weights.
+
+    They are drawn on the CPU and without a head that is not needed, so that a seed gives the same blocks on any device,
+    whatever the model was saved with.
+    """
+    like = like if head else like.base_model  # type: ignore[assignment]
+    config, dtype = deepcopy(like.config), getattr(torch, settings.weights_dtype)
+    vars(config).pop("quantization_config", None)
+    with _loading(str(like.name_or_path), downloads=False), torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(settings.untrained or 0)
+        with torch.device("cpu"):
+            weights = type(like)._from_config(config, dtype=dtype).state_dict()
+        options = {"dtype": dtype, "device_map": settings.device_map, **quantizer(settings)}
+        return type(like).from_pretrained(None, config=config, state_dict=weights, **options)
 
 
 def _load_model(name: str, settings: Extraction, head: bool) -> PreTrainedModel:

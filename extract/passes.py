@@ -1,6 +1,6 @@
 """One forward pass over several prompts: as a padded batch, or packed into a prefix tree."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import nullcontext
 from functools import partial
 from typing import Any
@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from extract.attention import Prefix, TreeAttention
+from extract.attention import Prefix, TreeAttention, follows_tree_mask
 from extract.embedder import Vectors
 from extract.hooked_model import HookedModel
 from extract.kernels import only_at
@@ -17,41 +17,31 @@ from extract.prefix_tree import grow, shared_length
 from extract.prompts import Prompt
 from probing_jax.activations.extraction import STREAM_SITES, Output
 
-Step = Callable[[Sequence[Prompt], int], tuple[int, Vectors]]
-"""Runs as many leading prompts as fit in a number of tokens, and returns their count and vectors."""
 
+def padded_pass(
+    hooked: HookedModel, wanted: dict[str, set[int]], outputs: Sequence[Output], prompts: Sequence[Prompt], tokens: int
+) -> tuple[int, Vectors]:
+    """Runs as many leading prompts, the longest first, as fit in `tokens`. Returns their count and vectors."""
+    length, pad = len(prompts[0].ids), getattr(hooked.config, "pad_token_id", 0) or 0
+    batch = [prompt for prompt in prompts[: max(1, tokens // length)] if 2 * len(prompt.ids) >= length]
 
-class PaddedPasses:
-    """A `Step` over prompts from the longest to the shortest."""
+    def padded(rows: Sequence[Any], filler: int = 0) -> Tensor:
+        return torch.tensor([[*row, *[filler] * (length - len(row))] for row in rows], device=hooked.device)
 
-    def __init__(
-        self, hooked: HookedModel, wanted: dict[str, set[int]], outputs: Sequence[Output], types: bool
-    ) -> None:
-        self._hooked, self._wanted, self._outputs, self._types = hooked, wanted, outputs, types
-        pad = getattr(hooked.config, "pad_token_id", 0) or 0
-        self._pad = pad if pad in range(hooked.stack.get_input_embeddings().weight.shape[0]) else 0
-
-    def __call__(self, prompts: Sequence[Prompt], tokens: int) -> tuple[int, Vectors]:
-        length = len(prompts[0].ids)
-        batch = [prompt for prompt in prompts[: max(1, tokens // length)] if 2 * len(prompt.ids) >= length]
-
-        def padded(rows: Sequence[Any], filler: int = 0) -> Tensor:
-            return torch.tensor([[*row, *[filler] * (length - len(row))] for row in rows], device=self._hooked.device)
-
-        inputs = {
-            "input_ids": padded([prompt.ids for prompt in batch], self._pad),
-            "attention_mask": padded([[1] * len(prompt.ids) for prompt in batch]),
-        }
-        if batch[0].types and self._types:
-            inputs["token_type_ids"] = padded([prompt.types for prompt in batch])
-        members = [[row * length + i for i in each] for row, prompt in enumerate(batch) for each in prompt.selections]
-        pooler = Pooler(members, self._outputs, self._hooked.device)
-        self._hooked.read(inputs, self._wanted, lambda site, _, hidden: pooler.add(site, hidden.flatten(0, 1)))
-        return len(batch), pooler.vectors()
+    inputs = {
+        "input_ids": padded([prompt.ids for prompt in batch], pad if pad in range(hooked.vocabulary) else 0),
+        "attention_mask": padded([[1] * len(prompt.ids) for prompt in batch]),
+    }
+    if batch[0].types and not follows_tree_mask(hooked):
+        inputs["token_type_ids"] = padded([prompt.types for prompt in batch])
+    members = [[row * length + i for i in each] for row, prompt in enumerate(batch) for each in prompt.selections]
+    pooler = Pooler(members, outputs, hooked.device)
+    hooked.read(inputs, wanted, lambda site, _, hidden: pooler.add(site, hidden.flatten(0, 1)))
+    return len(batch), pooler.vectors()
 
 
 class PackedPasses:
-    """A `Step` over sorted prompts, which keeps what the next pass shares with this one."""
+    """Called as `padded_pass` is, on sorted prompts. It keeps what the next pass shares with this one."""
 
     def __init__(self, hooked: HookedModel, wanted: dict[str, set[int]], outputs: Sequence[Output]) -> None:
         self._hooked, self._wanted, self._outputs = hooked, wanted, outputs
@@ -60,7 +50,7 @@ class PackedPasses:
         reads_inside = not wanted.keys() <= {*STREAM_SITES, "heads"}  # and would find its tokens out of place
         self._last_mlp = None if reads_inside or hooked.blocks.count(deepest) > 1 else getattr(deepest, "mlp", None)
         self._prefix: Sequence[int] = ()
-        self._keys: Prefix = []
+        self._keys: Prefix = {}
         self._hidden: dict[tuple[str, int], Tensor] = {}
 
     def __call__(self, prompts: Sequence[Prompt], tokens: int) -> tuple[int, Vectors]:

@@ -11,8 +11,8 @@ from tqdm.auto import tqdm
 
 from extract.language_model import LanguageModel
 from extract.loading import opened
-from extract.prefix_tree import shared_length
-from extract.replay import Branches, Recording, in_rows
+from extract.prefix_tree import in_rows, shared_length
+from extract.replay import Branches, Recording
 from probing_jax.activations.extraction import Extraction
 from probing_jax.errors import InputError
 from probing_jax.models.interventions import PatchResult

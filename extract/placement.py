@@ -8,25 +8,15 @@ import torch
 
 from probing_jax.activations.extraction import Extraction
 from probing_jax.errors import InputError
-from probing_jax.models.gpu import nvidia_capability
+from probing_jax.models.dtypes import nvidia_capability
 from probing_jax.models.ranks import this_rank
 
 _STRATEGIES = ("auto", "balanced", "balanced_low_0", "sequential")  # of transformers
 _WEIGHTS_SHARE = 0.8  # of a GPU's free memory; the rest is for the passes
-_SCALE_BITS = 0.5  # for each quantised weight: a float32 for every 64
 
 
-def choose_placement(
-    settings: Extraction,
-    stored_in_bfloat16: bool,
-    count_parameters: Callable[[], int],
-    bits: int | None = None,
-    count_quantized: Callable[[], int] | None = None,
-) -> Extraction:
-    """The settings with a definite dtype, and one device wherever the model fits on one.
-
-    A quantised model holds `count_quantized()` of its parameters, by default all, in `bits` each.
-    """
+def choose_placement(settings: Extraction, stored_in_bfloat16: bool, size: Callable[[str], int]) -> Extraction:
+    """The settings with a definite dtype, and one device wherever the weights, of `size(dtype)` bytes, fit on one."""
     dtype, device_map = settings.dtype, settings.device_map
     check_device_map(device_map)
     if settings.names_cpu or not torch.cuda.is_available():
@@ -41,14 +31,10 @@ def choose_placement(
         return replace(settings, dtype=dtype, device_map=device_map)
     if "auto" not in (dtype, device_map):
         return settings
-    gpus, parameters = _gpus(device_map), count_parameters()
-    quantized = (count_quantized or count_parameters)() if bits else 0
+    gpus = _gpus(device_map)
 
     def room(gpu: int) -> float:
         return _WEIGHTS_SHARE * torch.cuda.mem_get_info(gpu)[0]
-
-    def size(dtype: str) -> float:
-        return (parameters - quantized) * getattr(torch, dtype).itemsize + quantized * ((bits or 0) + _SCALE_BITS) / 8
 
     if dtype == "auto" and not torch.cuda.is_bf16_supported(including_emulation=False):
         dtype = "float32"
@@ -93,5 +79,6 @@ def _gpus(device_map: object) -> list[int]:
     """Those that the model may use."""
     if isinstance(device_map, str) and device_map.startswith("cuda"):
         return [torch.device(device_map).index or 0]
-    count, own = torch.cuda.device_count(), this_rank()
-    return [own.local_rank % count] if device_map == "auto" and own.ranks > 1 else list(range(count))
+    count = torch.cuda.device_count()
+    _, ranks, local_rank = this_rank()
+    return [local_rank % count] if device_map == "auto" and ranks > 1 else list(range(count))

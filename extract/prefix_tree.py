@@ -17,6 +17,18 @@ def shared_length(one: Sequence[object], other: Sequence[object]) -> int:
     return next((i for i, (a, b) in enumerate(zip(one, other, strict=False)) if a != b), min(len(one), len(other)))
 
 
+def in_rows(lengths: Sequence[int], tokens: int, most: int | None = None) -> Iterator[range]:
+    """Cuts consecutive sequences into rows of at most so many tokens and sequences, or of one longer sequence."""
+    start = total = 0
+    for i, length in enumerate(lengths):
+        if i > start and (total + length > tokens or i - start == most):
+            yield range(start, i)
+            start, total = i, 0
+        total += length
+    if lengths:
+        yield range(start, len(lengths))
+
+
 @dataclass(frozen=True)
 class PrefixTree:
     """Nodes are numbered from the `known` ones, which an earlier pass computed, on to the new ones."""

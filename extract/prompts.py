@@ -10,7 +10,8 @@ from transformers import PreTrainedTokenizerBase
 from extract.chat import Chat
 from extract.prefix_tree import shared_length
 from probing_jax.activations.extraction import PLACEHOLDER, Extraction
-from probing_jax.activations.passages import SpanLike, TextLike
+from probing_jax.activations.inputs import Input, Span
+from probing_jax.data.texts import Text
 from probing_jax.errors import InputError
 
 TokenColumns = dict[str, list]
@@ -33,7 +34,7 @@ class _PromptText:
     """A prompt before it is tokenized."""
 
     text: str
-    picked: list[list[SpanLike]] | None  # the characters of each selection; None for the whole prompt
+    picked: list[list[Span]] | None  # the characters of each selection; None for the whole prompt
     conversation: Chat | None = None
 
 
@@ -60,11 +61,8 @@ class PromptTokenizer:
         self._frame = head, min(shared_length(one[::-1], other[::-1]), len(one) - head - 1)
         self._check_room(*self._frame)
 
-    def __call__(
-        self, texts: Sequence[TextLike], spans: Sequence[Sequence[SpanLike]] | None = None, pieces: bool = False
-    ) -> list[Prompt]:
-        """`spans[i]` are all those of text i."""
-        written = [self._write(text, None if spans is None else spans[i]) for i, text in enumerate(texts)]
+    def __call__(self, inputs: Sequence[Input], pieces: bool = False) -> list[Prompt]:
+        written = [self._write(each.text, each.spans) for each in inputs]
         return list(map(self._prompt, written, self._tokenize(written, pieces)))
 
     def count_unknown(self, prompt: Prompt) -> tuple[int, int]:
@@ -82,7 +80,7 @@ class PromptTokenizer:
     def _as_turn(self, prompt: str) -> Chat:
         return Chat(self._tokenizer, [{"role": "user", "content": prompt}], self._settings.chat_options)
 
-    def _write(self, text: TextLike, spans: Sequence[SpanLike] | None) -> _PromptText:
+    def _write(self, text: Text, spans: Sequence[Span] | None) -> _PromptText:
         if not isinstance(text, str):
             chat = Chat(self._tokenizer, text, self._settings.chat_options)
             return _PromptText(chat.text, self._of_role(chat), chat)
@@ -102,7 +100,7 @@ class PromptTokenizer:
             return _PromptText(prompt, None)
         return _PromptText(prompt, [[(max(start, left + shift), min(end, right + shift))] for left, right in spans])
 
-    def _of_role(self, chat: Chat) -> list[list[SpanLike]] | None:
+    def _of_role(self, chat: Chat) -> list[list[Span]] | None:
         settings = self._settings
         if settings.role is None:
             return None
@@ -180,7 +178,7 @@ def starts_with_bos(tokenizer: PreTrainedTokenizerBase, prompt: str) -> bool:
     return bool(tokenizer.bos_token) and prompt.startswith(tokenizer.bos_token)
 
 
-def _overlapping(columns: TokenColumns, picked: Sequence[Sequence[SpanLike]]) -> list[list[int]]:
+def _overlapping(columns: TokenColumns, picked: Sequence[Sequence[Span]]) -> list[list[int]]:
     """For each selection, the tokens that share a character with any of its spans."""
     if "offset_mapping" not in columns:
         raise InputError(

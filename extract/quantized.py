@@ -13,25 +13,30 @@ from transformers.pytorch_utils import Conv1D
 
 from extract.kernels import replaced_forward
 from probing_jax.activations.extraction import Extraction
+from probing_jax.models.locate import Location
 
-BITS = {"int8": 8, "int4": 4}
+_BITS = {"int8": 8, "int4": 4}
+_SCALE_BITS = 0.5  # for each quantised weight: a float32 for every 64
 
 
 def quantizer(settings: Extraction) -> dict[str, BitsAndBytesConfig]:
     """What `from_pretrained` takes to quantise the linear layers as it loads them."""
     if not settings.quantize:
         return {}
-    config = BitsAndBytesConfig(**{f"load_in_{BITS[settings.quantize]}bit": True}, bnb_4bit_quant_type="nf4")
+    config = BitsAndBytesConfig(**{f"load_in_{_BITS[settings.quantize]}bit": True}, bnb_4bit_quant_type="nf4")
     return {"quantization_config": config}
 
 
-def quantized_parameters(model: Any, is_bitsandbytes: bool) -> int:
-    """How many weights quantising packs. bitsandbytes takes only linear layers, and so no fused experts."""
-    unpacked = model.get_output_embeddings()
-    modules = [module for module in model.modules() if module is not unpacked and not isinstance(module, nn.Embedding)]
-    if is_bitsandbytes:
+def weight_bytes(model: Any, dtype: str, location: Location, quantize: str | None = None) -> int:
+    """The size of a model's weights. bitsandbytes packs only linear layers, and so no fused experts."""
+    bits, unpacked = _BITS[quantize] if quantize else location.stored_bits(), model.get_output_embeddings()
+    modules = [m for m in model.modules() if bits and m is not unpacked and not isinstance(m, nn.Embedding)]
+    if quantize or location.quantizer() == "bitsandbytes":
         modules = [module for module in modules if isinstance(module, nn.Linear | Conv1D)]
-    return sum(weight.numel() for module in modules for weight in module.parameters(recurse=False) if weight.ndim > 1)
+    packed = sum(each.numel() for module in modules for each in module.parameters(recurse=False) if each.ndim > 1)
+    return (model.num_parameters() - packed) * getattr(torch, dtype).itemsize + int(
+        packed * ((bits or 0) + _SCALE_BITS) / 8
+    )
 
 
 def weights_only(model: nn.Module) -> AbstractContextManager[None]:

@@ -15,21 +15,26 @@ from typing import Any
 import numpy as np
 import torch
 
+from extract.attention import follows_tree_mask
 from extract.batch_size import TokenBudget, tolerance
-from extract.embedder import CheckedInputs, OnProgress, SiteShape, SpansOfTexts, Vectors
+from extract.chat import printed_date, unknown_options
+from extract.embedder import CheckedInputs, OnProgress, Vectors
+from extract.hashing import weights_sample
 from extract.hooked_model import HookedModel
 from extract.input_checks import check_inputs
 from extract.kernels import bfloat16_products, fast_products
-from extract.masks import follows_tree_mask
+from extract.loading import looks_ahead
 from extract.mixed_blocks import mixed_blocks
-from extract.passes import PackedPasses, PaddedPasses, Step
+from extract.passes import PackedPasses, padded_pass
 from extract.prefix_tree import shared_length
 from extract.prompts import Prompt, PromptTokenizer
 from extract.quantized import rounds_inputs
 from probing_jax.activations.extraction import Extraction, Output, position_of
-from probing_jax.activations.passages import Passages, TextLike
+from probing_jax.activations.inputs import Input
 from probing_jax.activations.writer import rows_of
 from probing_jax.errors import InputError
+from probing_jax.models.defaults import is_encoder
+from probing_jax.support.phrases import listing
 
 _TOKENS = {"cpu": {"packed": 1024, "sorted": 512}, "accelerator": {"packed": 8192, "sorted": 16384}}
 # Among many texts, sorting leaves little padding. On an accelerator, packing pays for its copies by sharing this much.
@@ -39,17 +44,23 @@ _MANY_TEXTS, _LEAST_SHARED = 256, 0.15
 class Reader:
     """An `Embedder` over a loaded model."""
 
-    def __init__(self, model: Any, tokenizer: Any, settings: Extraction) -> None:
+    def __init__(self, model: Any, tokenizer: Any, settings: Extraction, name: str, is_named: bool) -> None:
         self._hooked = hooked = HookedModel(model, settings.blocks)
-        self._tokenizer, self._settings = tokenizer, settings
+        self._tokenizer, self._settings, self._name = tokenizer, settings, name
         self._prompt_tokenizer = PromptTokenizer(tokenizer, settings, hooked.max_positions)
-        self.depth, self.max_length = hooked.depth, self._prompt_tokenizer.max_length
         self._mixed = settings.dtype == "mixed"
-        self.dtype = "mixed" if self._mixed else str(hooked.dtype).removeprefix("torch.")
-        self._layouts = {site: self._measure(site) for site in settings.sites}
+        self._common = {
+            "depth": hooked.depth,
+            "dtype": "mixed" if self._mixed else str(hooked.dtype).removeprefix("torch."),
+            "max_length": self._prompt_tokenizer.max_length,
+            "weights": weights_sample(model),
+            "origin": None if is_named or settings.untrained is not None else "",
+        }
+        self._layers = {site: self._measure(site) for site in settings.sites}
         self._tolerance = tolerance(torch.bfloat16 if self._mixed else hooked.dtype, rounds_inputs(model))
-        self._causal = follows_tree_mask(hooked)
-        self._trusted = ["packed", "sorted", "single"] if settings.pack and self._causal else ["sorted", "single"]
+        self._trusted = (
+            ["packed", "sorted", "single"] if settings.pack and follows_tree_mask(hooked) else ["sorted", "single"]
+        )
         self.method = self._trusted[0]  # the latest used
         self._hardware = "cpu" if hooked.device.type == "cpu" else "accelerator"
         self._budgets = {
@@ -61,23 +72,39 @@ class Reader:
         self._short = rope.get("original_max_position_embeddings", 0) if rope.get("rope_type") == "longrope" else 0
         self._checked_length: dict[str, int] = {}
 
-    def start(self, passages: Passages, outputs: Sequence[Output]) -> CheckedInputs:
+    def start(self, inputs: Sequence[Input], outputs: Sequence[Output]) -> CheckedInputs:
         self._checked_length.clear()
-        return check_inputs(self._prompt_tokenizer, passages, [pooling for _, pooling in outputs])
+        return check_inputs(self._prompt_tokenizer, inputs, [pooling for _, pooling in outputs])
 
-    def layout(self, site: str) -> SiteShape:
-        return self._layouts[site]
-
-    def pooled_token(self, passages: Passages, pooling: str) -> str | None:
-        if (position := position_of(pooling)) is None:
-            return None
-        (prompt,) = self._prompts(passages.texts[:1], [passages.spans[:1]] if passages.spans else None)
-        return self._tokenizer.decode([prompt.ids[prompt.selections[0][position]]])
+    def describe(self, output: Output, first: Input) -> dict[str, Any]:
+        (site, pooling), settings, hooked = output, self._settings, self._hooked
+        heads, lacking, position = hooked.heads if site == "heads" else None, hooked.lacking(site), position_of(pooling)
+        (prompt,) = self._prompts([first])
+        token = None if position is None else self._tokenizer.decode([prompt.ids[prompt.selections[0][position]]])
+        is_chat = settings.chat or not isinstance(first.text, str)
+        notes = unknown_options(self._tokenizer, settings.chat_options)
+        if lacking and settings.layers == "all":
+            notes.append(f"Blocks {listing(lacking)} of {self._name} have no site {site}, and are left out.")
+        sees_all = is_encoder(hooked.stack.config.to_dict()) or looks_ahead(hooked.stack)
+        if position == 0 and not (sees_all or first.spans or settings.role):
+            notes.append(
+                f"{self._name} is causal, so its first token sees no other: with first pooling, all texts that start "
+                "with the same token, such as a BOS, have identical vectors. Set pooling (--pooling) to last or mean."
+            )
+        return self._common | {
+            "layers": self._layers[site],
+            "width": hooked.widths[site] // (heads or 1),
+            "heads": heads,
+            "lacking": lacking,
+            "pooled_token": token,
+            "chat_date": printed_date(self._tokenizer, settings.chat_options) if is_chat else None,
+            "notes": notes,
+        }
 
     def read(
-        self, texts: Sequence[TextLike], outputs: Sequence[Output], progress: OnProgress, spans: SpansOfTexts = None
+        self, inputs: Sequence[Input], outputs: Sequence[Output], progress: OnProgress
     ) -> tuple[Vectors, list[bool]]:
-        prompts = self._prompts(texts, spans)
+        prompts = self._prompts(inputs)
         with bfloat16_products(self._mixed_blocks):
             vectors = self._checked_run(prompts, outputs, progress)
         return vectors, [prompt.truncated for prompt in prompts for _ in prompt.selections]
@@ -102,19 +129,18 @@ class Reader:
             if not problem:
                 return vectors
             self._trusted.remove(failed := self.method)
-            self.method, progress = self._trusted[0], _no_progress
+            self.method, progress = self._trusted[0], lambda _: None
             warnings.warn(f"The {failed} method {problem}; falling back to the slower {self.method}.", stacklevel=2)
         return self._run("single", prompts, outputs, progress)
 
-    def _measure(self, site: str) -> SiteShape:
+    def _measure(self, site: str) -> list[int]:
         """Under "all", the layers are those that have the site, such as a router."""
-        hooked, layers = self._hooked, sorted(self._settings.layers_at(site, self.depth))
+        hooked, layers = self._hooked, sorted(self._settings.layers_at(site, self._hooked.depth))
         lacking = hooked.lacking(site)
-        if self._settings.layers == "all" and len(lacking) < self.depth:
+        if self._settings.layers == "all" and len(lacking) < self._hooked.depth:
             layers = [layer for layer in layers if layer not in lacking]
         hooked.measure([site], layers)
-        heads = hooked.heads if site == "heads" else None
-        return SiteShape(layers, hooked.widths[site] // (heads or 1), heads, lacking)
+        return layers
 
     def _choose_method(self, prompts: Sequence[Prompt]) -> str:
         if self._hardware != "cpu" and self._trusted[:2] == ["packed", "sorted"] and len(prompts) >= _MANY_TEXTS:
@@ -123,13 +149,12 @@ class Reader:
                 return "sorted"
         return self._trusted[0]
 
-    def _prompts(self, texts: Sequence[TextLike], spans: SpansOfTexts) -> list[Prompt]:
-        prompts = self._prompt_tokenizer(texts, spans)
-        known = self._hooked.stack.get_input_embeddings().weight.shape[0]
-        for text, prompt in zip(texts, prompts, strict=True):
-            if max(prompt.ids) >= known:
+    def _prompts(self, inputs: Sequence[Input]) -> list[Prompt]:
+        prompts = self._prompt_tokenizer(inputs)
+        for each, prompt in zip(inputs, prompts, strict=True):
+            if max(prompt.ids) >= (known := self._hooked.vocabulary):
                 raise InputError(
-                    f"The text {text!r:.80} has token {max(prompt.ids)}, but the model knows only {known} tokens. "
+                    f"The text {each.text!r:.80} has token {max(prompt.ids)}, but the model knows only {known} tokens. "
                     "Use the tokenizer that belongs to the model."
                 )
         return prompts
@@ -145,7 +170,7 @@ class Reader:
                 vectors[output][:, rows_of(_bounds(prompts, output[1]), rows)] = alone
 
     def _alone(self, prompts: Sequence[Prompt], rows: Sequence[int], vectors: Vectors) -> Vectors:
-        return self._run("single", [prompts[row] for row in rows], list(vectors), _no_progress)
+        return self._run("single", [prompts[row] for row in rows], list(vectors), lambda _: None)
 
     def _disagreement(self, prompts: Sequence[Prompt], vectors: Vectors) -> str | None:
         """Compares with the plain path: a few texts of the first shard, and later any that is the longest so far."""
@@ -170,7 +195,7 @@ class Reader:
         return None
 
     def _run(self, method: str, prompts: Sequence[Prompt], outputs: Sequence[Output], progress: OnProgress) -> Vectors:
-        wanted = {site: set(self._layouts[site].layers) for site, _ in outputs}
+        wanted = {site: set(self._layers[site]) for site, _ in outputs}
         bounds = {pooling: _bounds(prompts, pooling) for _, pooling in outputs}
         vectors = {
             (site, pooling): np.empty((len(wanted[site]), bounds[pooling][-1], self._hooked.widths[site]), np.float32)
@@ -178,13 +203,12 @@ class Reader:
         }
         for is_long in (False, True):
             order = [i for i, prompt in enumerate(prompts) if (len(prompt.ids) > self._short) == is_long]
-            step: Step
             if method == "packed":
                 order.sort(key=lambda i: prompts[i].ids)
-                step = PackedPasses(self._hooked, wanted, outputs)
+                step: Any = PackedPasses(self._hooked, wanted, outputs)
             else:
                 order.sort(key=lambda i: -len(prompts[i].ids))  # running out of memory comes early
-                step = PaddedPasses(self._hooked, wanted, outputs, types=not self._causal)
+                step = partial(padded_pass, self._hooked, wanted, outputs)
             while order:
                 count, part = self._budgets[method].run(partial(step, [prompts[i] for i in order]))
                 for output in outputs:
@@ -204,7 +228,3 @@ def _is_ours(error: Exception) -> bool:
     """Bad input or a bug in this package; not a model's own error, nor a RuntimeError about its tensors' shapes."""
     source = Path(traceback.extract_tb(error.__traceback__)[-1].filename)
     return source.parent == Path(__file__).parent and not isinstance(error, RuntimeError)
-
-
-def _no_progress(count: int) -> None:
-    pass

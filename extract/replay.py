@@ -5,28 +5,33 @@ and each edit becomes a branch: the tokens from the edited one on, which attend 
 them and to each other. Many branches share a row, and the rows of a batch are different edits of those branches.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from torch import Tensor, nn
 
+from extract.attention import RowAttention
 from extract.kernels import replaced_forward
 from extract.language_model import Edit, LanguageModel
-from extract.masks import PrefixCache, tree_inputs
 from extract.prefix_tree import grow
+from extract.prefix_tree import in_rows as in_rows
 
 
 class Recording:
     """An unedited pass over some sequences. Holds every block's output, keys and values for their distinct prefixes."""
 
     def __init__(self, model: LanguageModel, sequences: Sequence[Sequence[int]]) -> None:
-        self.model, self.tree = model, grow(sequences)
-        self.memory = PrefixCache({}, record=True)
+        self.model = model
+        self.tree = tree = grow(sequences)
         self.hidden: list[Tensor] = []  # for each layer, [nodes, width]
-        inputs = tree_inputs(model.hooked, self.tree.ids, self.tree.positions, self.tree.visible(), self.memory)
-        ends = [path[-1] for path in self.tree.paths]
-        self.logits = model.logits(inputs, ends, lambda _, output: self.hidden.append(output[0].clone()))[0]
+        attention, ends = (
+            RowAttention(model.hooked, tree.positions, tree.visible(), {}),
+            [path[-1] for path in tree.paths],
+        )
+        with attention.installed():
+            self.logits = model.logits(tree.ids, ends, lambda _, x: self.hidden.append(x[0].clone()), tree.positions)[0]
+        self.keys = attention.kept
 
 
 class Branches:
@@ -46,13 +51,13 @@ class Branches:
         for stem, first, end in zip(stems, bounds, bounds[1:], strict=False):
             visible[first:end, np.searchsorted(known, stem)] = True
             visible[first:end, len(known) + first : len(known) + end] = np.tri(end - first, dtype=bool)
-        self._inputs = tree_inputs(
-            recording.model.hooked,
+        self._ids, positions = (
             [tree.ids[node] for node in self._nodes],
-            [tree.positions[node] for node in known + self._nodes],
-            visible,
-            PrefixCache(recording.memory.select(known), record=False),
+            [tree.positions[n] for n in known + self._nodes],
         )
+        self._positions = positions[len(known) :]
+        prefix = {module: (keys[:, :, known], values[:, :, known]) for module, (keys, values) in recording.keys.items()}
+        self._attention = RowAttention(recording.model.hooked, positions, visible, prefix)
 
     def rows_within(self, tokens: int) -> int:
         """How many edits one pass can take. Keys that later blocks reuse would lack the rows added since."""
@@ -73,20 +78,8 @@ class Branches:
         model = self._recording.model
         # Earlier blocks pass their input on. The model's own loop, final norm and head run as they always do.
         skipped = [block for block in model.hooked.blocks[: first_layer + 1] if block not in self._key_sources]
-        with replaced_forward(dict.fromkeys(skipped, _identity)):
-            return model.logits(self._inputs, self._lasts, resume)
-
-
-def in_rows(lengths: Sequence[int], tokens: int) -> Iterator[range]:
-    """Cuts consecutive branches into rows of at most this many tokens, or of one longer branch."""
-    start = total = 0
-    for i, length in enumerate(lengths):
-        if i > start and total + length > tokens:
-            yield range(start, i)
-            start, total = i, 0
-        total += length
-    if lengths:
-        yield range(start, len(lengths))
+        with replaced_forward(dict.fromkeys(skipped, _identity)), self._attention.installed():
+            return model.logits(self._ids, self._lasts, resume, self._positions)
 
 
 def _shares_keys(block: nn.Module) -> bool:

@@ -1,33 +1,44 @@
 """The cache of dumps: their keys, finding them, and listing and removing them."""
 
 import itertools
+import json
 import re
 import shutil
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from datetime import datetime
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from probing_jax.activations.dump import ARRAY_FILE, Dump
 from probing_jax.activations.extraction import DEFAULT_MAX_LENGTH, STREAM_SITES, Extraction, Output
-from probing_jax.activations.metadata import DamagedDumpError, Metadata, stored_dtype
-from probing_jax.activations.passages import Passages, as_passages
+from probing_jax.activations.inputs import Input, content_hash
+from probing_jax.activations.metadata import DamagedDumpError, Metadata
 from probing_jax.activations.writer import PARTIAL_FILE
 from probing_jax.errors import InputError
-from probing_jax.support.files import StrPath, cache_root, writing_to
-from probing_jax.support.manifests import digest
+from probing_jax.support.files import StrPath, cache_root, write_atomically, writing_to
+from probing_jax.support.manifests import digest, read_versioned
 
 API_PREFIX = "openai:"
-PATCHING_FOLDER = "patching"
-SIZES_FOLDER = "sizes"
+_OTHER_FOLDERS = ("patching", "sizes")
 
-# Layers, sites and poolings choose among dumps; the rest change only speed, placement or what "auto" means.
-_NOT_IN_KEY = {"layers", "sites", "poolings", "device_map", "batch_tokens", "pack", "may_mix"}
-# These two reach the key through the model's revision.
-_IN_REVISION = {"revision", "api_base_url"}
+# These choose among dumps, reach the key through the model's revision, or change only speed and what "auto" means.
+_NOT_IN_KEY = (
+    "layers",
+    "sites",
+    "poolings",
+    "revision",
+    "api_base_url",
+    "device_map",
+    "batch_tokens",
+    "pack",
+    "may_mix",
+)
 # Any later setting is in a key only where it is not at its default, so that adding one orphans no dump.
 _ALWAYS_IN_KEY = {
     *("template", "chat", "chat_options", "max_length", "trim", "skip_first", "skip_special"),
@@ -37,33 +48,40 @@ _KEY_VERSION = 4
 _ENTRY_NAME = re.compile(r"[0-9a-f]{24}-[0-9a-f]{8}")
 
 
+@dataclass(frozen=True)
 class Request:
-    """One model's activations on one list of texts: where they belong in the cache, and which are there."""
+    """One model's activations on one dataset: where they belong in the cache, and which are there.
 
-    def __init__(
-        self,
-        model: str,
-        revision: str,
-        texts: Passages | Iterable[str],
-        settings: Extraction,
-        cache_dir: StrPath | None,
-        old_versions: Sequence[int] = (3, 2, 1),
-    ) -> None:
-        """`settings` are resolved. Dumps under the `old_versions` of the key are served too."""
-        passages = texts if isinstance(texts, Passages) else as_passages(texts)
-        self.passages = passages.trimmed() if settings.trim else passages
-        settings = replace(settings, chat=settings.chat or passages.are_conversations, max_length=settings.token_limit)
-        self.model, self.revision, self.settings = model, revision, settings
-        self.folder = cache_root(cache_dir) / "dumps"
-        defaults = vars(type(settings)())
-        self.recorded: dict[str, Any] = {
+    `settings` are resolved. Dumps under the `old_versions` of the key are served too.
+    """
+
+    model: str
+    revision: str
+    inputs: Sequence[Input]
+    settings: Extraction
+    cache: Path
+    old_versions: Sequence[int] = (3, 2, 1)
+
+    @property
+    def examples(self) -> int:
+        return sum(len(rows) for each in self.inputs for rows in each.rows)
+
+    @cached_property
+    def recorded(self) -> dict[str, Any]:
+        """The settings that change a number."""
+        defaults = vars(type(self.settings)())
+        found = {
             name: value
-            for name, value in vars(settings).items()
-            if name in _ALWAYS_IN_KEY or (name not in _NOT_IN_KEY | _IN_REVISION and value != defaults[name])
+            for name, value in vars(self.settings).items()
+            if name in _ALWAYS_IN_KEY or (name not in _NOT_IN_KEY and value != defaults[name])
         }
-        self.recorded |= {"spans": True} if passages.spans else {}
-        self._content = self.passages.fingerprint()
-        self._old_versions = old_versions
+        found["chat"] |= not isinstance(self.inputs[0].text, str)
+        found["max_length"] = self.settings.token_limit
+        return found | ({"spans": True} if self.inputs[0].spans else {})
+
+    @cached_property
+    def _content(self) -> str:
+        return content_hash(self.inputs)
 
     def stored_as(self, output: Output) -> Output:
         """An embedding API has one vector a text, whatever site and pooling are asked for."""
@@ -74,20 +92,20 @@ class Request:
 
     def entry(self, output: Output, layers: Sequence[int]) -> Path:
         """The folder to write in."""
-        return self.folder / f"{self.key(output)}-{digest(sorted(layers))[:8]}"
+        return self.cache / "dumps" / f"{self.key(output)}-{digest(sorted(layers))[:8]}"
 
     def _finished(self, output: Output) -> Iterator[Path]:
         """The entries that hold this request's numbers, the newest kind of key first."""
 
         def entries(key: str) -> list[Path]:
-            return sorted(path.parent for path in self.folder.glob(f"{key}-*/{ARRAY_FILE}"))
+            return sorted(path.parent for path in self.cache.glob(f"dumps/{key}-*/{ARRAY_FILE}"))
 
         yield from entries(self.key(output))
         # The key has the texts as they are after any trimming, and earlier releases had other defaults.
         limits = {self.settings.token_limit}
         if self._fits_in(min(*limits, DEFAULT_MAX_LENGTH)):
             limits.add(DEFAULT_MAX_LENGTH)
-        for version, trim, limit in itertools.product(self._old_versions, (False, True), sorted(limits)):
+        for version, trim, limit in itertools.product(self.old_versions, (False, True), sorted(limits)):
             yield from entries(self.key(output, version, trim=trim, max_length=limit))
             # The first release's keys could say "auto" for any dtype.
             for folder in entries(self.key(output, version, trim=trim, max_length=limit, dtype="auto")):
@@ -98,8 +116,8 @@ class Request:
     def _fits_in(self, tokens: int) -> bool:
         """Whether no prompt can be longer. A token has a character at least, and the template's {text} makes up for
         the special tokens."""
-        prompts = (self.settings.template + text for text in self.passages.keys)
-        return not self.settings.chat and all(prompt.isascii() and len(prompt) <= tokens for prompt in prompts)
+        prompts = (f"{self.settings.template}{each.text}" for each in self.inputs)
+        return not self.recorded["chat"] and all(prompt.isascii() and len(prompt) <= tokens for prompt in prompts)
 
     def find(self, output: Output) -> Dump | None:
         """A finished dump that holds at least the layers asked for."""
@@ -129,14 +147,27 @@ class Request:
         """The disk space of the missing dumps that have not been begun, as far as these two numbers tell it."""
         wanted = [(o, self.settings.layers_at(o[0], depth)) for o in self.missing() if o[0] in STREAM_SITES]
         layers = sum(len(each) for output, each in wanted if not (self.entry(output, each) / PARTIAL_FILE).exists())
-        return layers * len(self.passages.texts) * width * stored_dtype(self.settings.storage).itemsize
+        return layers * self.examples * width * (4 if self.settings.storage == "float32" else 2)
 
-    def dumps(self) -> dict[Output, Dump]:
-        """Every dump asked for, once they are all there."""
+    def dumps(self, owner: object = None) -> dict[Output, Dump]:
+        """Every dump asked for, once they are all there. They keep the `owner` of a temporary cache alive."""
         found = {output: dump for output in self.settings.outputs if (dump := self.find(output)) is not None}
         if len(found) < len(self.settings.outputs):
-            raise InputError(f"A dump was removed from {self.folder} during the run. Run the same command again.")
+            raise InputError(f"A dump was removed from {self.cache} during the run. Run the same command again.")
+        for dump in found.values():
+            dump.owner = owner
         return found
+
+
+def remembered(cache_dir: StrPath | None, folder: str, key: object, compute: Callable[[], Any]) -> Any:
+    """The plain values that `compute` gave under this key, or gives now."""
+    file = cache_root(cache_dir) / folder / f"{digest(key)[:24]}.json"
+    with suppress(InputError, KeyError):  # absent or damaged
+        return read_versioned(file, 1)["result"]
+    content = {"format_version": 1, "result": compute()}
+    with suppress(InputError):  # the cache may be read-only
+        write_atomically(file, json.dumps(content, default=np.ndarray.tolist).encode())
+    return content["result"]
 
 
 @dataclass(frozen=True)
@@ -185,7 +216,7 @@ def remove_from_cache(names: str | Iterable[str], cache_dir: StrPath | None = No
     for entry in chosen.values():
         with writing_to(entry.path, "cache_dir"):
             shutil.rmtree(entry.path)
-    for folder in (PATCHING_FOLDER, SIZES_FOLDER) if "all" in names else ():
+    for folder in _OTHER_FOLDERS if "all" in names else ():
         shutil.rmtree(cache_root(cache_dir) / folder, ignore_errors=True)
     return list(chosen.values())
 

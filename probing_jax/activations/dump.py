@@ -4,7 +4,6 @@ import json
 import math
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -52,7 +51,7 @@ class Dump(np.lib.mixins.NDArrayOperatorsMixin):
             raise InputError(f"Layers {missing} are not in {self.path}, which holds {list(held)}. Extract them first.")
         self.shape = (len(self.layers), *self.metadata.shape[1:])
         self.ndim = len(self.shape)
-        self._start = array_start(self.path / ARRAY_FILE, self.metadata)
+        self._whole()
         self._positions = np.array([held.index(layer) for layer in self.layers])
         self.offsets = read_offsets(self.path, self.metadata)
         lost = self.metadata.lost
@@ -73,7 +72,7 @@ class Dump(np.lib.mixins.NDArrayOperatorsMixin):
 
     def stored(self, position: int) -> np.memmap:
         """`self[position]` as a read-only memory map, in the dtype that it is stored in."""
-        return self._mapped()[position]
+        return self._whole()[self._positions[position]]
 
     def tokens(self, example: int) -> list[str]:
         """With pooling "none", the piece of text that each of an example's rows stands for."""
@@ -95,17 +94,11 @@ class Dump(np.lib.mixins.NDArrayOperatorsMixin):
 
     def __getitem__(self, index: Any) -> Float32[np.ndarray, "..."]:
         first, *rest = index if isinstance(index, tuple) and index else (index,)
-        # NumPy puts the last axis first in x[0, :, [1, 2]], which reading one layer would not.
-        reorders = len(rest) > 1 and any(map(np.ndim, rest[1:] if len(rest) == 2 else rest))
-        if isinstance(first, int | np.integer) and not reorders:
-            return self._read(first, tuple(rest))
-        if (isinstance(first, slice) and not (reorders and len(rest) > 2)) or (not rest and np.ndim(first) == 1):
-            positions = np.arange(len(self))[first]
-            shape = np.broadcast_to(np.float32(0), self.shape[1:])[tuple(rest)].shape
-            out = np.empty((len(positions), *shape), self.dtype)
-            for i, position in enumerate(positions):
-                out[i] = self._read(position, tuple(rest))
-            return out
+        # Three further indices could make NumPy put their axes before the layers'.
+        if isinstance(first, slice) and len(rest) < 3 and (layers := self._mapped()[first]):
+            return np.array([layer[tuple(rest)] for layer in layers], self.dtype)
+        if isinstance(first, int | np.integer | list | np.ndarray) and np.ndim(first) < 2:
+            return np.array(self._whole()[self._positions[first], *rest], self.dtype)[()]
         return self[:][index]
 
     def __array__(
@@ -124,31 +117,15 @@ class Dump(np.lib.mixins.NDArrayOperatorsMixin):
 
     @cached_property
     def _tokens(self) -> list[list[str]]:
-        with self._in_use(TOKENS_FILE) as file:
-            return json.loads(file.read_bytes())
+        return json.loads((self.path / TOKENS_FILE).read_bytes())
+
+    def _whole(self) -> np.memmap:
+        return map_array(self.path / ARRAY_FILE, self.metadata)
 
     def _mapped(self) -> list[np.memmap]:
         """Every layer's `stored`, as parts of one map."""
-        with self._in_use() as file:
-            whole = np.memmap(file, self.metadata.stored_dtype, "r", self._start, self.metadata.shape)
+        whole = self._whole()
         return [whole[position] for position in self._positions]
-
-    def _read(self, position: int | np.integer, index: tuple[Any, ...]) -> np.ndarray:
-        if index:
-            return np.array(self.stored(int(position))[index], self.dtype)[()]
-        count, dtype = math.prod(self.shape[1:]), self.metadata.stored_dtype
-        start = self._start + self._positions[position] * count * dtype.itemsize
-        with self._in_use() as file:
-            layer = np.fromfile(file, dtype, count, offset=start)
-            return layer.reshape(self.shape[1:]).astype(self.dtype, copy=False)
-
-    @contextmanager
-    def _in_use(self, name: str = ARRAY_FILE) -> Iterator[Path]:
-        try:
-            yield self.path / name
-        except (OSError, ValueError):
-            problem = f"{self.path / name} was removed or truncated while in use"
-            raise DamagedDumpError(f"{problem}. Remove its folder, and extract it again.") from None
 
 
 def read_offsets(folder: Path, about: Metadata) -> Int[np.ndarray, " bounds"] | None:
@@ -165,21 +142,12 @@ def read_offsets(folder: Path, about: Metadata) -> Int[np.ndarray, " bounds"] | 
     return offsets
 
 
-def array_start(file: Path, about: Metadata) -> int:
-    """Where the numbers start in an .npy file, once it is known to hold all of them."""
+def map_array(file: Path, about: Metadata) -> np.memmap:
+    """Refuses a file that does not hold all of a dump's numbers."""
     try:
-        with file.open("rb") as stream:
-            np.lib.format.read_magic(stream)
-            header = np.lib.format.read_array_header_1_0(stream)
-            start = stream.tell()
-        size = file.stat().st_size
+        whole = np.lib.format.open_memmap(file, "r").view(about.stored_dtype)  # to NumPy, bfloat16 is two plain bytes
+        if whole.shape != about.shape:
+            raise ValueError(f"its shape is {whole.shape}, not {about.shape}")
     except (OSError, ValueError) as error:
-        raise DamagedDumpError(f"The dump {file} is unfinished, truncated or unreadable ({error}).") from None
-    expected = start + about.stored_bytes
-    # To NumPy, a stored bfloat16 is two plain bytes.
-    if header != (about.shape, False, np.dtype(about.stored_dtype.str)) or size != expected:
-        raise DamagedDumpError(
-            f"The dump {file} is truncated or damaged: it has {size:,} bytes, and {about.storage} {about.shape} takes "
-            f"{expected:,}."
-        )
-    return start
+        raise DamagedDumpError(f"The dump {file} is missing, truncated or damaged ({error}).") from None
+    return whole  # type: ignore[return-value]

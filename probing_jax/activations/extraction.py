@@ -3,7 +3,8 @@
 import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
+from functools import partial
 from numbers import Integral
 from types import UnionType
 from typing import Any
@@ -19,10 +20,12 @@ BLOCK_SITES = ("residual", "attention", "mlp", "heads", "neurons", "router")
 MODULE_SITE = "module:"  # followed by a path within each block
 SITES = (*BLOCK_SITES, *END_SITES)
 POOLINGS = ("last", "first", "mean", "max", "none")
-STORAGES = ("float32", "bfloat16")
-TRUNCATIONS = ("end", "start")
-QUANTIZATIONS = ("int8", "int4")
-DTYPES = ("auto", "float32", "bfloat16", "mixed")
+_CHOICES = {
+    "dtype": ("auto", "float32", "bfloat16", "mixed"),
+    "storage": ("float32", "bfloat16"),
+    "truncate": ("end", "start"),
+    "quantize": ("int8", "int4"),
+}
 PLACEHOLDER = "{text}"
 AUTO = "auto"  # as a pooling: the one that suits the model
 DEFAULT_MAX_LENGTH = 512  # for a model that declares none
@@ -32,12 +35,12 @@ MACHINE_SETTINGS = ("trust_remote_code", "api_base_url", "device_map", "batch_to
 
 _FIELD = r"""\{ *\w[^{}"',:\n]*(?::[^{}\s]*)?\}"""  # as in str.format or Jinja, but not JSON
 _MODULE, _POSITION = MODULE_SITE + r"\w+(\.\w+)*", r"0|-?[1-9]\d*"
-_SWITCHES = ("chat", "trim", "skip_first", "skip_special", "last_turn", "skip_thinking", "trust_remote_code", "pack")
-_TYPES: dict[str, tuple[type | UnionType, str]] = {
-    **dict.fromkeys(_SWITCHES, (int | np.bool_ | None, "True or False")),
-    **dict.fromkeys(("revision", "blocks", "api_base_url", "role"), (str | None, "a string")),
-    "chat_options": (Mapping, "a dict"),
+_TYPES: dict[object, tuple[type | UnionType, str]] = {  # by a field's annotation
+    bool: (int | np.bool_ | None, "True or False"),
+    str | None: (str | None, "a string"),
+    Mapping[str, Any]: (Mapping, "a dict"),
 }
+_LEAST = {"max_length": 1, "batch_tokens": 1, "untrained": 0}
 
 Output = tuple[str, str]
 """A site and a pooling: one dump."""
@@ -47,40 +50,13 @@ Output = tuple[str, str]
 class Extraction:
     """Settings of an extraction. Every site is read with every pooling, in one pass.
 
+    A field means what the flag of its name does, and `settings/stages/model.py` describes those.
+
     Attributes:
         layers: "all", or block numbers; negative ones count from the end.
-        sites: Any of residual, attention, mlp, heads, neurons, router, module:PATH, embeddings and final. The last
-            two have one layer each.
-        poolings: Any of last, first, mean, max, none (every token) and positions such as -2. They work on the tokens
-            of a span or role where there is one. "auto" is the model's own, or else the mean for an encoder and the
-            last token for a decoder.
-        template: A prompt in which `{text}` stands for the text. Other braces are ordinary characters.
-        chat: Send the prompt as a user's turn through the tokenizer's chat template.
-        chat_options: Passed to that template, such as `enable_thinking` or `add_generation_prompt` (true unless
-            given). `system` is a system message.
-        max_length: The most tokens in a prompt; by default the model's own limit if it declares one, or else 512. A
-            longer text is truncated; the template stays whole.
-        trim: Remove white space around each text, and at the end of each span.
-        skip_first: Leave the first token, often an attention sink, out of the pooling.
-        skip_special: Leave special tokens out of the pooling.
-        dtype: What the model computes in. "mixed" is float32, but for the products of the linear layers after the
-            first blocks, which are in bfloat16. "auto" is float32, except for a model that is stored in bfloat16: that
-            runs in bfloat16 on a GPU, and mixed on a CPU that has bfloat16 instructions.
-        revision: A branch, tag or commit of a hub model.
-        trust_remote_code: Run the Python code that comes with a model.
-        device_map: As in transformers. "auto" is one GPU for each rank, or all of them for a model that needs them.
-        blocks: Path of the module list that holds the blocks, for a model where it cannot be found.
-        batch_tokens: Tokens in a forward pass; by default chosen for the device.
-        pack: Compute shared prefixes once, where the model allows it.
-        api_base_url: The server of `openai:` models; by default $OPENAI_BASE_URL, or OpenAI's.
-        role: Read only what this role says in a conversation, without the template's tokens.
-        last_turn: Only its last turn.
-        skip_thinking: Not its thinking, which the model still sees.
-        truncate: What a long text loses: its "end" or its "start".
-        storage: What the dump is kept in: float32, or bfloat16 at half the size.
-        quantize: int8 or int4, to quantise the weights as they load.
-        untrained: The seed of random weights that replace the model's own.
-        may_mix: Whether "auto" may be mixed. Under a paper's recipe it may not.
+        sites, poolings: the flags `site` and `pooling`.
+        untrained: the seed of random weights that replace the model's own.
+        may_mix: whether dtype "auto" may be mixed. Under a paper's recipe it may not.
     """
 
     layers: str | Sequence[int] = "all"
@@ -111,28 +87,25 @@ class Extraction:
     may_mix: bool = True
 
     def __post_init__(self) -> None:
-        for name, (kind, wanted) in _TYPES.items():
-            if not isinstance(value := getattr(self, name), kind):
-                raise InputError(f"{name} must be {wanted}, not {value!r}.")
-        for name in _SWITCHES:
-            object.__setattr__(self, name, bool(getattr(self, name)))
-        object.__setattr__(self, "device_map", _device_map(self.device_map))
-        object.__setattr__(self, "layers", check_layers(self.layers))
-        object.__setattr__(self, "sites", _choices("site", self.sites, (*SITES, f"{MODULE_SITE}PATH"), _MODULE))
-        object.__setattr__(self, "poolings", _choices("pooling", self.poolings, (AUTO, *POOLINGS, "-2"), _POSITION))
-        object.__setattr__(self, "chat_options", dict(self.chat_options))
         if self.dtype == "float16":
             raise InputError("dtype float16 overflows on the activations of models like Gemma-3. Use bfloat16.")
-        _choices("dtype", [self.dtype], DTYPES)
+        store = partial(object.__setattr__, self)
+        for each in fields(self):
+            kind, wanted = _TYPES.get(each.type, (object, ""))
+            if not isinstance(value := getattr(self, each.name), kind):
+                raise InputError(f"{each.name} must be {wanted}, not {value!r}.")
+            if each.type is bool:
+                store(each.name, bool(value))
+            if each.name in _CHOICES and value != each.default:
+                _choices(each.name, [value], _CHOICES[each.name])
+            if each.name in _LEAST and value is not None:
+                store(each.name, check_count(each.name, value, _LEAST[each.name]))
+        store("device_map", _device_map(self.device_map))
+        store("layers", check_layers(self.layers))
+        store("sites", _choices("site", self.sites, (*SITES, f"{MODULE_SITE}PATH"), _MODULE))
+        store("poolings", _choices("pooling", self.poolings, (AUTO, *POOLINGS, "-2"), _POSITION))
+        store("chat_options", dict(self.chat_options))
         check_template(self.template)
-        _choices("truncate", [self.truncate], TRUNCATIONS)
-        _choices("storage", [self.storage], STORAGES)
-        if self.quantize is not None:
-            _choices("quantize", [self.quantize], QUANTIZATIONS)
-        if self.untrained is not None:
-            if not _is_whole(self.untrained) or self.untrained < 0:
-                raise InputError(f"untrained must be a seed such as 0, or None, not {self.untrained!r}.")
-            object.__setattr__(self, "untrained", int(self.untrained))
         if (self.last_turn or self.skip_thinking) and self.role is None:
             raise InputError('last_turn and skip_thinking narrow a role. Give role (--role) too, such as "assistant".')
         if ("heads", "none") in self.outputs:
@@ -141,12 +114,6 @@ class Extraction:
             json.dumps(self.chat_options)
         except TypeError as error:
             raise InputError(f"chat_options must be plain JSON values, so they can be recorded: {error}.") from None
-        for name in ("max_length", "batch_tokens"):
-            if (value := getattr(self, name)) is None:
-                continue
-            if not _is_whole(value) or value < 1:
-                raise InputError(f"{name} must be a positive whole number of tokens, not {value!r}.")
-            object.__setattr__(self, name, int(value))
 
     @property
     def token_limit(self) -> int:
@@ -243,6 +210,12 @@ def check_layers(layers: object) -> str | tuple[int, ...]:
     if not chosen or not all(map(_is_whole, chosen)):
         raise InputError(f'layers must be "all" or block numbers such as [0, 5, -1], not {layers!r}.')
     return tuple(int(layer) for layer in chosen)
+
+
+def check_count(name: str, value: Any, least: int = 1) -> int:
+    if not _is_whole(value) or value < least:
+        raise InputError(f"{name} must be a {'positive whole number' if least else 'seed such as 0'}, not {value!r}.")
+    return int(value)
 
 
 def _is_whole(value: object) -> bool:

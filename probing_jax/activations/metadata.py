@@ -11,23 +11,17 @@ from typing import Any
 import numpy as np
 
 from probing_jax.activations.extraction import template_warnings
-from probing_jax.activations.revisions import IDENTITY, model_differences
 from probing_jax.errors import InputError
 from probing_jax.support.manifests import differences, refuse_newer
 from probing_jax.support.phrases import listing
 
 FORMAT_VERSION = 2
 METADATA_FILE = "dump.json"
+UNCACHED = "uncached"  # the revision of a loaded model that was not hashed
+_IDENTITY = ("model", "revision", "weights", "origin")
 _PROMPT_SETTINGS = ("template", "chat", "chat_options", "skip_first", "skip_special")
 # In a reading only where they are set, so that stored readings still match.
 _LATER_SETTINGS = ("spans", "role", "last_turn", "skip_thinking", "truncate", "quantize", "untrained")
-# A dump with none of these is written as version 1.
-_VERSION_2 = {"storage": "float32", "heads": None, "tokens": None, "lost": (), "lacking": ()}
-
-
-def stored_dtype(storage: str) -> np.dtype:
-    """ml_dtypes is slow to import, and most runs of a model have no use for it."""
-    return np.dtype("<f4" if storage == "float32" else import_module("ml_dtypes").bfloat16)
 
 
 class DamagedDumpError(InputError):
@@ -75,7 +69,8 @@ class Metadata:
 
     @property
     def stored_dtype(self) -> np.dtype:
-        return stored_dtype(self.storage)
+        """ml_dtypes is slow to import, and most runs of a model have no use for it."""
+        return np.dtype("<f4" if self.storage == "float32" else import_module("ml_dtypes").bfloat16)
 
     @property
     def stored_bytes(self) -> int:
@@ -86,7 +81,7 @@ class Metadata:
         """What a vector means: a probe that was fitted under one reading gives wrong scores under another."""
         prompt = {name: self.settings.get(name) for name in _PROMPT_SETTINGS}
         later = {name: self.settings[name] for name in _LATER_SETTINGS if name in self.settings}
-        return {name: getattr(self, name) for name in (*IDENTITY, "site", "pooling")} | prompt | later
+        return {name: getattr(self, name) for name in (*_IDENTITY, "site", "pooling")} | prompt | later
 
     @property
     def warnings(self) -> list[str]:
@@ -110,13 +105,11 @@ class Metadata:
 
     def differences_from(self, reading: Mapping[str, Any]) -> list[str]:
         """How this reading differs from an earlier one, in phrases."""
-        ignored = dict.fromkeys(IDENTITY)
-        return model_differences(reading, self.reading) + differences({**reading, **ignored}, self.reading | ignored)
+        ignored = dict.fromkeys(_IDENTITY)
+        return _model_differences(reading, self.reading) + differences({**reading, **ignored}, self.reading | ignored)
 
     def to_bytes(self) -> bytes:
-        fields = {name: value for name, value in asdict(self).items() if (name, value) not in _VERSION_2.items()}
-        version = FORMAT_VERSION if fields.keys() & _VERSION_2.keys() else 1
-        return json.dumps({"format_version": version, **fields}, indent=1).encode()
+        return json.dumps({"format_version": FORMAT_VERSION, **asdict(self)}, indent=1).encode()
 
     @classmethod
     def read(cls, folder: Path) -> "Metadata":
@@ -128,3 +121,18 @@ class Metadata:
             raise
         except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
             raise DamagedDumpError(f"The dump in {folder} has no readable {METADATA_FILE} ({error}).") from None
+
+
+def _model_differences(one: Mapping[str, Any], other: Mapping[str, Any]) -> list[str]:
+    """Compares the `_IDENTITY` of two dumps. One model may go by two names, or be named once and loaded once."""
+    if one["revision"] == other["revision"] != UNCACHED:
+        return []
+    are_named = all(each.get("origin") is None and each["revision"] != UNCACHED for each in (one, other))
+    if are_named and len(one["revision"]) == len(other["revision"]):  # two commits, or two hashes of folders
+        telling = "revision"
+    else:
+        telling = "weights" if one.get("weights") and other.get("weights") else "model"
+    was, now = one[telling], other[telling]
+    if was == now:
+        return []
+    return differences({"model": one["model"], telling: was}, {"model": other["model"], telling: now})

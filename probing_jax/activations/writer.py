@@ -4,8 +4,10 @@ The array is allocated whole as `activations.partial`, and rows go straight to t
 `progress` is set only once its rows are on disk. The rename to `activations.npy` is what makes the dump exist.
 """
 
+import errno
 import json
 import os
+import shutil
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -15,9 +17,8 @@ import numpy as np
 from filelock import BaseFileLock, FileLock
 from numpy.typing import ArrayLike
 
-from probing_jax.activations.dump import ARRAY_FILE, OFFSETS_FILE, TOKENS_FILE, Dump, array_start, read_offsets
+from probing_jax.activations.dump import ARRAY_FILE, OFFSETS_FILE, TOKENS_FILE, Dump, map_array, read_offsets
 from probing_jax.activations.metadata import METADATA_FILE, DamagedDumpError, Metadata
-from probing_jax.activations.space import check_free_space
 from probing_jax.errors import InputError
 from probing_jax.support.files import replacing, write_atomically, writing_to
 
@@ -64,12 +65,14 @@ class DumpWriter:
         with writing_to(self.folder, "cache_dir"), self.lock("write"):
             if self._finished():
                 return
-            start = array_start(self._partial, self.metadata)
-            with self._partial.open("r+b", buffering=0) as file:
+            start = map_array(self._partial, self.metadata).offset
+            with self._partial.open("r+b") as file:
                 for slab, (layer, head) in enumerate(np.ndindex(layers, slabs.shape[2])):
                     content = memoryview(slabs[layer, sources, head].astype(self.metadata.stored_dtype).tobytes())
                     for first, end, target in runs:
-                        _write_at(file.fileno(), content[first:end], start + slab * length * row_bytes + target)
+                        file.seek(start + slab * length * row_bytes + target)
+                        file.write(content[first:end])
+                file.flush()
                 os.fsync(file.fileno())
             states = self._states()
             for row, i in places:
@@ -101,7 +104,7 @@ class DumpWriter:
                 Dump(self.folder)
                 return True
             Metadata.read(self.folder)
-            array_start(self._partial, self.metadata)
+            map_array(self._partial, self.metadata)
             read_offsets(self.folder, self.metadata)
             return len(self._states()) == self.metadata.examples
         return False
@@ -129,13 +132,21 @@ class DumpWriter:
         write_atomically(self._progress, bytes(self.metadata.examples), "cache_dir")
 
 
+def check_free_space(folder: Path, needed: int) -> None:
+    """Refuses dumps that will not fit in a folder, which is created if need be."""
+    with writing_to(folder, "cache_dir"):
+        folder.mkdir(parents=True, exist_ok=True)
+        if not os.access(folder, os.W_OK):
+            raise PermissionError(errno.EACCES, "it is read-only")
+        free = shutil.disk_usage(folder).free
+    if needed > free:
+        raise InputError(
+            f"The activations need {needed / 1e9:.2f} GB, but {folder} has only {free / 1e9:.2f} GB of free space. "
+            "Free some disk space, choose another cache_dir (--cache_dir), or ask for fewer layers or examples."
+        )
+
+
 def rows_of(bounds: np.ndarray, chosen: ArrayLike) -> np.ndarray:
     """The rows `bounds[i]:bounds[i + 1]` of each chosen i, one after another."""
     starts, counts = bounds[:-1].take(np.asarray(chosen)), np.diff(bounds).take(np.asarray(chosen))
     return np.repeat(starts - counts.cumsum() + counts, counts) + np.arange(counts.sum())
-
-
-def _write_at(file: int, content: memoryview, offset: int) -> None:
-    while content:  # a disk that fills up takes part of a write before it fails
-        written = os.pwrite(file, content, offset)
-        content, offset = content[written:], offset + written

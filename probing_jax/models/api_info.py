@@ -3,12 +3,12 @@
 import importlib.util
 import os
 import warnings
+from typing import Any
 
 from probing_jax.activations.cache import API_PREFIX
 from probing_jax.activations.extraction import AUTO, PLACEHOLDER, STREAM_SITES, Extraction
-from probing_jax.activations.passages import Passages
 from probing_jax.errors import InputError
-from probing_jax.models.info import ModelInfo, ModelSize
+from probing_jax.models.info import ModelSize
 
 # The API's limit is in tokens. No token is shorter than a byte, so counting UTF-8 bytes keeps within it, whatever
 # tokenizer the server has.
@@ -24,39 +24,35 @@ def room_for_text(settings: Extraction) -> int:
     return MAX_INPUT_TOKENS - len(settings.template.replace(PLACEHOLDER, "").encode())
 
 
-def check_api_can_read(model: str, settings: Extraction, passages: Passages | None = None) -> None:
-    """Refuses what needs a model's tokens, insides or weights."""
+def check_api_can_read(model: str, settings: Extraction, unit: str = "text") -> None:
+    """Refuses what needs a model's tokens, insides or weights. `unit` is that of the dataset."""
     asked = {
         **{f"site {site} (--site)": site not in STREAM_SITES for site in settings.sites},
         **{f"pooling {p} (--pooling)": p not in (AUTO, "last", "first", "mean", "max") for p in settings.poolings},
         **{f"{name} (--{name})": getattr(settings, name) is not None for name in ("role", "quantize")},
         "untrained weights": settings.untrained is not None,
-        "spans": passages is not None and passages.spans is not None,
-        "conversations": passages is not None and passages.are_conversations,
+        f"{unit}s": unit != "text",
+        "chat (--chat), having no chat template": settings.chat,
     }
     if refused := [name for name, is_asked in asked.items() if is_asked]:
         raise InputError(
             f"{model} is an embedding API, which gives one vector for each plain text, and cannot serve "
             f"{', '.join(refused)}. Use a local model."
         )
-
-
-def describe_api(model: str, settings: Extraction) -> ModelInfo:
-    """One layer, no parameters here, and a likely width."""
     if not model.removeprefix(API_PREFIX):
         raise InputError("Name a model after 'openai:', such as openai:text-embedding-3-small.")
-    check_api_can_read(model, settings)
-    if settings.chat:
-        raise InputError(f"{model} has no chat template. Turn chat (--chat) off.")
     if room_for_text(settings) < 4:
         raise InputError(f"The template leaves no room for a text in the {MAX_INPUT_TOKENS} bytes sent. Shorten it.")
-    size = ModelSize(1, 3072 if model.endswith("-3-large") else 1536, 0)
 
-    def measure() -> ModelSize:
-        if not importlib.util.find_spec("openai"):
-            warnings.warn(f"The OpenAI client is not installed, which {model} needs unless it is cached.", stacklevel=2)
-        if not os.environ.get("OPENAI_API_KEY", "").strip():
-            warnings.warn(f"OPENAI_API_KEY is not set, which {model} needs unless it is cached.", stacklevel=2)
-        return size
 
-    return ModelInfo(model, {"model_type": "openai", "num_layers": size.depth, "dim": size.width}, measure)
+def api_config(model: str) -> dict[str, Any]:
+    """One layer, and a likely width."""
+    return {"model_type": "openai", "num_layers": 1, "dim": 3072 if model.endswith("-3-large") else 1536}
+
+
+def measure_api(model: str) -> ModelSize:
+    if not importlib.util.find_spec("openai"):
+        warnings.warn(f"The OpenAI client is not installed, which {model} needs unless it is cached.", stacklevel=2)
+    if not os.environ.get("OPENAI_API_KEY", "").strip():
+        warnings.warn(f"OPENAI_API_KEY is not set, which {model} needs unless it is cached.", stacklevel=2)
+    return ModelSize(1, api_config(model)["dim"], parameters=0, causal=False)

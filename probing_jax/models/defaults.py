@@ -27,6 +27,8 @@ def follow_model(settings: Extraction, config: Mapping[str, Any], location: Loca
     """The settings with a definite pooling and length limit. `location` has the model's files, if it has any."""
     if AUTO not in settings.poolings and settings.max_length:
         return settings
+    if location and not (location.folder / "modules.json").exists():
+        location = location.base
     pooling, max_length = _declared(location, config) if location else (None, None)
     pooling = pooling or ("mean" if is_encoder(config) else "last")
     return replace(

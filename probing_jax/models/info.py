@@ -1,15 +1,11 @@
 """A model's size and family, known before anything long starts."""
 
-import fnmatch
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from probing_jax.activations.extraction import END_SITES, Extraction, resolve_layers
 from probing_jax.errors import InputError
-from probing_jax.models.locate import Location
 
 # Every run wants these two at once, and asking AutoConfig takes seconds. It is asked where a config has other names.
 _DEPTH = ("num_hidden_layers", "n_layer", "n_layers", "num_layers")
@@ -19,7 +15,6 @@ _HEAD_WIDTH = ("v_head_dim", "head_dim", "d_kv", "d_head")
 _NEURONS = ("intermediate_size", "n_inner", "ffn_dim", "hidden_dim", "d_ff", "d_inner")
 _EXPERTS = ("num_experts", "num_local_experts", "n_routed_experts")
 CAUSAL_CLASSES = ("CausalLM", "LMHeadModel")
-_WEIGHT_FILES = ("model*.safetensors", "pytorch_model*.bin")
 
 
 @dataclass(frozen=True)
@@ -27,7 +22,7 @@ class ModelSize:
     depth: int
     width: int
     parameters: int
-    download_bytes: int = 0  # 0 where the weights are here
+    stored_bytes: int = 0  # of a named model's weights
     causal: bool = True  # whether it can give next-token logits
 
 
@@ -67,24 +62,6 @@ class ModelInfo:
         names = {"router": _EXPERTS, "final": ("word_embed_proj_dim",)}.get(site, ())
         return None, self._stated(names) or self.width
 
-    @property
-    def parameters(self) -> int:
-        return self.size.parameters
-
-    @property
-    def download_bytes(self) -> int:
-        return self.size.download_bytes
-
-    def resolve_layers(self, layers: str | Sequence[int]) -> tuple[int, ...]:
-        """Block numbers counted from zero, refusing those that the model lacks."""
-        return resolve_layers(layers, self.depth, self.name)
-
-    def checked(self, settings: Extraction) -> "ModelInfo":
-        """Itself, once it is known to have the layers asked for. The config does not count the caller's `blocks`."""
-        if settings.layers != "all" and not settings.blocks and set(settings.sites) - set(END_SITES):
-            self.resolve_layers(settings.layers)
-        return self
-
     def require_language_model(self) -> None:
         """Refuses, before anything is read, a model that patching and steering would."""
         if not any(name.endswith(CAUSAL_CLASSES) for name in self._classes) and not self.size.causal:
@@ -105,32 +82,3 @@ def no_logits(name: str) -> InputError:
         f"Patching and steering read next-token logits, which {name} does not give. Use a causal language model with "
         "its head, as AutoModelForCausalLM loads it."
     )
-
-
-def check_weights(location: Location) -> None:
-    """Refuses weights that are absent from a folder, or cut short."""
-    from safetensors import SafetensorError, safe_open
-
-    if not location.weights() and not location.commit:
-        raise InputError(f"The folder {location.name} lacks its weights, or some of them. Save or download it again.")
-    for file in (file for file in location.weights() if file.suffix == ".safetensors"):
-        try:
-            safe_open(file, "np")
-        except (SafetensorError, OSError) as error:
-            raise InputError(
-                f"The weights in {file} are unreadable or damaged ({error}). Save or download them again."
-            ) from None
-
-
-def hub_bytes(location: Location) -> int:
-    """The size of a hub model's weights, or 0 if the hub does not tell."""
-    import huggingface_hub
-
-    try:
-        about = huggingface_hub.model_info(location.name, revision=location.commit, files_metadata=True, timeout=10)
-    except Exception as error:  # the hub's HTTP library, and so its errors, change between versions
-        warnings.warn(f"The download size of {location.name} is an estimate: the hub gave {error!r}.", stacklevel=2)
-        return 0
-    sizes = {file.rfilename: file.size or 0 for file in about.siblings or []}
-    safe, other = (sum(sizes[name] for name in fnmatch.filter(sizes, files)) for files in _WEIGHT_FILES)
-    return safe or other

@@ -1,5 +1,6 @@
 """Finding a model's files, and the revision that stands for their content in cache keys."""
 
+import hashlib
 import importlib.util
 import json
 import os
@@ -9,12 +10,18 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from probing_jax.activations.revisions import folder_revision
+from probing_jax.activations.cache import remembered
+from probing_jax.activations.extraction import Extraction
 from probing_jax.errors import InputError
 from probing_jax.support.files import StrPath
 from probing_jax.support.manifests import digest
 
 CONFIG_FILE, ADAPTER_FILE = "config.json", "adapter_config.json"
+_MODEL_FILES = (
+    *("*.json", "*.safetensors", "pytorch_model*.bin", "adapter_model.bin", "*.py"),
+    *("*.model", "*.spm", "*.codes", "*.txt", "*.tiktoken", "*.jinja", "additional_chat_templates/*"),
+)
+_REMEMBER_HASH_ABOVE = 16 << 20
 _FLOAT_DTYPES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32", "F64": "float64"}  # by safetensors' names
 
 
@@ -85,8 +92,21 @@ class Location:
 
     def revision(self, cache_dir: StrPath | None) -> str:
         """A string that changes whenever the model does: a hub commit, or a hash of a folder's files."""
-        own = self.commit or folder_revision(self.folder, cache_dir)
+        files = () if self.commit else (f for pattern in _MODEL_FILES for f in self.folder.glob(pattern) if f.is_file())
+        own = self.commit or digest({str(file.relative_to(self.folder)): file_hash(file, cache_dir) for file in files})
         return digest([own, self.adapts.revision(cache_dir)]) if self.adapts else own
+
+
+def file_hash(file: Path, cache_dir: StrPath | None) -> str:
+    """Weights take minutes to hash, so theirs is remembered until they are touched. No program can set ctime back."""
+
+    def read() -> str:
+        with file.open("rb") as stream:
+            return hashlib.file_digest(stream, "sha256").hexdigest()
+
+    stat = file.stat()
+    key = [str(file.resolve()), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns]
+    return remembered(cache_dir, "hashes", key, read) if stat.st_size > _REMEMBER_HASH_ABOVE else read()
 
 
 def _stated_dtype(config: dict[str, Any]) -> str | None:
@@ -99,7 +119,7 @@ def _first_float_dtype(files: Sequence[Path]) -> str | None:
 
     if not files or files[0].suffix != ".safetensors":
         return None
-    with suppress(SafetensorError, OSError), safe_open(min(files), "np") as weights:  # `check_weights` reports damage
+    with suppress(SafetensorError, OSError), safe_open(min(files), "np") as weights:  # `check_loadable` reports damage
         kinds = (weights.get_slice(name).get_dtype() for name in weights.keys())  # noqa: SIM118
         return next((_FLOAT_DTYPES[kind] for kind in kinds if kind in _FLOAT_DTYPES), None)
     return None
@@ -143,20 +163,27 @@ def locate(model: str, revision: str | None = None) -> Location:
         raise InputError(f"{model} is an adapter, whose {ADAPTER_FILE} must name its base model. {error}") from None
 
 
-def require_peft(location: Location) -> None:
+def check_loadable(location: Location, settings: Extraction) -> None:
+    """Refuses weights that are absent or cut short, quantising twice, and what needs a package that is missing."""
+    from safetensors import SafetensorError, safe_open
+
+    name, base, stored = location.name, location.base, location.quantizer()
     if location.adapts and not importlib.util.find_spec("peft"):
-        raise InputError(f"{location.name} holds an adapter, such as LoRA, which needs peft: pip install '.[peft]'.")
-
-
-def check_quantizing(location: Location, quantize: str | None) -> None:
-    """Refuses to quantise twice, or without the package that does it."""
-    stored = location.quantizer()
-    if stored and quantize:
-        raise InputError(f"{location.name} is quantised already, and loads as it is. Remove quantize (--quantize).")
-    is_needed = quantize or stored == "bitsandbytes"
-    if is_needed and not importlib.util.find_spec("bitsandbytes"):
-        what = "quantize (--quantize)" if quantize else f"The quantised checkpoint {location.name}"
+        raise InputError(f"{name} holds an adapter, such as LoRA, which needs peft: pip install '.[peft]'.")
+    if stored and settings.quantize:
+        raise InputError(f"{name} is quantised already, and loads as it is. Remove quantize (--quantize).")
+    if (settings.quantize or stored == "bitsandbytes") and not importlib.util.find_spec("bitsandbytes"):
+        what = "quantize (--quantize)" if settings.quantize else f"The quantised checkpoint {name}"
         raise InputError(f"{what} needs bitsandbytes, which the quantize extra installs: pip install '.[quantize]'.")
+    if settings.untrained is not None:
+        return
+    if not base.weights() and not base.commit:
+        raise InputError(f"The folder {base.name} lacks its weights, or some of them. Save or download it again.")
+    for file in (file for file in base.weights() if file.suffix == ".safetensors"):
+        try:
+            safe_open(file, "np")
+        except (SafetensorError, OSError) as error:
+            raise InputError(f"The weights in {file} are unreadable or damaged ({error}). Get them again.") from None
 
 
 def _is_path(model: str) -> bool:

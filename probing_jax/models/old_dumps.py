@@ -1,11 +1,12 @@
 """Which dumps of earlier releases hold the numbers that this one would compute."""
 
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from probing_jax.activations.extraction import PLACEHOLDER, Extraction
-from probing_jax.activations.passages import Passages
+from probing_jax.activations.inputs import Input, spelt
 from probing_jax.models.info import stated_widths
 
 # The usual spellings of the tokens that tokenizers put around a text.
@@ -14,7 +15,7 @@ _CLOSING = re.compile(r"(\[SEP\]|<(/s|eos|sep|\W*end[^>]*)>)\s*$", re.IGNORECASE
 
 
 def valid_key_versions(
-    passages: Passages, settings: Extraction, config: dict[str, Any], folder: Path | None, tokenizer: object
+    inputs: Sequence[Input], settings: Extraction, config: dict[str, Any], folder: Path | None, tokenizer: object
 ) -> list[int]:
     """The earlier versions of the cache key under which this request was read correctly. In doubt, it was not.
 
@@ -23,12 +24,12 @@ def valid_key_versions(
     files = [*folder.glob("tokenizer_config.json"), *folder.glob("**/*.jinja")] if folder else []
     about_tokenizer = "".join(file.read_text("utf-8", "replace") for file in files)
     templates = f"{about_tokenizer} {getattr(tokenizer, 'chat_template', '')} {settings.chat_options}"
-    is_chat = settings.chat or passages.are_conversations
+    is_chat = settings.chat or not isinstance(inputs[0].text, str)
     printed_the_date = is_chat and "strftime_now" in templates
     read_logits = "final" in settings.sites and str(config.get("model_type")).startswith("llama4")
     if printed_the_date or read_logits or _had_wrong_scales(settings, config):
         return []
-    texts = passages.keys
+    texts = [spelt(each.text) for each in inputs]
     is_framed = settings.chat or not settings.template.startswith(PLACEHOLDER)
     if is_framed and any(map(_OPENING.match, [*texts, settings.template] if settings.chat else texts)):
         return [3]  # before it, the prompt had a second BOS

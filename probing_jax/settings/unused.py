@@ -46,8 +46,6 @@ def _reasons(study: Study) -> Iterator[tuple[set[str], str]]:
             "patching reads its own prompts as they stand",
         )
         yield set() if study.model.layers == "patching" else {"layers"}, "patching covers every layer"
-    if study.probes.probes and not any(str(probe).partition("@")[0] == "logistic" for probe in study.probes.probes):
-        yield {"solver"}, "no probe is called logistic"
     if "score" not in experiments and "openai:" not in str(study.changed.get("models")):
         yield {"api_base_url"}, "no model is an embedding API"
     if "transfer" not in experiments:

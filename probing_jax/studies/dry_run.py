@@ -32,17 +32,21 @@ def describe_absent(planned: Planned) -> Iterator[str]:
         yield f"{name} is not here, and is left out of the figures below: {file.path}{large} {how} {file.url}"
 
 
-def describe_model(probed: ProbedModel, planned: Planned, needs: Counter[str]) -> Iterator[str]:
+def describe_model(
+    probed: ProbedModel, planned: Planned, needs: Counter[str], study: Study, untrained: bool
+) -> Iterator[str]:
     info, settings, narrow = probed.info, probed.settings, probed.settings.storage == "bfloat16"
-    weights = f"{size(4 * info.parameters)} in float32, {size(2 * info.parameters)} in bfloat16"
+    weights = f"{size(4 * info.size.parameters)} in float32, {size(2 * info.size.parameters)} in bfloat16"
     yield f"{probed.title}: {info.depth} layers of width {info.width:,}"
-    yield f"  download {size(info.download_bytes)}; memory for the weights {weights}"
-    needs[f"download {probed.title}"] = info.download_bytes
+    location = probed.model.location(settings)
+    download = info.size.stored_bytes if location and not location.base.weights() else 0
+    yield f"  download {size(download)}; memory for the weights {weights}"
+    needs[f"download {probed.title}"] = download
     tokens = {name: _tokens_kept(data, settings) for name, data in planned.datasets.items()}
     for site, pooling in settings.outputs if tokens else ():
         layers, heads, width = probed.expected_shape(site)
         rows = sum(each.sum() if pooling == "none" else len(each) for each in tokens.values())
-        stored = int(rows) * layers * (heads or 1) * width * (2 if narrow else 4) * (1 + probed.has_untrained)
+        stored = int(rows) * layers * (heads or 1) * width * (2 if narrow else 4) * (1 + untrained)
         needs["activations"] += stored
         guess = f", if a token has {_CHARACTERS} characters" if pooling == "none" else ""
         yield f"  site {site}, pooling {pooling}: activations {size(stored)}{guess}"
@@ -50,7 +54,7 @@ def describe_model(probed: ProbedModel, planned: Planned, needs: Counter[str]) -
             offsets = np.cumsum(np.concatenate([[0], *(tokens[data.name] for data in plan.datasets)]))
             layout = Layout(narrow, offsets if pooling == "none" else None)
             shape, part = (layers, heads, width), for_pooling(plan, pooling)
-            yield f"    {describe_plan(part, shape, layout, probed.study, needs, probed.has_untrained)}"
+            yield f"    {describe_plan(part, shape, layout, study, needs, untrained)}"
 
 
 def describe_plan(

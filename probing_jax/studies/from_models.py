@@ -1,7 +1,6 @@
 """A study of models: checking them, patching, reading their activations, fitting and steering."""
 
 import os
-import tempfile
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
@@ -11,7 +10,7 @@ from probing_jax.activations.aligned import Aligned
 from probing_jax.activations.extraction import END_SITES, Output
 from probing_jax.backend.devices import is_primary
 from probing_jax.errors import InputError
-from probing_jax.models.model import Dumps
+from probing_jax.models.model import Dumps, open_model
 from probing_jax.models.ranks import is_rank_zero
 from probing_jax.report.caveats import columns_taken
 from probing_jax.results.folder import OutputFolder, Work
@@ -23,16 +22,20 @@ from probing_jax.settings.study import Study
 from probing_jax.studies.distributed import announce_backend, failed_hosts, several_hosts
 from probing_jax.studies.driver import Driver, Reading
 from probing_jax.studies.dry_run import describe_absent, describe_model
-from probing_jax.studies.experiments.intervene import check_intervention, intervene
+from probing_jax.studies.experiments.intervene import check_intervention, intervene, shifted_blocks
+from probing_jax.studies.experiments.layer_choice import paper_layers
 from probing_jax.studies.experiments.patch import patching_grid, read_pairs
 from probing_jax.studies.planning import for_pooling, needs_tokens, probe_fingerprints
 from probing_jax.studies.precompile import getting_ready
-from probing_jax.studies.probed_model import ProbedModel, models_of
-from probing_jax.studies.sources import distinct, plan_study
+from probing_jax.studies.probed_model import ProbedModel
+from probing_jax.studies.sources import distinct, numbered, plan_study
 from probing_jax.support.manifests import digest
 from probing_jax.support.phrases import listing
 from probing_jax.support.progress import Say, warn
 from probing_jax.train.plan import Plan
+
+_NOT_FOR_AN_API = ("layers", "site", "pooling", "max_length", "skip_first", "skip_special", "dtype", "blocks")
+_UNTRAINED_SEED = 1_000_000  # Not a usual seed, which could give the very weights that the model began with.
 
 
 def prepare_models(study: Study, say: Say) -> Work:
@@ -67,12 +70,11 @@ class _Models:
         if "intervene" in study.run.experiment:
             check_intervention(study.intervention, study.model.extraction(), self.plans)
         self.found: list[Run] = []
-        self._has_read = False
         self.models = list(models_of(study))
         self.loaded = not all(isinstance(source, str) for _, source in distinct(study.run.models))
         if study.tokenizer is not None and not self.loaded:
             raise InputError("tokenizer is for a model that is passed in loaded. A named model brings its own.")
-        self._for_each(lambda probed: probed.check(self.datasets))
+        self._for_each(self._check)
 
     def fingerprints(self) -> dict[str, str]:
         """Of all that the flags name but do not spell out."""
@@ -86,16 +88,16 @@ class _Models:
     def forecast(self, needs: Counter[str]) -> Iterator[str]:
         yield from describe_absent(self.planned)
         for probed in self.models:
-            yield from describe_model(probed, self.planned, needs)
+            yield from describe_model(probed, self.planned, needs, self.study, self._has_untrained(probed))
 
     def read(self, folder: OutputFolder | None) -> None:
         """Every model's activations come first, since JAX would keep the GPU memory that the next model needs."""
-        if self._has_read:
+        if any(probed.dumps for probed in self.models) or self.found:  # As the first of several parts.
             return
         overlaps = self.plans and not self.loaded and is_rank_zero()  # A loaded model leaves no idle time.
+        self.models[0].study = self.study
         with getting_ready(self.plans, self.models[0], bool(folder)) if overlaps else nullcontext():
             self._for_each(lambda probed: self._read(probed, folder))
-        self._has_read = True
 
     def run(self, folder: OutputFolder | None) -> Result:
         if self.plans:
@@ -103,52 +105,68 @@ class _Models:
         self.read(folder)
         if driver := self.planned.driver:
             driver.observe([_readings(probed)[0] for probed in self.models])
-            with tempfile.TemporaryDirectory(prefix="probing_jax-") as scratch:
-                steers = "intervene" in self.study.run.experiment  # Which reads the probes from their checkpoints.
-                folder = folder or (OutputFolder(scratch, {}) if steers else None)
-                # A host that skipped a model in the middle of its training would leave the others waiting.
-                self._for_each(lambda probed: self._fit(driver, probed, folder), skips=not several_hosts())
-                if steers and folder:
-                    self._for_each(lambda probed: self._steer(driver, probed, folder))
+            # A host that skipped a model in the middle of its training would leave the others waiting.
+            self._for_each(lambda probed: self._fit(driver, probed, folder), skips=not several_hosts())
+            if "intervene" in self.study.run.experiment:
+                self._for_each(lambda probed: self._steer(driver, probed))
         known = Run(failures=self.failures, settings=columns_taken(self.datasets))
         return Result(joined([known, *self.found]), complete=not self.failures)
+
+    def _check(self, probed: ProbedModel) -> None:
+        """Refuses what this model cannot do, before any long work."""
+        study, steers = self.study, "intervene" in self.study.run.experiment
+        if probed.is_api and (study.patches or steers):
+            raise InputError(f"{probed.name} is an embedding API, which cannot be patched or steered. Use a sweep.")
+        probed.check(self.datasets)
+        if probed.is_api:
+            if "untrained" in study.controls.named:
+                warn(f"The untrained control is left out for {probed.name}, whose weights cannot be replaced.")
+            if unused := [f"--{flag}" for flag in _NOT_FOR_AN_API if flag in study.changed]:
+                warn(f"{listing(unused)} will not be used for {probed.name}, which gives one vector for each text.")
+            _ = probed.info.size  # Warns of a missing client or key before the other models run.
+        if study.patches or steers:
+            probed.info.require_language_model()
+        if study.model.layers == "paper":
+            probed.choose(paper_layers(probed.model.name))
+        if steers and study.model.layers != "patching":
+            shifted_blocks(study.intervention, probed.layers_at(probed.settings.sites[0]), probed.info.depth)
+
+    def _has_untrained(self, probed: ProbedModel) -> bool:
+        return self.study.controls.wants("untrained") and not probed.is_api
 
     def _read(self, probed: ProbedModel, folder: OutputFolder | None) -> None:
         if self.study.patches:
             self.say(f"Patching {probed.title}")
-            path = folder.path if folder else None
-            grid = patching_grid(
-                probed.title,
-                probed.model,
-                self.pairs,
-                self.study.intervention,
-                probed.settings_asked,
-                self.study.machine.cache_dir,
-                path,
-            )
+            path, cache_dir = folder.path if folder else None, self.study.machine.cache_dir
+            asked, settings = self.study.intervention, probed.settings_asked
+            grid = patching_grid(probed.title, probed.model, self.pairs, asked, settings, cache_dir, path)
             self.found.append(Run(patching=[grid]))
             self.say(f"Layers by patching: {dict(grid.chosen)}.")
             if self.study.model.layers == "patching":
                 probed.choose(grid.chosen)
         if self.datasets:
             self.say(f"Reading the activations of {probed.title}")
-            probed.read(self.datasets)
+            probed.dumps = probed.read(self.datasets)
+        if self.datasets and self._has_untrained(probed):
+            try:
+                probed.untrained = probed.read(self.datasets, _UNTRAINED_SEED + self.study.splits.seed)
+            except InputError as error:
+                if "untrained" in self.study.controls.named:
+                    raise
+                warn(f"The untrained control is left out for {probed.title}: {error}")
 
     def _fit(self, driver: Driver, probed: ProbedModel, folder: OutputFolder | None) -> None:
         for reading in _readings(probed):
             self.found.append(driver.fit(reading, folder, self.say))
 
-    def _steer(self, driver: Driver, probed: ProbedModel, folder: OutputFolder) -> None:
+    def _steer(self, driver: Driver, probed: ProbedModel) -> None:
         [reading] = _readings(probed)
+        stores = {(e.title, e.experiment, e.train): e.probes_in for run in self.found for e in run.real}
         for plan, x in driver.jobs(reading):
             if plan.experiment == "sweep" and is_primary():
                 self.say(f"Intervening in {probed.title} on {plan.train.name}")
-                store = folder.checkpoints(plan, probed.name, variant=reading.origin(plan).variant)
-                self.found.append(
-                    intervene(
-                        plan, x, store, probed.title, probed.model, self.study.intervention, probed.settings_asked
-                    )
-                )
+                store, asked = stores[reading.origin(plan).title, "sweep", plan.train.name], self.study.intervention
+                self.found.append(intervene(plan, x, store, probed.title, probed.model, asked, probed.settings_asked))
 
     def _for_each(self, step: Callable[[ProbedModel], None], skips: bool = True) -> None:
         """A model that fails on any host is skipped on all. With no other left and nothing found, the run ends."""
@@ -170,6 +188,16 @@ class _Models:
                 self.say(f"Skipping {probed.title}: {reason}")
                 if not is_primary():  # Which says nothing else.
                     warn(f"Skipping {probed.title}: {reason}")
+
+
+def models_of(study: Study) -> Iterator[ProbedModel]:
+    names: list[str] = []
+    revisions, may_mix = list(dict.fromkeys(study.model.revision)), study.run.recipe == "default"
+    for name, source in distinct(study.run.models):
+        model = open_model(source, None if isinstance(source, str) else study.tokenizer)
+        names.append(numbered(name or model.name, names))
+        for revision in revisions if revisions[1:] else [""]:
+            yield ProbedModel(names[-1], model, revision, study.model, may_mix, study.machine.cache_dir)
 
 
 def _readings(probed: ProbedModel) -> list[Reading]:

@@ -50,26 +50,26 @@ def run_study(study: Study, parts: Mapping[str, Study], say: Say, home: Path | N
             f"The cache must be a folder, but {cache_root(study.machine.cache_dir)} is a file. Change --cache_dir."
         )
     first = _check(study, say, study.machine.output_dir, home)
-    following, failures = {}, []
-    for name, part in parts.items():
-        path = first.folder.path / Path(name).stem if first.folder else None
-        try:
-            following[name] = _check(part, say, path)
-        except DatasetUnavailable as error:
-            say(f"Skipping {name}, since none of its datasets is here.")
-            failures.append(Failure(name, str(error)))
+    following: dict[str, _Checked] = {}
     needs: Counter[str] = Counter()
-    results = {}
+    results, failures = {}, []
 
     @contextmanager
-    def skipping(name: str) -> Iterator[None]:
+    def skipping(name: str, kind: type[InputError] = InputError) -> Iterator[None]:
         try:
             yield
-        except InputError as error:
-            say(f"Error in {name}: {error}")
+        except kind as error:
+            say(
+                f"Skipping {name}, since none of its datasets is here."
+                if kind is DatasetUnavailable
+                else f"Error in {name}: {error}"
+            )
             failures.append(Failure(name, str(error)))
-            del following[name]
+            following.pop(name, None)
 
+    for name, part in parts.items():
+        with skipping(name, DatasetUnavailable):
+            following[name] = _check(part, say, first.folder.path / Path(name).stem if first.folder else None)
     if following:  # Every part's models run before any fit, since JAX keeps the GPU memory that it has used.
         _read_ahead(first)
     for name, checked in list(following.items()):

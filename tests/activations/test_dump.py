@@ -11,8 +11,8 @@ import pytest
 from probing_jax.activations.cache import Request, list_cache, remove_from_cache
 from probing_jax.activations.dump import Dump
 from probing_jax.activations.extraction import Extraction
+from probing_jax.activations.inputs import as_dataset, distinct_inputs
 from probing_jax.activations.metadata import Metadata
-from probing_jax.activations.passages import Passages
 from probing_jax.activations.writer import DumpWriter
 from probing_jax.errors import InputError
 from probing_jax.models.old_dumps import valid_key_versions
@@ -22,8 +22,12 @@ VALUES = np.arange(3 * 4 * 5, dtype=np.float32).reshape(3, 4, 5) / 8
 OUTPUT = ("residual", "last")
 
 
+def inputs(*texts, trim=False):
+    return distinct_inputs(as_dataset(texts), trim)
+
+
 def request_in(cache, model="synthetic"):
-    return Request(model, model, list("abcd"), Extraction(layers=[1, 4, 6], poolings="last"), cache)
+    return Request(model, model, inputs(*"abcd"), Extraction(layers=[1, 4, 6], poolings="last"), cache)
 
 
 def writer_in(cache, model="synthetic", strings=(), **changes):
@@ -36,11 +40,6 @@ def write_all(writer):
     writer.write([[2], [0], [3], [1]], VALUES[:, [2, 0, 3, 1]], [True, False, False, False])
     writer.finish("single")
     return Dump(writer.folder)
-
-
-def test_a_plain_dump_is_still_written_as_format_1(tmp_path):
-    written = json.loads((write_all(writer_in(tmp_path)).path / "dump.json").read_text())
-    assert written["format_version"] == 1 and Dump(VERSION_1).metadata.same_input is None
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -84,6 +83,7 @@ def test_a_stored_dump_of_format_1_still_reads():
     dump = Dump(VERSION_1)
     np.testing.assert_array_equal(dump, VALUES)
     assert (dump.layers, dump.metadata.truncated, dump.metadata.pooling) == ((1, 4, 6), 1, "last")
+    assert dump.metadata.same_input is None
 
 
 UNUSUAL = {"template": "Q: {text}", "chat": True, "chat_options": {"system": "Hi"}, "max_length": 9, "blocks": "h"}
@@ -101,7 +101,7 @@ def test_the_first_release_s_keys_stay_hits_when_an_option_is_added(settings, ke
         return Request(
             "m",
             "r",
-            ["a", "b "],
+            inputs("a", "b ", trim=settings.get("trim")),
             kind(**{"layers": [4], "poolings": "last", "trim": False, **settings}, **changes),
             tmp_path,
         )
@@ -128,12 +128,12 @@ def test_the_first_release_s_keys_stay_hits_when_an_option_is_added(settings, ke
     ],
 )
 def test_what_an_earlier_release_read_wrongly_is_not_served(text, settings, config, versions):
-    assert valid_key_versions(Passages([text]), Extraction(**settings), config, None, None) == versions
+    assert valid_key_versions(inputs(text), Extraction(**settings), config, None, None) == versions
 
 
 def test_quantised_and_untrained_weights_have_their_own_keys_and_readings(tmp_path):
     changes = [{}, {"quantize": "int8"}, {"quantize": "int4"}, {"untrained": 0}, {"untrained": 1}]
-    requests = [Request("m", "r", ["a"], Extraction(**change), tmp_path) for change in changes]
+    requests = [Request("m", "r", inputs("a"), Extraction(**change), tmp_path) for change in changes]
     readings = [replace(Dump(VERSION_1).metadata, settings=request.recorded).reading for request in requests]
     assert len({request.key(OUTPUT) for request in requests}) == len({*map(str, readings)}) == 5
 
@@ -193,7 +193,7 @@ def test_a_dump_truncated_while_in_use_is_refused(tmp_path):
     dump = write_all(writer_in(tmp_path))
     os.truncate(dump.path / "activations.npy", 300)
     for index in (2, (2, 0)):
-        with pytest.raises(InputError, match="truncated while in use"):
+        with pytest.raises(InputError, match="truncated or damaged"):
             dump[index]
 
 

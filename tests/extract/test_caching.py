@@ -30,7 +30,7 @@ def shards_read(monkeypatch):
     """The texts of each shard that the model is run on, ten to a shard."""
     shards, read = [], Reader.read
     monkeypatch.setattr(sharding, "SHARD_TEXTS", 10)
-    monkeypatch.setattr(Reader, "read", lambda self, texts, *rest: shards.append(texts) or read(self, texts, *rest))
+    monkeypatch.setattr(Reader, "read", lambda *args: shards.append([each.text for each in args[1]]) or read(*args))
     return shards
 
 

@@ -3,7 +3,7 @@ import pytest
 import torch
 
 import extract
-from extract import attention, tasks
+from extract import attention, sharding
 from extract.sites import check_sites
 from probing_jax.errors import InputError
 from tests.extract.oracle import TEXTS, assert_close, one_at_a_time, pooled, token_states
@@ -73,7 +73,7 @@ def test_a_router_gives_its_logits_in_the_blocks_that_have_one(tmp_path, monkeyp
         router, neurons = dumps.values()
         assert (router.layers, neurons.layers, router.metadata.method) == ((0, 2), (1,), "packed")
         assert_close(router, torch.stack(expected).view(2, len(TEXTS), 5).numpy())
-        monkeypatch.setattr(tasks, "fill_dumps", None)
+        monkeypatch.setattr(sharding, "_fill", None)
     with pytest.raises(InputError, match="Cannot find the router in block 1"):
         extract.activations(model, TEXTS, tokenizer, layers=[0, 1], site="router", cache_dir=tmp_path)
 

@@ -10,7 +10,7 @@ from extract.mixed_blocks import mixed_blocks
 from probing_jax import load_dataset, study
 from probing_jax.activations.cache import list_cache
 from probing_jax.activations.extraction import Extraction
-from probing_jax.models import gpu, mixed
+from probing_jax.models import dtypes
 from probing_jax.models.model import open_model
 from tests.extract.oracle import TEXTS, assert_close, one_at_a_time
 from tests.tiny_models import tiny_model, tiny_tokenizer
@@ -23,8 +23,8 @@ def wide_model():
 
 @pytest.fixture(autouse=True)
 def cpu_with_bfloat16(monkeypatch):
-    monkeypatch.setattr(mixed, "cpu_has_bfloat16", lambda: True)
-    monkeypatch.setattr(gpu, "nvidia_capability", lambda: 0)
+    monkeypatch.setattr(dtypes, "cpu_has_bfloat16", lambda: True)
+    monkeypatch.setattr(dtypes, "nvidia_capability", lambda: 0)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
 
 
@@ -56,7 +56,7 @@ def test_a_float32_dump_serves_auto_but_not_mixed(folder):
 
 def test_auto_is_float32_for_other_checkpoints_and_other_cpus(folder, tiny_qwen, monkeypatch):
     assert extract.activations(tiny_qwen, TEXTS).metadata.dtype == "float32"
-    monkeypatch.setattr(mixed, "cpu_has_bfloat16", lambda: False)
+    monkeypatch.setattr(dtypes, "cpu_has_bfloat16", lambda: False)
     assert extract.activations(folder, TEXTS).metadata.dtype == "float32"
 
 

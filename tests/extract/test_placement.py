@@ -11,11 +11,12 @@ from extract import loading, placement, sharding
 from extract.reader import Reader
 from probing_jax.activations.extraction import Extraction
 from probing_jax.errors import InputError
-from probing_jax.models import gpu, ranks
+from probing_jax.models import dtypes, ranks
 from tests.extract.oracle import TEXTS, assert_close, one_at_a_time
 from tests.tiny_models import save_tiny_model, tiny_model, tiny_tokenizer
 
 BILLION = 10**9
+SIZES = {"float32": 8 * BILLION, "bfloat16": 4 * BILLION}
 
 
 @pytest.fixture
@@ -35,7 +36,7 @@ def gpus(monkeypatch):
 
 def choose(stored_in_bfloat16=False, **settings):
     """For a model of 8 GB in float32."""
-    found = placement.choose_placement(Extraction(**settings), stored_in_bfloat16, lambda: 2 * BILLION)
+    found = placement.choose_placement(Extraction(**settings), stored_in_bfloat16, SIZES.get)
     return found.dtype, found.device_map
 
 
@@ -59,13 +60,7 @@ def test_one_gpu_and_the_stored_precision_are_used_where_they_fit(free, asked, e
     assert choose(**asked) == expected
 
 
-def test_a_quantised_model_needs_less_room(gpus):
-    gpus(3, 3)
-    found = placement.choose_placement(Extraction(), False, lambda: 2 * BILLION, bits=4)
-    assert (found.dtype, found.device_map) == ("float32", "cuda:0")
-
-
-def test_experts_that_bitsandbytes_skips_count_at_their_full_size(gpus, tmp_path):
+def test_a_quantised_model_needs_less_room_but_for_the_experts_that_bitsandbytes_skips(gpus, tmp_path):
     pytest.importorskip("bitsandbytes")
     folder = save_tiny_model(tmp_path, "qwen3_moe", moe_intermediate_size=512)
     with loading.opened(folder, None, Extraction(quantize="int4"), head=True) as (model, _):
@@ -100,7 +95,7 @@ def test_each_rank_has_its_own_gpu_and_its_share_of_a_small_dataset(names, gpus,
     for name, value in zip(names, "682", strict=True):
         monkeypatch.setenv(name, value)
     texts, shards, read = [f"cat {i:02}" for i in range(80)], [], Reader.read
-    monkeypatch.setattr(Reader, "read", lambda self, texts, *rest: shards.append(texts) or read(self, texts, *rest))
+    monkeypatch.setattr(Reader, "read", lambda *args: shards.append([each.text for each in args[1]]) or read(*args))
     extract.activations(tiny_model(), texts, tiny_tokenizer())
     assert len(texts) < sharding.SHARD_TEXTS and shards[0] == texts[60:70]
     gpus(16, 16, 16, 16)
@@ -122,7 +117,7 @@ def test_auto_is_served_the_dtype_that_this_machine_would_run(tmp_path, monkeypa
     paths = {dtype: extract.activations(tmp_path, TEXTS, dtype=dtype).path for dtype in ("float32", "bfloat16")}
     monkeypatch.setitem(sys.modules, "extract.tasks", None)
     for capability, dtype in ((9, "bfloat16"), (7, "float32"), (0, "float32")):
-        monkeypatch.setattr(gpu, "nvidia_capability", lambda capability=capability: capability)
+        monkeypatch.setattr(dtypes, "nvidia_capability", lambda capability=capability: capability)
         assert extract.activations(tmp_path, TEXTS).path == paths[dtype]
 
 
@@ -153,7 +148,7 @@ def test_a_float16_model_is_widened_without_a_second_copy_and_comes_back_the_sam
 
 @pytest.mark.skipif(not torch.cuda.is_available() or not torch.version.cuda, reason="needs an NVIDIA GPU")
 def test_on_a_real_gpu(tmp_path, capsys):
-    assert gpu.nvidia_capability() == torch.cuda.get_device_capability(0)[0]
+    assert dtypes.nvidia_capability() == torch.cuda.get_device_capability(0)[0]
     x = extract.activations(save_tiny_model(tmp_path), TEXTS)
     assert "on cuda:0, in float32." in capsys.readouterr().err
     assert_close(x, one_at_a_time(tiny_model(), tiny_tokenizer(), TEXTS))

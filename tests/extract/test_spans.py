@@ -145,7 +145,7 @@ def test_a_ragged_dump_is_sized_first_and_resumes_wherever_it_was_cut(seed, tmp_
     tokens = sum(each.shape[1] for each in expected)
 
     def interrupted_once(self, texts, *rest):
-        shards.append(texts)
+        shards.append([each.text for each in texts])
         if len(shards) == 2:
             raise KeyboardInterrupt
         return read(self, texts, *rest)

@@ -1,17 +1,15 @@
 import json
 import os
 import sys
-from types import SimpleNamespace
-from unittest.mock import Mock
 
 import huggingface_hub
 import pytest
 from huggingface_hub import errors
 
 import extract
-from probing_jax.activations import revisions
 from probing_jax.activations.extraction import Extraction
 from probing_jax.errors import InputError
+from probing_jax.models import locate
 from probing_jax.models import model as model_module
 from probing_jax.models.model import open_model
 from tests.models.hub import snapshot
@@ -39,30 +37,21 @@ def revision_of(model, cache, **settings):
 )
 def test_sizes_are_those_of_the_model(name, family, tmp_path):
     info = describe(save_tiny_model(tmp_path, name))
-    assert (info.family, info.depth, info.width, info.download_bytes) == (family, DEPTH, WIDTH, 0)
+    assert (info.family, info.depth, info.width) == (family, DEPTH, WIDTH)
     assert (info.size.depth, info.size.width) == (DEPTH, WIDTH)
-    assert info.parameters == tiny_model(name).num_parameters()
+    assert info.size.parameters == tiny_model(name).num_parameters()
     loaded = open_model(tiny_model(name), tiny_tokenizer(name)).describe(Extraction()).size
-    assert (loaded.depth, loaded.width, loaded.parameters) == (DEPTH, WIDTH, info.parameters)
+    assert (loaded.depth, loaded.width, loaded.parameters) == (DEPTH, WIDTH, info.size.parameters)
     with pytest.raises(InputError, match=r"asks for \[-4\], but .* has 3 layers"):
         describe(tmp_path, layers=[-4])
 
 
-def test_a_model_that_is_not_here_is_measured_without_its_weights(hub_cache, monkeypatch):
+def test_a_model_that_is_not_here_is_measured_without_its_weights(hub_cache):
     model = tiny_model()
     model.config.architectures = [type(model).__name__]
     model.config.save_pretrained(snapshot(hub_cache, "main", "a" * 40))
-    files = [
-        SimpleNamespace(rfilename=name, size=500) for name in ("model-1.safetensors", "model-2.safetensors", "x.onnx")
-    ]
-    monkeypatch.setattr(huggingface_hub, "model_info", lambda *a, **k: SimpleNamespace(siblings=files))
-    info = describe("some/model")
-    assert info.download_bytes == 1000
-    assert info.parameters == model.num_parameters()
-
-    monkeypatch.setattr(huggingface_hub, "model_info", Mock(side_effect=OSError("no route")))
-    with pytest.warns(UserWarning, match="estimate.*no route"):
-        assert describe("some/model").download_bytes == 4 * model.num_parameters()
+    size = describe("some/model").size
+    assert (size.parameters, size.stored_bytes) == (model.num_parameters(), 4 * model.num_parameters())
 
 
 def test_a_run_needs_no_child_for_depth_and_width_and_still_refuses_a_wrong_layer(hub_cache, monkeypatch):
@@ -74,9 +63,8 @@ def test_a_run_needs_no_child_for_depth_and_width_and_still_refuses_a_wrong_laye
         open_model("some/model").describe(Extraction(layers=[3]))
 
 
-def test_a_depth_that_the_config_leaves_out_comes_from_its_class(hub_cache, monkeypatch):
+def test_a_depth_that_the_config_leaves_out_comes_from_its_class(hub_cache):
     (snapshot(hub_cache, "main", "a" * 40) / "config.json").write_text('{"model_type": "gpt2", "n_embd": 24}')
-    monkeypatch.setattr(huggingface_hub, "model_info", lambda *a, **k: SimpleNamespace(siblings=[]))
     with pytest.raises(InputError, match="has 12 layers"):
         describe("some/model", layers=[12])
 
@@ -104,11 +92,10 @@ def test_a_hub_model_is_known_by_its_commit_without_the_network(hub_cache, tmp_p
     save_tiny_model(snapshot(hub_cache, "step1", "b" * 40))
     assert revision_of("some/model", tmp_path) == "a" * 40
     assert revision_of("some/model", tmp_path, revision="step1") == "b" * 40
-    assert describe("some/model").download_bytes == 0
 
 
 def test_a_remembered_hash_does_not_outlive_a_change_of_the_same_size_and_date(tmp_path, monkeypatch):
-    monkeypatch.setattr(revisions, "_REMEMBER_HASH_ABOVE", 0)
+    monkeypatch.setattr(locate, "_REMEMBER_HASH_ABOVE", 0)
     folder, weights = save_tiny_model(tmp_path / "model"), tmp_path / "model" / "model.safetensors"
     before, stat = revision_of(folder, tmp_path), weights.stat()
     assert revision_of(folder, tmp_path) == before

@@ -2,6 +2,7 @@
 
 import json
 import os
+import pickle
 import shutil
 import signal
 import socket
@@ -20,7 +21,6 @@ from probing_jax.activations.cache import list_cache
 from probing_jax.activations.extraction import Extraction
 from probing_jax.data.dataset import make_dataset
 from probing_jax.errors import InputError
-from probing_jax.models import child
 from probing_jax.models import model as model_module
 from probing_jax.models.interventions import Steering
 from probing_jax.models.model import open_model
@@ -97,11 +97,12 @@ def test_a_bad_layer_and_a_small_disk_are_refused_before_the_weights_load(model,
 
 def test_what_crosses_to_a_child_and_back_equals_that_of_a_loaded_model(model, tmp_path, monkeypatch):
     def crossed(message):
-        child.send(tmp_path / "message.json", message)
-        return child.receive(tmp_path / "message.json")
+        sent = pickle.dumps(message)
+        assert b"torch" not in sent and b"pandas" not in sent
+        return pickle.loads(sent)
 
     def without_a_process(task, name, settings, arguments):
-        return crossed(tasks.run(task, name, None, Extraction(**crossed(vars(settings))), **crossed(arguments)))
+        return crossed(tasks.run(task, name, None, crossed(settings), **crossed(arguments)))
 
     monkeypatch.setattr(model_module, "run_in_child", without_a_process)
     models = open_model(model), open_model(tiny_model(), tiny_tokenizer())

@@ -1,79 +1,66 @@
-"""What a model is given to read: texts or conversations, and perhaps a span of each."""
+"""From a dataset to the distinct inputs that a model runs on."""
 
 import hashlib
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, is_dataclass
-from functools import cached_property
-from typing import Any, NamedTuple
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from probing_jax.activations.extraction import PLACEHOLDER, Extraction, check_text, listed_texts
+from probing_jax.data.texts import Text, trimmed
 from probing_jax.errors import InputError
 from probing_jax.support.phrases import listed, listing
 
-TextLike = str | Sequence[Mapping[str, Any]]
-"""A string, or the turns of a conversation."""
-SpanLike = Sequence[int]
+if TYPE_CHECKING:
+    from probing_jax.data.dataset import Dataset
+
+Span = Sequence[int]
 """The start and end of a slice of a string."""
 
 
-class Group(NamedTuple):
-    """A distinct text with its distinct spans. `rows` has the examples of each span, or of the text if it has none."""
+class Input(NamedTuple):
+    """What the model runs on once. `rows` has the examples of each distinct span, or of the text if it has none."""
 
-    text: TextLike
-    spans: list[SpanLike] | None
+    text: Text
+    spans: list[Span] | None
     rows: list[list[int]]
 
 
-@dataclass(frozen=True)
-class Passages:
-    """A text, and perhaps a span, for each example. All is plain JSON, so that it can cross processes."""
-
-    texts: Sequence[TextLike]
-    spans: Sequence[SpanLike] | None = None
-
-    @property
-    def are_conversations(self) -> bool:
-        return not isinstance(self.texts[0], str)
-
-    @cached_property
-    def keys(self) -> list[str]:
-        """A string for each text. Sorted, they put equal texts and texts that start alike together."""
-        return [text if isinstance(text, str) else json.dumps(text) for text in self.texts]
-
-    def fingerprint(self) -> str:
-        content = hashlib.sha256(b"conversations" if self.are_conversations else b"")
-        for key in self.keys:
-            content.update(f"{len(key)}:{key}".encode())
-        content.update(b"" if self.spans is None else json.dumps(self.spans).encode())
-        return content.hexdigest()
-
-    def grouped(self) -> list[Group]:
-        """In sorted order. A text runs once, however many examples it makes."""
-        found: dict[str, dict[SpanLike, list[int]]] = {}
-        for row, key in enumerate(self.keys):
-            found.setdefault(key, {}).setdefault(tuple(self.spans[row]) if self.spans else (), []).append(row)
-        ordered = ((list(found[key]), list(found[key].values())) for key in sorted(found))
-        return [Group(self.texts[rows[0][0]], spans if self.spans else None, rows) for spans, rows in ordered]
-
-    def take(self, rows: Sequence[int]) -> "Passages":
-        return Passages([self.texts[i] for i in rows], None if self.spans is None else [self.spans[i] for i in rows])
-
-    def trimmed(self) -> "Passages":
-        """Without white space around each text or turn. Spans keep their words."""
-        texts: list[TextLike] = [
-            text.strip() if isinstance(text, str) else [{**turn, "content": turn["content"].strip()} for turn in text]
-            for text in self.texts
-        ]
-        if self.spans is None:
-            return Passages(texts)
-        return Passages(texts, [_stripped_span(text, span) for text, span in zip(self.keys, self.spans, strict=True)])
+def distinct_inputs(data: "Dataset", trim: bool) -> list[Input]:
+    """Sorted, so that texts which start alike share a shard. `trim` removes the white space around a text or turn."""
+    found: dict[str, tuple[Text, dict[Span, list[int]]]] = {}
+    for row, given in enumerate(data.texts):
+        text = trimmed(given) if trim else given
+        span = () if data.spans is None else data.spans[row].tolist()
+        span = _stripped_span(str(given), span) if span and trim else span
+        _, rows_by_span = found.setdefault(spelt(text), (text, {}))
+        rows_by_span.setdefault(tuple(span), []).append(row)
+    ordered = (found[key] for key in sorted(found))
+    return [Input(text, None if () in rows else list(rows), list(rows.values())) for text, rows in ordered]
 
 
-def _stripped_span(text: str, span: SpanLike) -> list[int]:
+def spelt(text: Text) -> str:
+    return text if isinstance(text, str) else json.dumps(text)
+
+
+def content_hash(inputs: Sequence[Input]) -> str:
+    """Of every example, in the dataset's order."""
+    examples = {}
+    for each in inputs:
+        for span, rows in zip(each.spans or [()], each.rows, strict=True):
+            examples.update(dict.fromkeys(rows, (spelt(each.text), span)))
+    texts, spans = zip(*(examples[row] for row in sorted(examples)), strict=True)
+    content = hashlib.sha256(b"" if isinstance(inputs[0].text, str) else b"conversations")
+    for text in texts:
+        content.update(f"{len(text)}:{text}".encode())
+    content.update(json.dumps(spans).encode() if inputs[0].spans else b"")
+    return content.hexdigest()
+
+
+def _stripped_span(text: str, span: Span) -> list[int]:
     """Where a span of `text` lies in `text.strip()`, without the white space at its end.
 
     Most tokenizers count a space to the next word, whose first token would then be read as the span's last.
@@ -84,31 +71,34 @@ def _stripped_span(text: str, span: SpanLike) -> list[int]:
     return [min(max(end - removed, 0), length) for end in span]
 
 
-def as_passages(source: Any, spans: ArrayLike | None = None) -> Passages:
-    """Takes a list of texts or of conversations, or whatever has them as `texts` beside `spans`, like a Dataset."""
-    if is_dataclass(source) and hasattr(source, "texts"):
-        source, spans = source.texts, getattr(source, "spans", None) if spans is None else spans
-    given = listed_texts(source)
+def as_dataset(source: Any, spans: ArrayLike | None = None) -> "Dataset":
+    """Takes a Dataset, or a list of texts or of conversations. Refuses what no model could read."""
+    from probing_jax.data.dataset import Dataset, make_dataset  # Imports pandas, which a model's process does without.
+
+    is_dataset = isinstance(source, Dataset)
+    given = listed_texts(source.texts if is_dataset else source)
+    spans = source.spans if is_dataset and spans is None else spans
     if isinstance(given[0], Mapping):
         raise InputError("texts must be a list of strings or of conversations. Put a single conversation in a list.")
-    if not isinstance(given[0], list | tuple | np.ndarray):
-        texts = [check_text(row, text) for row, text in enumerate(given)]
-        return Passages(texts, None if spans is None else _spans(texts, spans))
-    if spans is not None:
+    are_conversations = isinstance(given[0], list | tuple | np.ndarray)
+    if are_conversations and spans is not None:
         raise InputError("spans are characters of plain texts. Pick a part of conversations with role (--role).")
-    return Passages([_conversation(row, turns) for row, turns in enumerate(given)])
+    texts: list[Any] = [(_conversation if are_conversations else check_text)(*each) for each in enumerate(given)]
+    spans = None if spans is None else _spans(texts, spans)
+    return replace(source, texts=texts, spans=spans) if is_dataset else make_dataset("texts", texts, None, spans=spans)
 
 
-def check_readable(passages: Passages, settings: Extraction) -> None:
+def check_readable(data: "Dataset", settings: Extraction) -> None:
     """Refuses settings that these examples cannot be read with, as far as that needs no model."""
-    role, chat = settings.role, settings.chat or passages.are_conversations
+    are_conversations = data.unit == "conversation"
+    role, chat = settings.role, settings.chat or are_conversations
     if settings.chat_options and not chat:
         raise InputError("chat_options are given but chat is off. Turn chat on, or drop the options.")
-    if passages.are_conversations and settings.template != PLACEHOLDER:
+    if are_conversations and settings.template != PLACEHOLDER:
         raise InputError("Conversations are laid out by the model's chat template. Drop template (--template).")
     if role is None:
         return
-    if passages.spans is not None:
+    if data.spans is not None:
         raise InputError("Spans and role (--role) each pick the tokens to read. Give one of them.")
     if not chat:
         raise InputError(
@@ -116,7 +106,7 @@ def check_readable(passages: Passages, settings: Extraction) -> None:
             '{"role": ..., "content": ...}, or build them with turn_columns (--turn_columns).'
         )
     given = {"system"} & settings.chat_options.keys()
-    roles = [given | ({"user"} if isinstance(t, str) else {turn["role"] for turn in t}) for t in passages.texts]
+    roles = [given | ({"user"} if isinstance(t, str) else {turn["role"] for turn in t}) for t in data.texts]
     if rows := [row for row, found in enumerate(roles) if role not in found]:
         raise InputError(
             f"{len(rows):,} of {len(roles):,} conversations have no turn of role {role!r} (rows {listing(rows)}). The "
@@ -149,7 +139,7 @@ def _content(turn: Mapping[str, Any]) -> Any:
     return "" if content is None else content
 
 
-def _spans(texts: Sequence[str], given: ArrayLike) -> list[list[int]]:
+def _spans(texts: Sequence[str], given: ArrayLike) -> np.ndarray:
     try:
         spans = np.asarray(given)
     except ValueError:  # rows of several lengths
@@ -165,4 +155,4 @@ def _spans(texts: Sequence[str], given: ArrayLike) -> list[list[int]]:
                 f"The span of row {row}, ({start}, {end}), is empty or lies outside its text of {len(text)} "
                 "characters. Count characters from zero, as in text[start:end]."
             )
-    return spans.tolist()
+    return spans
