@@ -7,7 +7,7 @@ import os
 import warnings
 from collections.abc import Iterable, Sequence
 from numbers import Integral
-from typing import Any, overload
+from typing import TYPE_CHECKING, Any, overload
 
 from numpy.typing import ArrayLike
 
@@ -17,9 +17,13 @@ from probing_jax.activations.inputs import as_dataset
 from probing_jax.errors import InputError
 from probing_jax.models.interventions import DEFAULT_ANSWERS, DEFAULT_PAIR, PatchResult
 from probing_jax.models.model import Readable, open_model
+from probing_jax.models.replies import GENERATION_OPTIONS, Sampling
 from probing_jax.models.sources import ModelSource, TokenizerSource
 from probing_jax.support.files import StrPath
 from probing_jax.support.phrases import suggest
+
+if TYPE_CHECKING:
+    from probing_jax.data.dataset import Dataset
 
 _LOADING = ("dtype", "quantize", "revision", "trust_remote_code", "device_map", "blocks", "batch_tokens", "pack")
 _OPTIONS = [name for name in vars(Extraction()) if name not in ("layers", "sites", "poolings", "may_mix")]
@@ -102,6 +106,45 @@ def activations(
     given = pooling if isinstance(pooling, Iterable) and not isinstance(pooling, str) else [pooling]
     spelt = {str(each): each for each in given}  # a position stays the number that it was given as
     return {(site, spelt.get(name, name)): dump for (site, name), dump in dumps.items()}
+
+
+def generate(
+    model: ModelSource,
+    prompts: Readable,
+    tokenizer: TokenizerSource = None,
+    *,
+    max_new_tokens: int = Sampling.max_new_tokens,
+    samples: int = Sampling.samples,
+    temperature: float = Sampling.temperature,
+    top_p: float = Sampling.top_p,
+    seed: int = Sampling.seed,
+    cache_dir: StrPath | None = None,
+    **options: Any,
+) -> "Dataset":
+    """Samples the model's replies to prompts, through its chat template. An interrupted call resumes from the cache.
+
+    Args:
+        model: A hub name, a folder or a loaded causal language model.
+        prompts: Strings, each a user's turn; conversations that await a reply; or a Dataset of either.
+        tokenizer, cache_dir: As in `activations`.
+        max_new_tokens: The most tokens in a reply.
+        samples: Replies to each prompt.
+        temperature, top_p: Of the sampling. Temperature 0 takes the likeliest token. The checkpoint's own sampling
+            settings are not used.
+        seed: With the prompt and the number of the sample, it decides a reply.
+        **options: template, chat_options, trim, dtype, quantize, revision, trust_remote_code, device_map, batch_tokens.
+
+    Returns:
+        A `Dataset` of conversations without labels, with the samples of each prompt in turn, grouped by prompt. It
+        keeps each reply's token ids for `activations`, and `.cut` marks the replies that reached the limit.
+
+    >>> chats = generate("HuggingFaceTB/SmolLM2-135M-Instruct", ["Name a fruit."], max_new_tokens=4, samples=2)
+    >>> [turn["role"] for turn in chats.texts[0]], chats.groups.tolist()
+    (['user', 'assistant'], [0, 0])
+    """
+    _check_options(options, GENERATION_OPTIONS, cache_dir)
+    sampling = Sampling(max_new_tokens, samples, temperature, top_p, seed)
+    return open_model(model, tokenizer, in_child=False).generate(prompts, sampling, Extraction(**options), cache_dir)
 
 
 def patch(

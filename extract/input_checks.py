@@ -48,6 +48,8 @@ def check_inputs(tokenizer: PromptTokenizer, inputs: Sequence[Input], poolings: 
                 f"examples are too short for that (rows {listing(short)}). Remove them, or choose another position."
             )
     notes = [*_unknown_token_notes(unknown), *_loose_span_notes(readable)]
+    if foreign := sum(len(each.rows[0]) for each in inputs if each.tokens and not tokenizer.can_keep(each)):
+        notes.append(f"{foreign:,} replies were generated with another tokenizer, so their texts are tokenised again.")
     return CheckedInputs(readable, list(rows_by_input.values()), tokens, notes)
 
 

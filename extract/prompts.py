@@ -3,15 +3,18 @@
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 from transformers import PreTrainedTokenizerBase
 
 from extract.chat import Chat
+from extract.kept_tokens import after_thinking, pieces_of
 from extract.prefix_tree import shared_length
 from probing_jax.activations.extraction import PLACEHOLDER, Extraction
 from probing_jax.activations.inputs import Input, Span
 from probing_jax.data.texts import Text
+from probing_jax.data.token_ids import TokenIds, vocabulary_hash
 from probing_jax.errors import InputError
 
 TokenColumns = dict[str, list]
@@ -36,6 +39,7 @@ class _PromptText:
     text: str
     picked: list[list[Span]] | None  # the characters of each selection; None for the whole prompt
     conversation: Chat | None = None
+    kept: TokenIds | None = None  # of a generated reply, which the others then describe the prompt of
 
 
 class PromptTokenizer:
@@ -62,8 +66,16 @@ class PromptTokenizer:
         self._check_room(*self._frame)
 
     def __call__(self, inputs: Sequence[Input], pieces: bool = False) -> list[Prompt]:
-        written = [self._write(each.text, each.spans) for each in inputs]
+        written = [self._before_reply(each) or self._write(each.text, each.spans) for each in inputs]
         return list(map(self._prompt, written, self._tokenize(written, pieces)))
+
+    def can_keep(self, given: Input) -> bool:
+        """Whether an input has token ids that mean the same to this tokenizer."""
+        return given.tokens is not None and given.tokens.tokenizer == self._vocabulary
+
+    @cached_property
+    def _vocabulary(self) -> str:
+        return vocabulary_hash(self._tokenizer)
 
     def count_unknown(self, prompt: Prompt) -> tuple[int, int]:
         """How many of the text's own tokens are the unknown token, and how many it has."""
@@ -79,6 +91,13 @@ class PromptTokenizer:
 
     def _as_turn(self, prompt: str) -> Chat:
         return Chat(self._tokenizer, [{"role": "user", "content": prompt}], self._settings.chat_options)
+
+    def _before_reply(self, given: Input) -> _PromptText | None:
+        if isinstance(given.text, str) or not self.can_keep(given):
+            return None
+        chat = Chat(self._tokenizer, given.text[:-1], self._settings.chat_options)
+        is_reply_alone = self._settings.role == "assistant" and self._settings.last_turn
+        return _PromptText(chat.text, [[]] if is_reply_alone else self._of_role(chat), chat, given.tokens)
 
     def _write(self, text: Text, spans: Sequence[Span] | None) -> _PromptText:
         if not isinstance(text, str):
@@ -141,8 +160,11 @@ class PromptTokenizer:
             _delete(columns, slice(-2 * closing, -closing))
 
     def _prompt(self, written: _PromptText, columns: TokenColumns) -> Prompt:
+        selections = None if written.picked is None else _overlapping(columns, written.picked)
+        if written.kept:
+            columns = self._with_reply(written.kept, columns, selections)
         ids, cut = columns["input_ids"], self._cut(written, columns)
-        selections = [list(range(len(ids)))] if written.picked is None else _overlapping(columns, written.picked)
+        selections = [list(range(len(ids)))] if selections is None else selections
         if cut:
             # A text or a role is shortened, but a part of a span would be another word.
             if written.picked and self._settings.role is None:
@@ -154,6 +176,24 @@ class PromptTokenizer:
             selections = [[i for i in each if i >= first and ids[i] not in skipped] or each for each in selections]
         return Prompt(ids, columns.get("token_type_ids"), selections, bool(cut), columns.get("pieces", []))
 
+    def _with_reply(self, kept: TokenIds, prompt: TokenColumns, selections: list[list[int]] | None) -> TokenColumns:
+        """The kept tokens in place of the prompt's. The reply is added to the selection of the assistant's role."""
+        shared = shared_length(prompt["input_ids"], kept.ids[: kept.start])
+        if selections and max(selections[0], default=-1) >= shared:
+            raise InputError(
+                "The reply was generated after another prompt than the chat template writes now, so its earlier turns "
+                "cannot be found. Give the chat_options (--chat_options) that it was generated with."
+            )
+        if selections and self._settings.role == "assistant":
+            whole = range(kept.start, kept.end)
+            selections[0] += after_thinking(self._tokenizer, kept) if self._settings.skip_thinking else whole
+        columns: TokenColumns = {"input_ids": list(kept.ids)}
+        if "offset_mapping" in prompt:
+            columns["offset_mapping"] = prompt["offset_mapping"][:shared]
+        if "pieces" in prompt:
+            columns["pieces"] = pieces_of(self._tokenizer, kept.ids)
+        return columns
+
     def _cut(self, written: _PromptText, columns: TokenColumns) -> range:
         """The positions that truncation removes. The template's tokens before and after the text stay."""
         length, (head, tail) = len(columns["input_ids"]), self._frame
@@ -161,7 +201,9 @@ class PromptTokenizer:
             return range(0)
         if written.conversation:
             (body,) = _overlapping(columns, [[written.conversation.body()]])
-            self._check_room(head := body[0], tail := length - 1 - body[-1])
+            head = body[0] if body else len(columns["offset_mapping"])
+            tail = length - (written.kept.end if written.kept else body[-1] + 1)
+            self._check_room(head, tail)
         start = head if self._settings.truncate == "start" else length - tail - excess
         return range(start, start + excess)
 

@@ -16,6 +16,8 @@ _TASKS = {
     "measure": "extract.loading:measure",
     "hash": "extract.hashing:content_hashes",
     "patch": "extract.patching:patch_pairs",
+    "generate": "extract.sampling:write_replies",
+    "self_test": "extract.self_test:read_sample",
     "steer": "extract.steering:steer_texts",
 }
 

@@ -25,7 +25,7 @@ from probing_jax.support.files import StrPath, cache_root, write_atomically, wri
 from probing_jax.support.manifests import digest, read_versioned
 
 API_PREFIX = "openai:"
-_OTHER_FOLDERS = ("patching", "sizes")
+_OTHER_FOLDERS = ("patching", "sizes", "replies")
 
 # These choose among dumps, reach the key through the model's revision, or change only speed and what "auto" means.
 _NOT_IN_KEY = (

@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 
 from probing_jax.activations.extraction import PLACEHOLDER, Extraction, check_text, listed_texts
 from probing_jax.data.texts import Text, trimmed
+from probing_jax.data.token_ids import TokenIds
 from probing_jax.errors import InputError
 from probing_jax.support.phrases import listed, listing
 
@@ -27,19 +28,21 @@ class Input(NamedTuple):
     text: Text
     spans: list[Span] | None
     rows: list[list[int]]
+    tokens: TokenIds | None = None  # of a generated reply, which are read in place of the text
 
 
 def distinct_inputs(data: "Dataset", trim: bool) -> list[Input]:
     """Sorted, so that texts which start alike share a shard. `trim` removes the white space around a text or turn."""
-    found: dict[str, tuple[Text, dict[Span, list[int]]]] = {}
-    for row, given in enumerate(data.texts):
+    found: dict[tuple[str, str], tuple[Text, TokenIds | None, dict[Span, list[int]]]] = {}
+    kept = data.exact_ids() or [None] * len(data)
+    for row, (given, tokens) in enumerate(zip(data.texts, kept, strict=True)):
         text = trimmed(given) if trim else given
         span = () if data.spans is None else data.spans[row].tolist()
         span = _stripped_span(str(given), span) if span and trim else span
-        _, rows_by_span = found.setdefault(spelt(text), (text, {}))
+        *_, rows_by_span = found.setdefault((spelt(text), _spelt_ids(tokens)), (text, tokens, {}))
         rows_by_span.setdefault(tuple(span), []).append(row)
     ordered = (found[key] for key in sorted(found))
-    return [Input(text, None if () in rows else list(rows), list(rows.values())) for text, rows in ordered]
+    return [Input(text, None if () in rows else list(rows), list(rows.values()), ids) for text, ids, rows in ordered]
 
 
 def spelt(text: Text) -> str:
@@ -51,13 +54,17 @@ def content_hash(inputs: Sequence[Input]) -> str:
     examples = {}
     for each in inputs:
         for span, rows in zip(each.spans or [()], each.rows, strict=True):
-            examples.update(dict.fromkeys(rows, (spelt(each.text), span)))
+            examples.update(dict.fromkeys(rows, (spelt(each.text) + _spelt_ids(each.tokens), span)))
     texts, spans = zip(*(examples[row] for row in sorted(examples)), strict=True)
     content = hashlib.sha256(b"" if isinstance(inputs[0].text, str) else b"conversations")
     for text in texts:
         content.update(f"{len(text)}:{text}".encode())
     content.update(json.dumps(spans).encode() if inputs[0].spans else b"")
     return content.hexdigest()
+
+
+def _spelt_ids(tokens: TokenIds | None) -> str:
+    return json.dumps([tokens.ids, tokens.start, tokens.end, tokens.tokenizer]) if tokens else ""
 
 
 def _stripped_span(text: str, span: Span) -> list[int]:

@@ -63,7 +63,7 @@ class ModelInfo:
         return None, self._stated(names) or self.width
 
     def require_language_model(self) -> None:
-        """Refuses, before anything is read, a model that patching and steering would."""
+        """Refuses, before anything is read, a model that gives no next-token logits."""
         if not any(name.endswith(CAUSAL_CLASSES) for name in self._classes) and not self.size.causal:
             raise no_logits(self.name)
 
@@ -79,6 +79,6 @@ def stated_widths(config: Mapping[str, Any]) -> list[int]:
 
 def no_logits(name: str) -> InputError:
     return InputError(
-        f"Patching and steering read next-token logits, which {name} does not give. Use a causal language model with "
-        "its head, as AutoModelForCausalLM loads it."
+        f"Patching, steering and generating need next-token logits, which {name} does not give. Use a causal language "
+        "model with its head, as AutoModelForCausalLM loads it."
     )

@@ -33,6 +33,7 @@ from probing_jax.models.info import ModelInfo, ModelSize
 from probing_jax.models.interventions import PatchResult, Steering, SteerResult, check_answers
 from probing_jax.models.locate import Location, check_loadable, find_here, locate
 from probing_jax.models.old_dumps import valid_key_versions
+from probing_jax.models.replies import Sampling, as_prompts, as_replies, stored_replies
 from probing_jax.models.sources import ModelSource, TokenizerSource
 from probing_jax.support.files import StrPath, cache_root
 from probing_jax.support.manifests import digest
@@ -129,6 +130,21 @@ class Model:
         for message in template_warnings(steering.template):
             warnings.warn(message, stacklevel=2)
         return self._run("steer", self.resolve(settings), **vars(steering))
+
+    def generate(
+        self, given: Readable, sampling: Sampling, settings: Extraction, cache_dir: StrPath | None
+    ) -> "Dataset":
+        """Replies to each prompt. The model is loaded only for the batches that the cache lacks."""
+        data = self.inputs(given, replace(settings, chat=True))
+        prompts, scratch = as_prompts(data, settings), None if self._caches(cache_dir) else _Scratch()
+        loading = {name: getattr(settings, name) for name in (*_CHANGE_LOGITS, "chat_options")}
+        key = digest([scratch is None and self.revision(settings, cache_dir), prompts, vars(sampling), loading])
+        folder = (scratch.folder if scratch else cache_root(cache_dir)) / "replies" / key[:24]
+        numbers = range(len(prompts) * sampling.samples)
+        if len(replies := stored_replies(folder)) < len(numbers):
+            self.describe(settings, cache_dir).require_language_model()
+            replies = self._run("generate", settings, prompts=prompts, sampling=sampling, folder=folder)
+        return as_replies(data, prompts, [replies[number] for number in numbers])
 
     def _check(self, settings: Extraction) -> None:
         """Refuses a model that cannot be run with these settings, and warns of those that it has no use for."""

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from probing_jax.activations.extraction import END_SITES
+from probing_jax.models.replies import GENERATION_OPTIONS, Sampling
 from probing_jax.settings import stages
 from probing_jax.settings.fields import Settings
 from probing_jax.settings.stages.data import COLUMNS, FOR_TEXTS, LAYOUTS
@@ -27,10 +28,18 @@ def _reasons(study: Study) -> Iterator[tuple[set[str], str]]:
     fitting = _names(stages.SplitSettings, stages.ProbeSettings, stages.ControlSettings) - {"probes"} | {"recipe"}
     files = _names(stages.DataSettings) | {"activations", "labels"}
     reading = _names(stages.ModelSettings) - {"layers"}
+    sampling = set(vars(Sampling())) - {"seed"}
+    if "generate" in experiments:
+        needed = {*FOR_TEXTS, *GENERATION_OPTIONS, *sampling, "class_files", "group_column", "seed"}
+        yield (fitting | files | reading | {"layers", "probes"}) - needed, "generating reads and fits nothing"
+    else:
+        yield sampling, "no replies are generated"
+    if "score" not in experiments:
+        yield {"fpr", "confidence"}, "no texts are scored"
     if "combine" in experiments:
         yield fitting | files | reading | {"models", "datasets", "layers", "probes"}, "combining fits nothing"
     if "score" in experiments:
-        needed = {*FOR_TEXTS, "class_files", "keep_columns", "trim", "api_base_url"}
+        needed = {*FOR_TEXTS, "class_files", "keep_columns", "label_columns", "group_column", "trim", "api_base_url"}
         yield (fitting | files | reading) - needed, "scoring follows the saved run, on every text"
     if study.run.activations is not None:
         yield reading | {*LAYOUTS, "deduplicate", "lexicon"}, "the activations are given"

@@ -24,9 +24,10 @@ from probing_jax.studies.cache_commands import manage_cache
 from probing_jax.studies.distributed import speaker, start_hosts
 from probing_jax.studies.dry_run import describe_needs
 from probing_jax.studies.experiments.combine import check_combining
+from probing_jax.studies.experiments.generate import check_generating
 from probing_jax.studies.experiments.score import check_scoring, find_scorers
 from probing_jax.studies.from_arrays import model_name, prepare, prepare_flags
-from probing_jax.studies.from_models import prepare_models
+from probing_jax.studies.from_models import models_of, prepare_models
 from probing_jax.studies.sources import texts_to_score
 from probing_jax.support.files import cache_root, write_atomically
 from probing_jax.support.manifests import digest
@@ -106,7 +107,19 @@ def _check(study: Study, say: Say, path: str | Path | None, home: Path | None = 
     return _Checked(study, work, folder, fingerprints)
 
 
+def _generating(study: Study, say: Say) -> Work:
+    models, has_prompts = list(models_of(study)), study.run.datasets or study.data.class_files
+    prompts = texts_to_score(study, study.model.trim, say) if has_prompts else []
+    if len(study.run.experiment) > 1 or len(models) != 1 or len(prompts) != 1:
+        raise InputError(
+            "--experiment=generate runs alone, with one model (--models) on one set of prompts (--datasets)."
+        )
+    return check_generating(models[0], prompts[0], study.model.sampling(study.splits.seed), study.machine.cache_dir)
+
+
 def _work(study: Study, say: Say) -> Work:
+    if "generate" in study.run.experiment:
+        return _generating(study, say)
     if not {"score", "combine"} & set(study.run.experiment):
         if study.run.runs:
             raise InputError("--runs is for --experiment=score or --experiment=combine. Add one, or remove it.")
@@ -144,8 +157,8 @@ def _run(checked: _Checked, say: Say, needs: Counter[str]) -> Result:
 
     if folder and folder.finished:
         say(f"{folder.path} already holds this run, finished. Nothing was overwritten.")
-        # The CSV of scored texts holds them escaped, and no warnings.
-        scored = study.run.experiment == ("score",)
+        # These store no scores.npz. The CSV of scored texts holds them escaped, and no warnings.
+        scored = study.run.experiment in (("score",), ("generate",))
         result = replace(work.run(folder), folder=folder.path) if scored else folder.stored_result()
     else:
         result = folder.fill(fingerprints, run) if folder else run(None)

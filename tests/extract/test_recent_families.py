@@ -1,7 +1,6 @@
 """Architectures whose blocks, heads or configs break the usual pattern, as their real classes with tiny weights."""
 
 import json
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -10,11 +9,9 @@ import transformers
 
 import extract
 from probing_jax.activations.extraction import Extraction
-from probing_jax.errors import InputError
 from probing_jax.models.interventions import Steering
 from probing_jax.models.locate import locate
 from probing_jax.models.model import open_model
-from probing_jax.models.plain_probe import PlainProbe
 from tests.extract.oracle import TEXTS, assert_close
 from tests.tiny_models import CAUSAL, VOCABULARY, WIDTH, tiny_tokenizer
 
@@ -87,13 +84,6 @@ def last_tokens(model, path, of_input=False):
     return torch.stack(seen)[None].numpy()
 
 
-def linear_probe(layer, **fields):
-    kernel = np.random.default_rng(0).normal(size=(1, WIDTH, 1))
-    place = {"layer": layer, "head": None, "depth": 4, "reading": {}, "has_axis": False}
-    plain = PlainProbe(**place, centre=np.zeros((1, 1, WIDTH)), layers=[(kernel, np.zeros((1, 1, 1)))], **fields)
-    return SimpleNamespace(_plain=plain, _contrast=None), kernel[0, :, 0]
-
-
 @pytest.mark.parametrize("kind", ["gemma3n_text", "gemma4_text", "llama4_text", "nemotron_h"])
 def test_residual_and_final_are_hidden_states(kind):
     model = build(kind)
@@ -139,21 +129,6 @@ def test_steering_replays_blocks_that_share_keys(kind):
     packed, plain = (model.steer(steering, Extraction(pack=pack)).logit_diff for pack in (True, False))
     np.testing.assert_allclose(packed, plain, atol=1e-4)
     assert not np.allclose(*plain, atol=1e-2)
-
-
-@pytest.mark.parametrize("kind", ["gemma3n_text", "gemma4_text"])
-def test_the_monitor_scores_the_whole_prompt_under_generate(kind):
-    model, (probe, direction) = build(kind), linear_probe(layer=3)
-    with extract.monitor(model, probe) as watch:
-        model.generate(ids(TEXTS[0]), max_new_tokens=2, min_new_tokens=2)
-    x = extract.activations(model, TEXTS[:1], tiny_tokenizer(), layers=3, pooling="none")
-    np.testing.assert_allclose(watch.scores[0, :-1], x[0] @ direction, atol=1e-3)
-
-
-def test_the_monitor_refuses_a_sequence_probe_whose_pooling_it_does_not_know():
-    probe, _ = linear_probe(layer=1, pooling="median")
-    with pytest.raises(InputError, match="as the median probe does"), extract.monitor(build("llama4_text"), probe):
-        pass
 
 
 @pytest.mark.parametrize("loader", ["AutoModelForImageTextToText", "AutoModelForCausalLM"])

@@ -10,7 +10,7 @@ from probing_jax.settings import kinds
 from probing_jax.settings.fields import Settings, flag
 from probing_jax.settings.recipes import RECIPES
 
-EXPERIMENTS = ("sweep", "transfer", "patching", "intervene", "score", "combine")
+EXPERIMENTS = ("sweep", "transfer", "patching", "intervene", "generate", "score", "combine")
 
 Sources = Sequence[object] | Mapping[str, object]
 """Names, paths or the things themselves. A dict gives each the name that it has in the results."""
@@ -36,6 +36,8 @@ class ExperimentSettings(Settings):
     runs: Sequence[str] = flag(
         kinds.TEXTS, "Output folders whose probes score new texts, or whose results are combined.", ()
     )
+    fpr: float | None = flag(kinds.NUMBER, "In scoring, add a column of alarms, at this false-positive rate.")
+    confidence: float | None = flag(kinds.NUMBER, "Keep the true rate below --fpr with this confidence, such as 0.95.")
     also: Sequence[str] = flag(
         kinds.TEXTS, "Flagfiles that each run afterwards on top of these flags, into a subfolder.", (), local=True
     )

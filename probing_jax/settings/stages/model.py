@@ -7,6 +7,7 @@ from typing import Any
 
 from probing_jax.activations.extraction import AUTO, Extraction
 from probing_jax.errors import InputError
+from probing_jax.models.replies import Sampling
 from probing_jax.settings import kinds
 from probing_jax.settings.fields import Settings, flag
 from probing_jax.settings.kinds import layer_numbers
@@ -61,6 +62,10 @@ class ModelSettings(Settings):
         kinds.TEXT, "The path of the module list that holds the blocks, where it cannot be found."
     )
     api_base_url: str | None = flag(kinds.TEXT, "The server of openai: models.")
+    max_new_tokens: int = flag(kinds.INTEGER, "The most tokens in a generated reply.", Sampling.max_new_tokens)
+    samples: int = flag(kinds.INTEGER, "Replies to generate for each prompt.", Sampling.samples)
+    temperature: float = flag(kinds.NUMBER, "Of the sampling. 0 takes the likeliest token.", Sampling.temperature)
+    top_p: float = flag(kinds.NUMBER, "Sample from the likeliest tokens that have this probability.", Sampling.top_p)
     device_map: str = flag(kinds.JSON, "Where the model goes, as in transformers.", "auto", local=True)
     batch_tokens: int | None = flag(kinds.INTEGER, "Tokens in a forward pass.", local=True)
     pack: bool = flag(kinds.SWITCH, "Compute shared prefixes once.", True, local=True)
@@ -70,6 +75,9 @@ class ModelSettings(Settings):
     def layer_numbers(self) -> list[int]:
         """None are listed where all are meant."""
         return [] if self.layers == "all" else layer_numbers("layers", self.layers)
+
+    def sampling(self, seed: int) -> Sampling:
+        return Sampling(self.max_new_tokens, self.samples, self.temperature, self.top_p, seed)
 
     def extraction(self, revision: str | None = None) -> Extraction:
         """For one of the revisions; by default the first."""
