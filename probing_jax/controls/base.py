@@ -1,6 +1,6 @@
 """What the driver, the tables, the report and the figures ask of a control."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -8,15 +8,14 @@ import pandas as pd
 
 from probing_jax.activations.layers import Activations, Place
 from probing_jax.probes.base import Probe
+from probing_jax.scores.charts import Chart
 from probing_jax.scores.readout import Origin, read_evaluations
 from probing_jax.scores.records import Evaluation, Run
 from probing_jax.stats.comparison import Comparison
-from probing_jax.stats.estimates import Side
+from probing_jax.stats.estimates import Side, chance, default_metric, estimate
 from probing_jax.support.findings import Finding
 from probing_jax.train.outcomes import LayerOutcome
 from probing_jax.train.plan import Plan
-
-STRICT = 0.001  # The level at which a control beats chance, since a run may hold hundreds of them.
 
 
 class Job(NamedTuple):
@@ -52,7 +51,7 @@ class Look(NamedTuple):
 class Control:
     """A subclass sets `name` and `roles`, and gives its fits in `plan`, and overrides what it has to say.
 
-    Its scores are in controls.csv anyway. It is asked for answers, findings and causes only where it ran.
+    Its scores are in controls.csv anyway. It is asked for answers and findings only where it ran.
 
     Attributes:
         name: as in `--controls`.
@@ -98,16 +97,8 @@ class Control:
         """Paragraphs on one real evaluation."""
         return ()
 
-    def answer_all(self, run: Run, evaluations: Sequence[Evaluation]) -> Iterable[str]:
-        """Paragraphs on the real evaluations of one experiment."""
-        return ()
-
     def findings(self, run: Run, e: Evaluation, probe: str) -> Iterable[Finding]:
         """What weakens the result of `e`, in which `probe` is the simplest that beats chance, or else ""."""
-        return ()
-
-    def causes(self, run: Run, e: Evaluation) -> Iterable[Finding]:
-        """What may explain why no probe of `e` beats chance."""
         return ()
 
     def rivals(self, run: Run, e: Evaluation) -> Mapping[str, Side]:
@@ -122,15 +113,19 @@ class Control:
         """None leaves these scores out of the figures."""
         return None
 
-    def tables(self, run: Run) -> Mapping[str, pd.DataFrame]:
-        """Further tables for the output folder, by their names. Empty ones are not written."""
+    def tables(self) -> Mapping[str, Callable[[Run], pd.DataFrame]]:
+        """What makes each further table of the output folder, by its name. Empty ones are not written."""
+        return {}
+
+    def charts(self) -> Mapping[str, Callable[[Run], Iterable[Chart]]]:
+        """The same for each further kind of figure."""
         return {}
 
 
-def side_of(run: Run, e: Evaluation, role: str, probe: str) -> Side | None:
-    """This probe in the control of `e` with this role, if the run has it."""
-    control = run.control(e, role)
-    return Side(control, probe) if control and probe in control.probes else None
+def clearly_above_chance(side: Side) -> bool:
+    """Over all layers, and at the level of 0.1%, since a run may hold hundreds of controls."""
+    low, _ = estimate(*side, default_metric(side.e)).mean().interval(0.001)
+    return bool(low[0] > chance(side.e))
 
 
 def unbeaten(c: Comparison | None) -> bool:

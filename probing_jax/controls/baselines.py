@@ -13,13 +13,13 @@ from scipy.sparse import spmatrix
 from threadpoolctl import threadpool_limits
 
 from probing_jax.activations.layers import Place
-from probing_jax.controls.base import STRICT, Control, Job, Look, unbeaten
+from probing_jax.controls.base import Control, Job, Look, clearly_above_chance, unbeaten
 from probing_jax.controls.mdl import code_length
 from probing_jax.scores.readout import evaluation
 from probing_jax.scores.records import BASELINE_LAYER, Evaluation, ProbeScores, Run
 from probing_jax.solvers.fits import Task
-from probing_jax.stats.between import at_best
-from probing_jax.stats.estimates import Side, chance, default_metric, estimate
+from probing_jax.stats.estimates import Side
+from probing_jax.stats.sides import at_best
 from probing_jax.support.findings import Finding
 from probing_jax.train.plan import Fit, Plan
 
@@ -63,17 +63,14 @@ class Baselines(Control):
         return {name: Side(baseline, name) for name in baseline.probes} if baseline else {}
 
     def findings(self, run: Run, e: Evaluation, probe: str) -> Iterator[Finding]:
-        for name, rival in self.rivals(run, e).items() if probe else ():
-            c = at_best([(Side(e, probe), rival)], probe, name)
-            if unbeaten(c):
-                kind = "baseline_wins" if c.verdict == "worse" else "baseline_unbeaten"
-                yield Finding(kind, {"baseline": _LOOKS[name].label, "probe": probe})
-
-    def causes(self, run: Run, e: Evaluation) -> Iterator[Finding]:
         for name, rival in self.rivals(run, e).items():
-            low, _ = estimate(*rival, default_metric(e)).interval(STRICT)
-            if low[0] > chance(e):
-                yield Finding("only_baseline_works", {"baseline": _LOOKS[name].label})
+            facts = {"baseline": _LOOKS[name].label}
+            if not probe and clearly_above_chance(rival):
+                yield Finding("only_baseline_works", facts)
+            elif probe and unbeaten(c := at_best([(Side(e, probe), rival)], probe, name)):
+                yield Finding(
+                    "baseline_wins" if c.verdict == "worse" else "baseline_unbeaten", facts | {"probe": probe}
+                )
 
     def look(self, role: str, probe: str) -> Look:
         return _LOOKS[probe]

@@ -1,13 +1,12 @@
 """Does the probe memorise? Hewitt and Liang's control task gives each word type a random label."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import ClassVar
 
 import numpy as np
 import pandas as pd
 
-from probing_jax.controls.base import Control, Look, side_of, unbeaten
+from probing_jax.controls.base import Control, Look, unbeaten
 from probing_jax.scores.records import Evaluation, Run
 from probing_jax.stats.choice import choose
 from probing_jax.stats.comparison import Comparison, compare_pairs
@@ -89,9 +88,7 @@ def labels_by_type(types: np.ndarray, labels: np.ndarray, seed: int) -> np.ndarr
 
 def selectivity(run: Run, e: Evaluation, probe: str) -> Comparison | None:
     """Accuracy (or r2) minus that on the control task, at the layers that the real task chose."""
-    if not (control := side_of(run, e, "control_task", probe)):
+    if not (probe and (control := run.control(e, "control_task"))):
         return None
-    real = Side(e, probe)
-    how = "real labels", "control task", "r2" if e.task == "regression" else "accuracy"
-    at_best_layer = compare_pairs([(best(real), at_choice(control, choose(e, probe)))], *how)
-    return replace(at_best_layer, by_layer=compare_pairs([(real, control)], *how).by_layer)
+    pair = best(Side(e, probe)), at_choice(Side(control, probe), choose(e, probe))
+    return compare_pairs([pair], "real labels", "control task", "r2" if e.task == "regression" else "accuracy")

@@ -1,8 +1,8 @@
 """Is all of it linear? The same probes after LEACE, with the same steps on shuffled labels as the reference."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
-from typing import ClassVar, NamedTuple
+from typing import ClassVar
 
 import numpy as np
 
@@ -43,43 +43,21 @@ class Erasure(Control):
         fits = [*erased.fits, *(replace(fit, target=1) for fit in shuffled.fits)]
         return replace(real, probes=probes, fits=fits, targets=np.concatenate([erased.targets, shuffled.targets]))
 
-    def answer_all(self, run: Run, evaluations: Sequence[Evaluation]) -> Iterator[str]:
-        found = [left for e in evaluations if (left := _what_is_left(run, e))]
-        if len(found) == 1:
-            yield found[0].sentence
-        elif found:
+    def answer_each(self, run: Run, e: Evaluation) -> Iterator[str]:
+        """For the first non-linear probe, averaged over layers."""
+        erased, shuffled = (run.control(e, role) for role in self.roles)
+        if not (erased and shuffled):
+            return
+        metric = default_metric(e)
+        for probe in [probe for probe, scores in erased.probes.items() if not scores.linear][:1]:
+            left, reference = (estimate(each, probe, metric).mean() for each in (erased, shuffled))
+            low, high = (float(bound[0]) for bound in left.interval())
+            gap = left.value[0] - reference.value[0]
+            survives = low > chance(e) and gap > 1.96 * np.hypot(left.error[0], reference.error[0])
             yield (
-                f"In {sum(left.survives for left in found)} of {len(found)} evaluations a non-linear probe still beats "
-                "both chance and the same steps on shuffled labels."
+                f"{'Yes' if survives else 'None was shown'}. The {probe} probe's mean {METRICS[metric]} is "
+                f"{with_interval(left.value[0], (low, high))}, and {reference.value[0]:.3f} on shuffled labels."
             )
 
     def look(self, role: str, probe: str) -> Look:
         return Look(probe, "-") if role == "erased" else Look(f"{probe}, shuffled labels", (0, (1, 1)))
-
-
-class _Left(NamedTuple):
-    survives: bool
-    sentence: str
-
-
-def _what_is_left(run: Run, e: Evaluation) -> _Left | None:
-    """For the first non-linear probe, averaged over layers."""
-    erased = run.control(e, "erased")
-    shuffled = run.control(e, "erased_shuffled")
-    if erased is None or shuffled is None:
-        return None
-    probe = next((p for p, scores in erased.probes.items() if not scores.linear and p in shuffled.probes), None)
-    if probe is None:
-        return None
-    metric = default_metric(e)
-    left = estimate(erased, probe, metric).mean()
-    reference = estimate(shuffled, probe, metric).mean()
-    low, high = (float(bound[0]) for bound in left.interval())
-    gap = left.value[0] - reference.value[0]
-    survives = bool(low > chance(e) and gap > 1.96 * np.hypot(left.error[0], reference.error[0]))
-    sentence = (
-        f"{'Yes' if survives else 'None was shown'}. With all linear information erased, the {probe} probe's "
-        f"{METRICS[metric]}{', averaged over layers,' * (len(erased.layers) > 1)} is "
-        f"{with_interval(left.value[0], (low, high))}. The same steps on shuffled labels give {reference.value[0]:.3f}."
-    )
-    return _Left(survives, sentence)

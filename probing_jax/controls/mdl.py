@@ -1,21 +1,19 @@
 """How few examples does it need? The online code of Voita and Titov, whose blocks also give a learning curve."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from itertools import pairwise
-from typing import ClassVar
+from itertools import pairwise, product
+from typing import Any, ClassVar
 
 import numpy as np
 import pandas as pd
-import scipy
+from scipy.special import softmax
 
-from probing_jax.activations.layers import Place
 from probing_jax.controls.base import Control, Job
-from probing_jax.scores.readout import Origin
-from probing_jax.scores.records import OnlineBlock, Run
+from probing_jax.scores.charts import Chart, Curves
+from probing_jax.scores.records import OnlineBlock, Run, group_by
 from probing_jax.scores.tables import records_table, with_optional
 from probing_jax.support.findings import Finding
-from probing_jax.train.outcomes import LayerOutcome
 from probing_jax.train.plan import Plan
 
 _BLOCK_ENDS = (0.001, 0.002, 0.004, 0.008, 0.016, 0.032, 0.0625, 0.125, 0.25, 0.5)  # As shares of the data.
@@ -56,13 +54,16 @@ class DescriptionLength(Control):
 
     def run(self, job: Job) -> Run:
         plan = self.plan(job.plan)
-        if plan is None:
-            return Run()
-        return Run(online=list(_read_online_code(plan, job.fit(plan, job.x, self.name), job.x.places, job.origin)))
+        return Run(online=list(_online_code(plan, job)) if plan else [])
 
-    def tables(self, run: Run) -> dict[str, pd.DataFrame]:
-        makers = {"description_length": description_lengths, "learning_curve": learning_curves}
-        return {name: make(run.online) if run.online else pd.DataFrame() for name, make in makers.items()}
+    def tables(self) -> dict[str, Callable[[Run], pd.DataFrame]]:
+        return {
+            "description_length": lambda run: description_lengths(run.online) if run.online else pd.DataFrame(),
+            "learning_curve": lambda run: learning_curves(run.online) if run.online else pd.DataFrame(),
+        }
+
+    def charts(self) -> dict[str, Callable[[Run], Iterator[Chart]]]:
+        return {"description_length": _compression_charts, "learning_curve": _learning_charts}
 
 
 def online_blocks(groups: np.ndarray, seed: int) -> list[tuple[np.ndarray, np.ndarray]]:
@@ -84,57 +85,69 @@ def code_length(logits: np.ndarray, y: np.ndarray, trained_on: int) -> tuple[flo
         logits = np.concatenate([np.zeros_like(logits), logits], axis=1)
     if not len(y) or not np.isfinite(logits).all():
         return len(y) * float(np.log2(logits.shape[1])), np.nan
-    truth = scipy.special.softmax(logits.astype(np.float64), axis=1)[np.arange(len(y)), y.astype(int)]
-    return float(-np.log2((trained_on * truth + 1) / (trained_on + logits.shape[1])).sum()), float(
-        (logits.argmax(1) == y).mean()
-    )
+    truth = softmax(logits.astype(np.float64), axis=1)[np.arange(len(y)), y.astype(int)]
+    bits = -np.log2((trained_on * truth + 1) / (trained_on + logits.shape[1])).sum()
+    return float(bits), float((logits.argmax(1) == y).mean())
 
 
-def _read_online_code(
-    plan: Plan, outcomes: list[LayerOutcome], places: Sequence[Place], origin: Origin
-) -> Iterator[OnlineBlock]:
-    for index in plan.with_role("online"):
-        fit = plan.fits[index]
-        for i, label in enumerate(plan.train.label_names):
-            y = plan.targets[0, :, i]
-            known, seen = np.flatnonzero(~np.isnan(y[fit.test])), int((~np.isnan(y[fit.train])).sum())
-            for (layer, head), outcome in zip(places, outcomes, strict=True):
-                for name in plan.probes:
-                    logits = outcome[name]["logits"][index].reshape(-1, plan.task.labels, plan.task.classes)
-                    bits, accuracy = code_length(logits[known, i], y[fit.test[known]], seen)
-                    yield OnlineBlock(
-                        model=origin.model,
-                        train=plan.train.name,
-                        **origin.variant,
-                        layer=layer,
-                        head=head,
-                        probe=name,
-                        label=label,
-                        trained_on=seen,
-                        size=len(known),
-                        bits=bits,
-                        accuracy=accuracy,
-                        classes=max(plan.task.classes, 2),
-                    )
+def _online_code(plan: Plan, job: Job) -> Iterator[OnlineBlock]:
+    outcomes = dict(zip(job.x.places, job.fit(plan, job.x, "mdl"), strict=True))
+    whose = {
+        "model": job.origin.model,
+        **job.origin.variant,
+        "train": plan.train.name,
+        "classes": max(plan.task.classes, 2),
+    }
+    for (index, fit), (i, label) in product(enumerate(plan.fits), enumerate(plan.train.label_names)):
+        y = plan.targets[0, :, i]
+        known = np.flatnonzero(~np.isnan(y[fit.test]))
+        seen = int((~np.isnan(y[fit.train])).sum())
+        block: dict[str, Any] = {**whose, "label": label, "trained_on": seen, "size": len(known)}
+        for place, probe in product(outcomes, plan.probes):
+            logits = outcomes[place][probe]["logits"][index].reshape(-1, plan.task.labels, plan.task.classes)
+            bits, accuracy = code_length(logits[known, i], y[fit.test[known]], seen)
+            yield OnlineBlock(**block, **place._asdict(), probe=probe, bits=bits, accuracy=accuracy)
 
 
 def description_lengths(online: Sequence[OnlineBlock]) -> pd.DataFrame:
-    """Bits to send the labels by online coding, and their `compression` against a uniform code; mean over folds."""
+    """Bits to send the labels by online coding, and their `compression` against a uniform code."""
     blocks = records_table(online)
     blocks["uniform_bits"] = blocks["size"] * np.log2(blocks["classes"])
-    code = with_optional(_CODE, blocks)
-    codes = blocks.groupby([*code, "fold"], sort=False, dropna=False)
-    totals = codes[["bits", "uniform_bits"]].sum()
-    # A block whose fit failed must not make the code look short.
-    totals["bits"] = totals["bits"].where(codes["bits"].count() == codes.size())
+    codes = blocks.groupby(with_optional(_CODE, blocks), sort=False, dropna=False)
+    totals = codes[["bits", "uniform_bits"]].agg(lambda bits: bits.sum(skipna=False))  # A failed block is not free.
     totals = totals.add(codes["trained_on"].min() * np.log2(codes["classes"].first()), axis=0)
-    lengths = totals.groupby(code, sort=False, dropna=False).mean().reset_index()
-    return lengths.assign(compression=lengths["uniform_bits"] / lengths["bits"])
+    return totals.assign(compression=totals["uniform_bits"] / totals["bits"]).reset_index()
 
 
 def learning_curves(online: Sequence[OnlineBlock]) -> pd.DataFrame:
-    """Accuracy by training size. Folds differ a little in size, so their blocks are matched by rank."""
     blocks = records_table(online).query("trained_on > 0").sort_values("trained_on", kind="stable")
     code = with_optional(_CODE, blocks)
-    blocks["block"] = blocks.groupby([*code, "fold"], dropna=False).cumcount()
-    return blocks.groupby([*code, "block"], sort=False, dropna=False)[["trained_on", "accuracy"]].mean().reset_index()
+    return blocks[code].assign(
+        block=blocks.groupby(code, dropna=False).cumcount(), **blocks[["trained_on", "accuracy"]]
+    )
+
+
+def _compression_charts(run: Run) -> Iterator[Chart]:
+    """By layer, over all labels and heads."""
+    for panel, blocks in group_by(run.online, lambda block: f"{block.title}, {block.train}").items():
+        lengths = description_lengths(blocks).dropna(subset="bits")
+        totals = lengths.groupby(["probe", "layer"], as_index=False, sort=False)[["uniform_bits", "bits"]].sum()
+        numbers = totals.assign(panel=panel, series=totals["probe"], value=totals["uniform_bits"] / totals["bits"])
+        caption = (
+            "The length of a uniform code for the labels over that of an online code: the higher, the fewer examples a "
+            "probe needs. A label that is mostly one class compresses without any help from the model."
+        )
+        title = "compression of the labels by an online code"
+        yield Curves(title=title, numbers=numbers, x="layer", y="compression", caption=caption, guides={1: "uniform"})
+
+
+def _learning_charts(run: Run) -> Iterator[Chart]:
+    for panel, blocks in group_by(run.online, lambda block: f"{block.title}, {block.train}").items():
+        lengths = description_lengths(blocks)
+        place = ["probe", *lengths.columns.intersection(["layer", "head"])]
+        shortest = lengths.groupby(place, as_index=False)["compression"].mean().dropna().sort_values("compression")
+        points = learning_curves(blocks).merge(shortest.groupby("probe").tail(1)).groupby([*place, "block"])
+        numbers = points.agg(examples=("trained_on", "mean"), value=("accuracy", "mean")).reset_index()
+        title = "learning curve, where each probe's code is shortest"
+        numbers = numbers.assign(panel=panel, series=numbers["probe"])
+        yield Curves(title=title, numbers=numbers, x="examples", y="accuracy", log=True)

@@ -5,8 +5,8 @@ linear one is a direction. The curved one is the product of two, less a linear p
 activations lie on curved surfaces, on which a product can be read linearly from other directions.
 """
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from dataclasses import replace
 from typing import ClassVar
 
 import numpy as np
@@ -15,11 +15,10 @@ from jaxtyping import Float
 from probing_jax.activations.layers import Activations, Place
 from probing_jax.activations.sample import Sample
 from probing_jax.controls.base import Control, Job, reads_one_vector
-from probing_jax.scores.records import Evaluation, Run
+from probing_jax.scores.records import Evaluation, Run, remembered
 from probing_jax.solvers.fits import Task
-from probing_jax.stats.comparison import Comparison, beats_chance, compare, could_copy
+from probing_jax.stats.comparison import beats_chance, compare, could_copy
 from probing_jax.stats.comparison_table import probe_pairs
-from probing_jax.stats.estimates import remembered
 from probing_jax.stats.phrases import METRICS, place_name
 from probing_jax.support.findings import Finding
 from probing_jax.train.plan import Plan
@@ -54,14 +53,18 @@ class Planted(Control):
     def count_fits(self, real: Plan, places: int) -> int:
         return 2 * len(real.with_role("real")) * len(_on_the_mean(real).probes)
 
-    def answer_all(self, run: Run, evaluations: Sequence[Evaluation]) -> Iterator[str]:
-        for a, b in dict.fromkeys(pair for e in evaluations for pair in probe_pairs(e)):
-            found = [each for e in evaluations if (each := sighting(run, e, a, b))]
-            if len(found) == 1:
-                yield _described(found[0], a, b)
-            elif found:
-                seen = sum(each.curved_seen for each in found)
-                yield f"The {a} probe saw a planted curved concept in {seen} of {len(found)} evaluations."
+    def answer_each(self, run: Run, e: Evaluation) -> Iterator[str]:
+        linear, curved = (run.control(e, role) for role in self.roles)
+        if not (linear and curved):
+            return
+        for a, b in (pair for pair in probe_pairs(curved) if could_copy(curved, *pair)):
+            opening = f"Yes: the {a} probe saw" if _finds_curve(curved, a, b) else f"No: the {a} probe missed"
+            c = compare([curved], a, b)
+            yield (
+                f"{opening} a curved concept planted in {place_name(*curved.places[0])} ({METRICS[c.metric]} "
+                f"{c.scores[0]:.3f} against {c.scores[1]:.3f}). The {b} probe "
+                f"{'found' if beats_chance(linear, b).any() else 'missed'} a planted linear one."
+            )
 
     def findings(self, run: Run, e: Evaluation, probe: str) -> Iterator[Finding]:
         for a, b in probe_pairs(e):
@@ -75,49 +78,10 @@ class Planted(Control):
         return any(could_copy(curved, *order) and not _finds_curve(curved, *order) for order in ((a, b), (b, a)))
 
 
-@dataclass(frozen=True)
-class Sighting:
-    """A non-linear probe against a linear one, on the two concepts that were planted at `layer` and `head`.
-
-    The linear concept is seen if the linear probe beats chance; the curved one if the other probe beats both.
-    """
-
-    layer: int
-    head: int | None
-    linear_seen: bool
-    curved_seen: bool
-    linear: Comparison
-    curved: Comparison
-
-
-def sighting(run: Run, e: Evaluation, a: str, b: str) -> Sighting | None:
-    linear = run.control(e, "planted_linear")
-    curved = run.control(e, "planted_curved")
-    if not (linear and curved and {a, b} <= curved.probes.keys() and could_copy(curved, a, b)):
-        return None
-    return Sighting(
-        *curved.places[0],
-        linear_seen=bool(beats_chance(linear, b).any()),
-        curved_seen=_finds_curve(curved, a, b),
-        linear=compare([linear], a, b),
-        curved=compare([curved], a, b),
-    )
-
-
 @remembered
 def _finds_curve(curved: Evaluation, a: str, b: str) -> bool:
     """A linear probe can lie below chance on a planted curve, so beating it is not enough."""
     return compare([curved], a, b).verdict == "better" and bool(beats_chance(curved, a).any())
-
-
-def _described(found: Sighting, a: str, b: str) -> str:
-    opening = f"Yes: the {a} probe saw" if found.curved_seen else f"No: the {a} probe missed"
-    ours, theirs = found.curved.scores
-    return (
-        f"{opening} a curved concept planted in {place_name(found.layer, found.head)} "
-        f"({METRICS[found.curved.metric]} {ours:.3f} against {theirs:.3f}). The {b} probe "
-        f"{'found' if found.linear_seen else 'missed'} a planted linear one ({found.linear.scores[1]:.3f})."
-    )
 
 
 def planted_plans(plan: Plan, x: Activations, place: Place) -> dict[str, Plan]:

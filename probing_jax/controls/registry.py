@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 import pandas as pd
 
-from probing_jax.controls.base import Control
+from probing_jax.controls.base import Control, Look
 from probing_jax.controls.baselines import Baselines
 from probing_jax.controls.control_task import ControlTask
 from probing_jax.controls.erasure import Erasure
@@ -16,9 +16,10 @@ from probing_jax.controls.shuffled import Shuffled
 from probing_jax.controls.untrained import Untrained
 from probing_jax.errors import InputError
 from probing_jax.scores import metrics
-from probing_jax.scores.records import Evaluation, Run
+from probing_jax.scores.records import Evaluation, Run, remembered
 from probing_jax.scores.tables import FIT, results_table, stacked, with_optional
 from probing_jax.stats.comparison import Comparison, compare
+from probing_jax.stats.comparison_table import comparisons_table
 from probing_jax.stats.estimates import Side
 from probing_jax.train.plan import Plan
 
@@ -53,6 +54,10 @@ def control_of(role: str) -> Control:
     return next((control for control in CONTROLS if role in control.roles), Control())
 
 
+def look_of(e: Evaluation, probe: str) -> Look | None:
+    return control_of(e.control).look(e.control, probe) if e.control else Look(probe, "-")
+
+
 def is_blind(run: Run, e: Evaluation, a: str, b: str) -> bool:
     return any(control.is_blind(run, e, a, b) for control in CONTROLS)
 
@@ -66,25 +71,19 @@ def compare_probes(run: Run, evaluations: Sequence[Evaluation], a: str, b: str) 
     return compare(evaluations, a, b, blind=partial(is_blind, run))
 
 
-def controls_table(run: Run, results: pd.DataFrame) -> pd.DataFrame:
+@remembered
+def comparisons(run: Run) -> pd.DataFrame:
+    return comparisons_table(run, partial(is_blind, run))
+
+
+def controls_table(run: Run) -> pd.DataFrame:
     """The controls' rows. `selectivity` is the real fit's accuracy (or r2) minus the row's, where that applies."""
     parts = []
-    for evaluation in run.evaluations:
-        if not evaluation.control:
-            continue
-        table = results_table([evaluation])
-        table.insert(0, "control", evaluation.control)
-        table["selectivity"] = np.nan
-        metric = "r2" if evaluation.task == "regression" else "accuracy"
-        if control_of(evaluation.control).selectivity and len(results):
-            fit = with_optional(FIT, table)
-            real = table[fit].merge(results[[*fit, metric]].drop_duplicates(fit), on=fit, how="left")
-            table["selectivity"] = real[metric].to_numpy() - table[metric].to_numpy()
+    for e in (e for e in run.evaluations if e.control):
+        table = results_table([e]).assign(selectivity=np.nan)
+        if control_of(e.control).selectivity and (real := run.control(e, "")):
+            fit, metric = with_optional(FIT, table), "r2" if e.task == "regression" else "accuracy"
+            table["selectivity"] = table[fit].merge(results_table([real]), how="left")[metric] - table[metric]
+        table.insert(0, "control", e.control)
         parts.append(table)
-    if not parts:
-        return pd.DataFrame(columns=["control", *FIT, *metrics.CLASSIFICATION, "selectivity"])
-    return stacked(parts)
-
-
-def further_tables(run: Run) -> dict[str, pd.DataFrame]:
-    return {name: table for control in CONTROLS for name, table in control.tables(run).items()}
+    return stacked(parts or [pd.DataFrame(columns=["control", *FIT, *metrics.CLASSIFICATION, "selectivity"])])

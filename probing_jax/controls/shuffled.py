@@ -1,15 +1,14 @@
 """Does the pipeline leak? The same probes on labels that are permuted within each fold."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import ClassVar
 
 import numpy as np
-import pandas as pd
 
-from probing_jax.controls.base import STRICT, Control, Look
+from probing_jax.controls.base import Control, Look, clearly_above_chance
 from probing_jax.scores.records import Evaluation, Run
 from probing_jax.stats.comparison_table import reference_probe
-from probing_jax.stats.estimates import chance, default_metric, estimate
+from probing_jax.stats.estimates import Side, chance, default_metric, estimate
 from probing_jax.stats.phrases import METRICS
 from probing_jax.support.findings import Finding
 from probing_jax.train.plan import Plan
@@ -28,25 +27,19 @@ class Shuffled(Control):
     def plan(self, real: Plan) -> Plan:
         return real.refitted("shuffled", shuffled_labels(real))
 
-    def answer_all(self, run: Run, evaluations: Sequence[Evaluation]) -> Iterator[str]:
-        controls = [control for e in evaluations if (control := run.control(e, "shuffled"))]
-        if not controls:
-            return
-        metric = default_metric(controls[0])
-        same = [e for e in controls if default_metric(e) == metric]
-        scores = pd.Series([estimate(e, probe, metric).mean().value[0] for e in same for probe in e.probes])
-        ends = dict.fromkeys(f"{score:.3f}" for score in scores.agg(["min", "max"]).dropna())
-        yield (
-            f"With the labels shuffled, {METRICS[metric]} is {' to '.join(ends) or 'missing'}, where chance is "
-            f"{chance(same[0]):.2f}. This checks that held-out labels do not leak, and not whether a probe memorises."
-        )
+    def answer_each(self, run: Run, e: Evaluation) -> Iterator[str]:
+        if control := run.control(e, "shuffled"):
+            metric = default_metric(control)
+            means = [estimate(control, probe, metric).mean().value[0] for probe in control.probes]
+            scores = [f"{mean:.3f}" for mean in sorted(filter(np.isfinite, means))] or ["missing"]
+            yield (
+                f"{METRICS[metric]} is {' to '.join(dict.fromkeys([scores[0], scores[-1]]))}, where chance is "
+                f"{chance(control):.2f}. This checks for leaks, and not whether a probe memorises."
+            )
 
     def findings(self, run: Run, e: Evaluation, probe: str) -> Iterator[Finding]:
-        if shuffled := run.control(e, "shuffled"):
-            score = estimate(shuffled, reference_probe(shuffled), default_metric(shuffled)).mean()
-            low, _ = score.interval(STRICT)
-            if low[0] > chance(shuffled):
-                yield Finding("leak")
+        if (control := run.control(e, "shuffled")) and clearly_above_chance(Side(control, reference_probe(control))):
+            yield Finding("leak")
 
     def look(self, role: str, probe: str) -> Look:
         return Look(f"{probe}, shuffled labels", (0, (1, 1)))

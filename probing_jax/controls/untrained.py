@@ -3,13 +3,13 @@
 from collections.abc import Iterator
 from typing import ClassVar
 
-from probing_jax.controls.base import Control, Job, Look, side_of, unbeaten
+from probing_jax.controls.base import Control, Job, Look, unbeaten
 from probing_jax.scores.records import Evaluation, Run
-from probing_jax.stats.between import between
 from probing_jax.stats.comparison import Comparison
 from probing_jax.stats.comparison_table import reference_probe
 from probing_jax.stats.estimates import Side
 from probing_jax.stats.phrases import METRICS, evidence
+from probing_jax.stats.sides import at_best
 from probing_jax.support.findings import Finding
 from probing_jax.train.plan import Plan
 
@@ -52,5 +52,5 @@ class Untrained(Control):
 
 def against_untrained(run: Run, e: Evaluation, probe: str) -> Comparison | None:
     """Each model is at its own best layer."""
-    control = side_of(run, e, "untrained", probe)
-    return between([(Side(e, probe), control)], e.title, "untrained") if control else None
+    control = run.control(e, "untrained")
+    return at_best([(Side(e, probe), Side(control, probe))], e.title, "untrained") if control and probe else None

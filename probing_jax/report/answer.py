@@ -4,13 +4,13 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from probing_jax.controls.registry import CONTROLS, control_of, of_evaluation, rivals
+from probing_jax.controls.registry import CONTROLS, look_of, of_evaluation, rivals
 from probing_jax.report import causal, details
 from probing_jax.report.verdicts import how_they_compare, is_it_linear
-from probing_jax.report.words import Answers, attributed, distinctions, plain
-from probing_jax.scores.records import Evaluation, Run
+from probing_jax.report.words import Answers, attributed, distinctions, in_domain, plain
+from probing_jax.scores.records import Evaluation, Run, group_by
 from probing_jax.stats.comparison import could_copy
-from probing_jax.stats.comparison_table import comparable, group_by, reference_probe
+from probing_jax.stats.comparison_table import comparable, reference_probe
 from probing_jax.stats.estimates import chance, default_metric
 from probing_jax.stats.phrases import METRICS, place_name
 from probing_jax.stats.places import decoding_probe, is_reversed
@@ -40,7 +40,7 @@ def further_answers(run: Run, in_full: bool = True) -> dict[str, list[str]]:
     found: list[tuple[str, str]] = []
     experiments = group_by(run.real, lambda e: e.experiment)
     for name, evaluations in experiments.items():
-        own = [*_in_detail(run, evaluations, in_full), *details.ranked(run, evaluations)]
+        own = [*_in_detail(run, evaluations, in_full), *details.best_models(run, evaluations)]
         own += [*_of_controls(run, evaluations), *details.of_examples(evaluations)]
         found += [(question, f"In the {name}: {text}" if len(experiments) > 1 else text) for question, text in own]
     found += [*causal.interventions(run), *causal.patching(run)]
@@ -48,13 +48,12 @@ def further_answers(run: Run, in_full: bool = True) -> dict[str, list[str]]:
 
 
 def _in_detail(run: Run, evaluations: Sequence[Evaluation], in_full: bool) -> Answers:
-    if in_full and len(inside := _in_domain(evaluations)) > 1:
+    if in_full and len(inside := in_domain(evaluations)) > 1:
         question = "Where, in each?"
         yield from attributed({e: [(question, details.location(e))] for e in inside})
-    judged = _judges_linearity(run, evaluations)
-    for (a, b), members in _contests(run, evaluations):
-        in_table = len(members) == 1
-        if in_full or not (in_table or (judged and judged[0] == (a, b))):
+    for position, ((a, b), members) in enumerate(_contests(run, evaluations)):
+        in_headline = position == 0 and could_copy(members[0], a, b)
+        if in_full or not (in_headline or len(members) == 1):  # One evaluation's verdict is in the table.
             yield f"How does the {a} probe compare with the {b} probe?", how_they_compare(run, members, a, b)
 
 
@@ -62,14 +61,12 @@ def _of_controls(run: Run, evaluations: Sequence[Evaluation]) -> Answers:
     for control in CONTROLS:
         if ran := [e for e in evaluations if control in of_evaluation(run, e)]:
             yield from attributed({e: [(control.question, text) for text in control.answer_each(run, e)] for e in ran})
-            yield from ((control.question, text) for text in control.answer_all(run, ran))
 
 
 def _decodable(run: Run, evaluations: Sequence[Evaluation]) -> str:
-    return _in_one(run, evaluations[0]) if len(evaluations) == 1 else " ".join(_in_many(evaluations))
-
-
-def _in_one(run: Run, e: Evaluation) -> str:
+    if len(evaluations) > 1:
+        return " ".join(_in_many(evaluations))
+    [e] = evaluations
     decoder = decoding_probe(e)
     probe = decoder or reference_probe(e)
     best = best_layer(e, probe)
@@ -91,7 +88,7 @@ def _in_one(run: Run, e: Evaluation) -> str:
 def _best_rival(run: Run, e: Evaluation) -> str:
     scores = {side: best_layer(*side, default_metric(e)).score for side in rivals(run, e).values()}
     top = max((side for side in scores if scores[side] > chance(e) + 0.005), key=scores.__getitem__, default=None)
-    look = top and control_of(top.e.control).look(top.e.control, top.probe)
+    look = top and look_of(*top)
     return f", and the {look.label} baseline scores {scores[top]:.3f}" if top and look else ""
 
 
@@ -105,13 +102,8 @@ def _in_many(evaluations: Sequence[Evaluation]) -> Iterator[str]:
         yield f"{text}, and the direction is reversed in {reversals}." if reversals else f"{text}."
 
 
-def _in_domain(evaluations: Sequence[Evaluation]) -> Sequence[Evaluation]:
-    """A transfer is located on the datasets that it was trained on."""
-    return [e for e in evaluations if e.train == e.eval] or evaluations
-
-
 def _where(evaluations: Sequence[Evaluation]) -> str:
-    inside = _in_domain(evaluations)
+    inside = in_domain(evaluations)
     if len(inside) == 1:
         return details.location(inside[0])
     if all(len(e.layers) == 1 for e in inside):
@@ -121,21 +113,14 @@ def _where(evaluations: Sequence[Evaluation]) -> str:
     return f"Best: {listing(places, 4)}." if places else details.NOWHERE
 
 
-Contest = tuple[tuple[str, str], list[Evaluation]]  # Two probes, and the evaluations over which they are compared.
-
-
-def _contests(run: Run, evaluations: Sequence[Evaluation]) -> list[Contest]:
-    experiment = evaluations[0].experiment
-    return [((a, b), members) for (name, a, b, _), members in comparable(run).items() if name == experiment]
-
-
-def _judges_linearity(run: Run, evaluations: Sequence[Evaluation]) -> Contest | None:
-    """The first non-linear probe that reads what the linear one does."""
-    return next(((pair, own) for pair, own in _contests(run, evaluations) if could_copy(own[0], *pair)), None)
+def _contests(run: Run, evaluations: Sequence[Evaluation]) -> list[tuple[tuple[str, str], list[Evaluation]]]:
+    """Pairs of probes, with the evaluations over which they are compared. Those that can show non-linearity lead."""
+    found = [((a, b), own) for (name, a, b, _), own in comparable(run).items() if name == evaluations[0].experiment]
+    return sorted(found, key=lambda each: not could_copy(each[1][0], *each[0]))
 
 
 def _linear(run: Run, evaluations: Sequence[Evaluation]) -> str:
-    if not (contest := _judges_linearity(run, evaluations)):
-        return "Not tested: that takes a linear and a non-linear probe of the same vectors, such as logistic and mlp."
-    (a, b), members = contest
-    return is_it_linear(run, members, a, b)
+    for (a, b), members in _contests(run, evaluations):
+        if could_copy(members[0], a, b):
+            return is_it_linear(run, members, a, b)
+    return "Not tested: that takes a linear and a non-linear probe of the same vectors, such as logistic and mlp."

@@ -1,6 +1,6 @@
 """What weakens a run's answer. Where no probe beats chance, that comes first, with its likely causes."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -8,7 +8,7 @@ import numpy as np
 from probing_jax.controls.registry import of_evaluation
 from probing_jax.data.dataset import Dataset
 from probing_jax.report.sentences import worded
-from probing_jax.report.words import dataset_names, titles
+from probing_jax.report.words import dataset_names, sources, titles
 from probing_jax.scores.records import Evaluation, Run
 from probing_jax.solvers.endings import Ending
 from probing_jax.stats.comparison import failure_note, training_note
@@ -33,9 +33,10 @@ def findings(run: Run) -> list[Finding]:
 
     def causes(e: Evaluation) -> list[Finding]:
         found = [*map(as_finding, e.notes), *_small_data(e), *_unscored(e)]
-        return found + (_hindrances(run, e) if e in at_chance else [])
+        return found + ([*_rare_classes(e), *_of_controls(run, e)] if e in at_chance else [])
 
-    placed = _placed(run, lambda e: [*_unfitted(e), *_of_controls(run, e), *causes(e)])
+    of_each = {e: [*_unfitted(e), *_of_controls(run, e), *causes(e)] for e in run.real}
+    placed = {each: replace(each, where=tuple(who)) for each, who in sources(of_each, titles(run.real)).items()}
     likely = [placed[cause] for e in at_chance for cause in causes(e)]
     likely += [each for e in at_chance for probe in e.probes if _unconverged([e], probe) for each in unconverged[probe]]
     found = [_at_chance(run, at_chance, len(set(likely))), *likely] if at_chance else []
@@ -51,18 +52,6 @@ def columns_taken(datasets: Mapping[str, object]) -> dict[str, str]:
     """Settings that say how each table was read, since a wrong guess ends at chance."""
     tables = {name: data for name, data in datasets.items() if isinstance(data, Dataset) and data.notes}
     return {f"columns of {name}": " ".join(data.notes) for name, data in tables.items()}
-
-
-def _placed(run: Run, find: Callable[[Evaluation], Iterable[Finding]]) -> dict[Finding, Finding]:
-    """Each finding, and the same with the evaluations that it is about, unless it is about all."""
-    where: dict[Finding, list[str]] = {}
-    for e, title in titles(run.real).items():
-        for finding in dict.fromkeys(find(e)):
-            where.setdefault(finding, []).append(title)
-    return {
-        finding: finding if len(names) == len(run.real) else replace(finding, where=tuple(names))
-        for finding, names in where.items()
-    }
 
 
 def _at_chance(run: Run, evaluations: Sequence[Evaluation], causes: int) -> Finding:
@@ -83,8 +72,7 @@ def _at_chance(run: Run, evaluations: Sequence[Evaluation], causes: int) -> Find
     return Finding("at_chance", facts)
 
 
-def _hindrances(run: Run, e: Evaluation) -> list[Finding]:
-    """What is worth saying only when no probe beats chance."""
+def _rare_classes(e: Evaluation) -> list[Finding]:
     counts: dict[str, int] = {}
     if e.task == "multilabel":
         counts = dict(zip(e.label_names, np.minimum((e.labels == 1).sum(0), (e.labels == 0).sum(0)), strict=True))
@@ -92,8 +80,7 @@ def _hindrances(run: Run, e: Evaluation) -> list[Finding]:
         values, sizes = np.unique(e.labels[~np.isnan(e.labels)].astype(int), return_counts=True)
         counts = {e.classes[k] if e.classes else str(k): size for k, size in zip(values, sizes, strict=True)}
     rare = [repr(name[:40]) for name, count in counts.items() if count < FEW_OF_A_CLASS]
-    found = [Finding("rare_class", {"least": FEW_OF_A_CLASS, "classes": rare})] if rare else []
-    return found + [cause for control in of_evaluation(run, e) for cause in control.causes(run, e)]
+    return [Finding("rare_class", {"least": FEW_OF_A_CLASS, "classes": rare})] if rare else []
 
 
 def _small_data(e: Evaluation) -> Iterator[Finding]:

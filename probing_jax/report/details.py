@@ -6,11 +6,11 @@ import numpy as np
 import pandas as pd
 
 from probing_jax.report.words import ERRORS, Answers, attributed, data_name, model_names, place_names, plain, unit_of
-from probing_jax.scores.records import VARIANTS, Evaluation, Run
-from probing_jax.stats.comparison_table import group_by, probe_pairs, reference_probe
+from probing_jax.scores.records import VARIANTS, Evaluation, Run, group_by
+from probing_jax.stats.comparison_table import probe_pairs, reference_probe
 from probing_jax.stats.phrases import METRICS, place_name, with_interval
 from probing_jax.stats.places import decoding_probe, where
-from probing_jax.stats.ranking import ranking
+from probing_jax.stats.ranking import ranked
 from probing_jax.stats.selection import best_layer
 from probing_jax.stats.slices import has_slices, slices
 from probing_jax.stats.suspects import suspects
@@ -21,8 +21,12 @@ NOWHERE = "No layer is clearly above chance."
 
 def of_examples(evaluations: Sequence[Evaluation]) -> Answers:
     """The slices and the suspect labels of one experiment."""
-    judges = best_of_each_dataset(evaluations)
-    return attributed({e: [*_slices(e), *(_suspects(e) if e in judges else ())] for e in evaluations})
+    found = {e: list(_slices(e)) for e in evaluations}
+    for e in best_of_each_dataset(evaluations):
+        if count := suspects(e)["row"].nunique():
+            text = f"The probe confidently disagrees with {count:,} of {len(e.rows):,} labels (suspects.csv)."
+            found[e].append(("Do any labels look wrong?", f"{text} It may be the probe that is wrong."))
+    return attributed(found)
 
 
 def best_of_each_dataset(evaluations: Sequence[Evaluation]) -> list[Evaluation]:
@@ -61,14 +65,14 @@ def location(e: Evaluation) -> str:
 
 def rankings(run: Run, evaluations: Sequence[Evaluation]) -> list[tuple[Evaluation, pd.DataFrame]]:
     """The reference probe's ranking on each pair of datasets, with one of the evaluations that it is about."""
-    if len({e.title for e in evaluations}) < 2 or (table := ranking(run)).empty:
+    if len({e.title for e in evaluations}) < 2 or (table := ranked(run)[0]).empty:
         return []
     firsts = {(e.experiment, e.train, e.eval, reference_probe(e)): e for e in evaluations}
     parts = dict(list(table.groupby(["experiment", "train", "eval", "probe"], sort=False)))
     return sorted(((e, parts[key]) for key, e in firsts.items() if key in parts), key=lambda x: x[0].train != x[0].eval)
 
 
-def ranked(run: Run, evaluations: Sequence[Evaluation]) -> Answers:
+def best_models(run: Run, evaluations: Sequence[Evaluation]) -> Answers:
     names = model_names(evaluations)
     varied = [name for name in ("model", *VARIANTS) if len({getattr(e, name) for e in evaluations}) > 1]
     for e, table in rankings(run, evaluations):
@@ -77,14 +81,10 @@ def ranked(run: Run, evaluations: Sequence[Evaluation]) -> Answers:
         text = f"On {data_name(e)}, {names[top['title']]} ranks first: the {top['probe']} probe's "
         text += f"{METRICS[top['metric']]} is {score}."
         for column, relation in (("better_than", "beats"), ("not_told_from", "cannot be told from")):
-            if others := [short for title, short in names.items() if among(title, top[column])]:
+            if others := [short for title, short in names.items() if title in top[column].split("; ")]:
                 text += f" It {relation} {listing(others, 4)}."
         if pd.notna(top["score"]):
             yield f"Which {' and '.join(varied)} shows it best?", f"{text} {top['note']}".strip()
-
-
-def among(title: str, joined: object) -> bool:
-    return f"; {title}; " in f"; {joined}; "
 
 
 def slice_name(row: pd.Series) -> str:
@@ -117,9 +117,3 @@ def _slices(e: Evaluation) -> Answers:
         if parts or e.sliced:
             nowhere = "No slice or label shows a clear difference, allowing for their number."
             yield f"Where does the {a} probe gain?", " ".join(parts) or nowhere
-
-
-def _suspects(e: Evaluation) -> Answers:
-    if count := suspects(e)["row"].nunique():
-        text = f"The probe confidently disagrees with {count:,} of {len(e.rows):,} labels"
-        yield "Do any labels look wrong?", f"{text} (suspects.csv). It may be the probe that is wrong."

@@ -9,26 +9,27 @@ from scipy.special import softmax
 
 from probing_jax.report.details import best_of_each_dataset
 from probing_jax.report.shading import shaded
-from probing_jax.report.tables import ShownTable
+from probing_jax.report.tables import Table
 from probing_jax.report.words import class_name, excerpt, plain, shown_label, titles
 from probing_jax.scores.records import Evaluation, Run
 from probing_jax.stats.comparison_table import reference_probe
-from probing_jax.stats.selection import at_best_layers
+from probing_jax.stats.estimates import Side
+from probing_jax.stats.selection import best
 from probing_jax.stats.suspects import suspects
 
 _EXAMPLES, _SUSPECTS, _DATASETS = 5, 10, 8
 
 
-def example_tables(run: Run) -> Iterator[ShownTable]:
+def example_tables(run: Run) -> Iterator[Table]:
     shown = best_of_each_dataset([e for e in run.real if e.texts is not None])[:_DATASETS]
     for e, title in titles(shown).items():
-        yield ShownTable(f"Fitted best and worst: {title}, {reference_probe(e)} probe", _fits(e))
+        yield Table(f"Fitted best and worst: {title}, {reference_probe(e)} probe", _fits(e))
         if len(table := suspects(e)):
             first = table.head(_SUSPECTS)
             cells = first[["row", *["label"] * (e.task == "multilabel"), "given", "suggested"]].map(plain)
             cells = cells.assign(confidence=first["confidence"].map("{:.3f}".format), text=first["text"].map(excerpt))
             note = f"The first {len(first)} of {len(table):,} in suspects.csv." * (len(table) > len(first))
-            yield ShownTable(f"Suspect labels: {title}, {first['probe'].iloc[0]} probe", cells, note)
+            yield Table(f"Suspect labels: {title}, {first['probe'].iloc[0]} probe", cells, note)
 
 
 def shaded_texts(run: Run) -> list[dict[str, Any]]:
@@ -39,7 +40,7 @@ def shaded_texts(run: Run) -> list[dict[str, Any]]:
 def _fits(e: Evaluation) -> pd.DataFrame:
     """The texts that the reference probe fits best and worst at its best layer."""
     label = shown_label(e)
-    scores = at_best_layers(e).probes[reference_probe(e)]
+    scores = best(Side(e, reference_probe(e))).e.probes[reference_probe(e)]
     y, logits = e.labels[:, label], scores.logits[0, 0]
     used = logits if e.task == "multiclass" else logits[:, [label]]
     rows = np.flatnonzero(~np.isnan(y) & np.isfinite(used).all(axis=1))
@@ -55,17 +56,9 @@ def _fits(e: Evaluation) -> pd.DataFrame:
         heading, number = f"{'probability' if scores.calibrated else 'score'} given to the label", ".3f"
         output = (softmax(used, axis=1) if scores.calibrated else used)[np.arange(len(y)), y.astype(int)]
         order = np.argsort(-output)
-    texts = e.texts if e.texts is not None else ()
     picks = {**dict.fromkeys(order[:_EXAMPLES], "best"), **dict.fromkeys(order[-_EXAMPLES:], "worst")}
-    return pd.DataFrame(
-        [
-            {
-                "fit": fit,
-                "row": e.rows[rows[i]],
-                "label": format(y[i], number) if e.task == "regression" else plain(class_name(e, int(y[i]))),
-                heading: format(output[i], number),
-                "text": excerpt(texts[rows[i]]),
-            }
-            for i, fit in picks.items()
-        ]
-    )
+    cells = []
+    for i, fit in picks.items():
+        given = format(y[i], number) if e.task == "regression" else plain(class_name(e, int(y[i])))
+        cells.append((fit, e.rows[rows[i]], given, format(output[i], number), excerpt((e.texts or ())[rows[i]])))
+    return pd.DataFrame(cells, columns=["fit", "row", "label", heading, "text"])

@@ -8,8 +8,7 @@ import numpy as np
 
 from probing_jax.report.template import SHADED_PAGE, fill
 from probing_jax.report.words import plain
-from probing_jax.scores.records import ShadedText
-from probing_jax.stats.comparison_table import group_by
+from probing_jax.scores.records import ShadedText, group_by
 from probing_jax.support.files import write_atomically
 
 _MOST_TOKENS = 400

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 import pandas as pd
 
-from probing_jax.controls.registry import compare_probes, control_of, rivals
+from probing_jax.controls.registry import compare_probes, look_of, rivals
 from probing_jax.report.answer import further_answers, headline
 from probing_jax.report.caveats import caveats
 from probing_jax.report.verdicts import verdict
@@ -45,17 +45,11 @@ def _probe_rows(run: Run, e: Evaluation) -> Iterator[dict[str, str]]:
 
 
 def _rival_rows(run: Run, e: Evaluation) -> Iterator[dict[str, str]]:
-    for name, (holder, probe) in rivals(run, e).items():
-        if len(run.real) > 1 and _is_a_guess(holder, probe):
-            continue
-        look = control_of(holder.control).look(holder.control, probe)
-        yield {"probe": f"{look.label if look else name} ({holder.control})", **_score_cells(run, e, holder, probe)}
-
-
-def _is_a_guess(e: Evaluation, probe: str) -> bool:
-    """Whether all examples of a fold get one score. A long table leaves that to its column of chance."""
-    logits = e.probes[probe].logits[0, 0, e.folds == e.fold_ids[0]]
-    return bool((logits == logits[0]).all())
+    for holder, probe in rivals(run, e).values():
+        logits = holder.probes[probe].logits[0, 0, holder.folds == holder.fold_ids[0]]
+        # A long table leaves what gives all examples one score to its column of chance.
+        if (look := look_of(holder, probe)) and (len(run.real) == 1 or (logits != logits[0]).any()):
+            yield {"probe": f"{look.label} ({holder.control})", **_score_cells(run, e, holder, probe)}
 
 
 def _score_cells(run: Run, e: Evaluation, holder: Evaluation, probe: str) -> dict[str, str]:
@@ -64,7 +58,7 @@ def _score_cells(run: Run, e: Evaluation, holder: Evaluation, probe: str) -> dic
     cells = {f"{METRICS[best.metric]} (95%)": with_interval(best.score, best.interval)}
     cells["chance"] = "" if np.isnan(chance(e)) else f"{chance(e):.3f}"
     if (papers := plotted_metric(run, e)) != best.metric:
-        cells[METRICS[papers]] = with_interval(best_layer(holder, probe, papers).score, (np.nan, np.nan))
+        cells[METRICS[papers]] = with_interval(best_layer(holder, probe, papers).score)
     return cells
 
 

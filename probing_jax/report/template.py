@@ -56,7 +56,6 @@ Point at one for its score.</p>
 {% macro head(title) %}
 <!doctype html>
 <html lang="en">
-<head>
 <meta charset="utf-8">
 <meta http-equiv="Content-Security-Policy" content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">
 <meta name="viewport" content="width=device-width, initial-scale=1">
@@ -93,25 +92,18 @@ summary { cursor: pointer; color: #0062a0; }
   td.long { min-width: 8rem; }
 }
 </style>
-</head>
-<body>
-<main>
 <h1>{{ title }}</h1>
 {% endmacro %}
 """
 
-_END = "</main>\n</body>\n</html>\n"
-
 FRAGMENT = "<div>{{ opening() }}</div>"
 
-SHADED_PAGE = '{{ head("Scores by token") }}{{ tokens(shaded) }}' + _END
+SHADED_PAGE = '{{ head("Scores by token") }}{{ tokens(shaded) }}'
 
-PAGE = (
-    """\
+PAGE = """\
 {% macro figures(images) %}
 <div class="figures">{% for image in images %}
-<figure><img src="data:image/png;base64,{{ image.data }}" width="{{ image.width }}" height="{{ image.height }}"
- alt="{{ image.title }}">
+<figure><img src="data:image/png;base64,{{ image.png }}" alt="{{ image.chart.title }}">
 <figcaption>{{ image.caption }} <i>figures/{{ image.name }}</i></figcaption></figure>
 {% endfor %}</div>
 {% endmacro %}
@@ -133,26 +125,12 @@ PAGE = (
 </details>
 {% endif %}
 {% endfor %}
-{% if examples or shaded %}
-<h2>Examples</h2>
-<details id="examples">
-<summary>Content warning: these texts come from the data, and may be offensive or upsetting. Show them.</summary>
-{{ tables(examples) }}{{ tokens(shaded) }}
-</details>
-{% endif %}
-{% if tests | length %}
-<h2>The papers' tests</h2>
-<details><summary>Wilcoxon and paired t-tests, for replication only</summary>
-<p class="note">They count cells that share examples as independent, so their p-values are too small; the answer above
-does not use them. comparisons.csv has them all.</p>{{ table(tests) }}</details>
-{% endif %}
-{% if settings | length %}
-<h2>Settings</h2>
-<details><summary>What was run</summary>{{ table(settings) }}</details>
-{% endif %}
+{% for title, summary, members, shaded in folded if members or shaded %}
+<h2>{{ title }}</h2>
+<details id="{{ title.split()[-1] | lower }}"><summary>{{ summary }}</summary>
+{{ tables(members) }}{{ tokens(shaded) }}</details>
+{% endfor %}
 """
-    + _END
-)
 
 
 def fill(template: str, **values: Any) -> str:

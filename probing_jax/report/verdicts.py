@@ -7,9 +7,8 @@ import numpy as np
 
 from probing_jax.controls.registry import compare_probes, is_blind
 from probing_jax.report.words import place_names, unit_of
-from probing_jax.scores.records import Evaluation, Run
+from probing_jax.scores.records import Evaluation, Run, group_by
 from probing_jax.stats.comparison import Comparison, compare, could_copy, fitting_note, mixed_note, unfitted_layers
-from probing_jax.stats.comparison_table import group_by
 from probing_jax.stats.phrases import METRICS, evidence
 from probing_jax.stats.places import decoding_probe
 from probing_jax.stats.selection import at_best_layers, best_layer

@@ -1,17 +1,18 @@
 """How models, datasets, layers and classes are named in sentences, tables and figures."""
 
 import re
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import groupby
+from typing import TypeVar
 
 import numpy as np
 
-from probing_jax.scores.records import Evaluation, OnlineBlock, Run, title_of
+from probing_jax.scores.records import Evaluation, Run, group_by
 from probing_jax.stats.estimates import default_metric
 from probing_jax.stats.phrases import place_name
 from probing_jax.support.phrases import listing
 
+T = TypeVar("T")
 Answers = Iterator[tuple[str, str]]  # Questions, each with a paragraph that answers it.
 ERRORS = ("error_rate", "mae")  # The metrics of slices in which less is better.
 
@@ -52,10 +53,15 @@ def data_name(e: Evaluation) -> str:
     return names[e.train] if e.train == e.eval else f"{names[e.train]} → {names[e.eval]}"
 
 
-def model_names(records: Sequence[Evaluation | OnlineBlock]) -> dict[str, str]:
-    """Each record's title (its model, site, pooling and revision), and the same with the model's short name."""
-    short = short_names(record.model for record in records)
-    return {title_of(each): title_of(each).replace(each.model, short[each.model], 1) for each in records}
+def model_names(evaluations: Sequence[Evaluation]) -> dict[str, str]:
+    """Each title (the model, site, pooling and revision), and the same with the model's short name."""
+    short = short_names(e.model for e in evaluations)
+    return {e.title: e.title.replace(e.model, short[e.model], 1) for e in evaluations}
+
+
+def in_domain(evaluations: Sequence[Evaluation]) -> Sequence[Evaluation]:
+    """A transfer has too many pairs to show each, so the datasets that it was trained on stand in."""
+    return [e for e in evaluations if e.train == e.eval] or evaluations
 
 
 def titles(evaluations: Sequence[Evaluation]) -> dict[Evaluation, str]:
@@ -78,14 +84,15 @@ def distinctions(evaluations: Sequence[Evaluation]) -> dict[Evaluation, str]:
     return titles(evaluations)
 
 
+def sources(found: Mapping[Evaluation, Iterable[T]], names: Mapping[Evaluation, str]) -> dict[T, list[str]]:
+    """Each item once, with the names of the evaluations that gave it, or none if all did."""
+    given = group_by(((item, e) for e in found for item in dict.fromkeys(found[e])), lambda pair: pair[0])
+    return {item: [names[e] for _, e in pairs] if len(pairs) < len(found) else [] for item, pairs in given.items()}
+
+
 def attributed(found: Mapping[Evaluation, Iterable[tuple[str, str]]]) -> Answers:
-    """Each (question, answer) once, after the names of the evaluations that gave it, unless all did."""
-    names, given = distinctions(list(found)), defaultdict(list)
-    for e, pairs in found.items():
-        for pair in pairs:
-            given[pair].append(names[e])
-    for (question, text), who in given.items():
-        yield question, text if len(who) == len(found) else f"{listing(who, 4)}: {text}"
+    for (question, text), who in sources(found, distinctions(list(found))).items():
+        yield question, f"{listing(who, 4)}: {text}" if who else text
 
 
 def subject(evaluations: Sequence[Evaluation]) -> str:

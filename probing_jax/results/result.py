@@ -1,7 +1,7 @@
 """What every experiment returns. Matplotlib is imported only once a figure or a page is asked for."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from functools import cached_property, partial
 from pathlib import Path
@@ -14,6 +14,7 @@ from jaxtyping import Float
 from probing_jax.controls import registry
 from probing_jax.errors import InputError
 from probing_jax.report.caveats import caveats, findings
+from probing_jax.report.figures.charts import charts
 from probing_jax.report.summary import closing_table
 from probing_jax.scores import tables
 from probing_jax.scores.columns import ColumnsLike, lined_up
@@ -21,8 +22,8 @@ from probing_jax.scores.combining import load_runs, narrowed
 from probing_jax.scores.csv_files import write_csv
 from probing_jax.scores.records import Evaluation, Run, ShadedText
 from probing_jax.scores.storage import SCORES_FILE, save_run
-from probing_jax.stats import comparison, features, ranking, selection, sides, slices, suspects
-from probing_jax.stats.comparison_table import comparisons_table, reference_probe
+from probing_jax.stats import comparison, ranking, selection, sides, slices, suspects
+from probing_jax.stats.comparison_table import reference_probe
 from probing_jax.stats.estimates import check_request
 from probing_jax.support.files import StrPath
 from probing_jax.support.findings import Finding
@@ -32,8 +33,30 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _PREDICTIONS_FILE = "predictions.csv"
-# Written where they have rows.
-_TABLES = ("controls", "ranking", "pairwise", "features", "patching", "intervention", "failures")
+
+
+def _tables() -> dict[str, Callable[[Run], pd.DataFrame]]:
+    """What makes each table of the output folder."""
+    return {
+        "results": lambda run: tables.results_table(run.real),
+        "comparisons": registry.comparisons,
+        "controls": registry.controls_table,
+        "ranking": lambda run: ranking.ranked(run)[0],
+        "pairwise": lambda run: ranking.ranked(run)[1],
+        "features": lambda run: tables.by_evaluation(run.real, tables.features_table),
+        "slices": lambda run: tables.by_evaluation(filter(slices.has_slices, run.real), slices.slices),
+        "suspects": lambda run: tables.by_evaluation(filter(suspects.can_dispute, run.real), suspects.suspects),
+        "patching": tables.patching_table,
+        "intervention": lambda run: tables.records_table(run.interventions),
+        "failures": lambda run: tables.records_table(run.failures).reindex(columns=["name", "reason"]),
+        **{name: make for control in registry.CONTROLS for name, make in control.tables().items()},
+    }
+
+
+def _table(name: str, what: str) -> cached_property[pd.DataFrame]:
+    attribute = cached_property(lambda result: _tables()[name](result._run).copy())
+    attribute.__doc__ = f"{what}, as in {name}.csv."
+    return attribute
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -65,55 +88,17 @@ class Result:
     message: str = ""
     complete: bool = True
 
-    @cached_property
-    def table(self) -> pd.DataFrame:
-        """One row per fit, evaluation set and label, as in results.csv."""
-        return tables.results_table(self._run.real)
-
-    @cached_property
-    def controls(self) -> pd.DataFrame:
-        """The same for the controls, as in controls.csv."""
-        return registry.controls_table(self._run, self.table)
-
-    @cached_property
-    def comparisons(self) -> pd.DataFrame:
-        """The tests between probes, as in comparisons.csv."""
-        return comparisons_table(self._run, self.table, partial(registry.is_blind, self._run))
-
-    @cached_property
-    def ranking(self) -> pd.DataFrame:
-        """Several models in the order of their scores, as in ranking.csv."""
-        return ranking.ranking(self._run).copy()
-
-    @cached_property
-    def pairwise(self) -> pd.DataFrame:
-        """The tests between those models, as in pairwise.csv."""
-        return ranking.pairwise(self._run).copy()
-
-    @cached_property
-    def features(self) -> pd.DataFrame:
-        """What sparse probes read, and how many folds agree on it, as in features.csv."""
-        return tables.by_evaluation(self._run.real, features.features)
-
-    @property
-    def description_length(self) -> pd.DataFrame:
-        """As in description_length.csv."""
-        return registry.further_tables(self._run)["description_length"]
-
-    @property
-    def learning_curve(self) -> pd.DataFrame:
-        """As in learning_curve.csv."""
-        return registry.further_tables(self._run)["learning_curve"]
-
-    @property
-    def patching(self) -> pd.DataFrame:
-        """As in patching.csv."""
-        return tables.patching_table(self._run) if self._run.patching else pd.DataFrame()
-
-    @property
-    def intervention(self) -> pd.DataFrame:
-        """As in intervention.csv."""
-        return tables.records_table(self._run.interventions)
+    table = _table("results", "One row per fit, evaluation set and label")
+    controls = _table("controls", "The same for the controls and baselines")
+    comparisons = _table("comparisons", "The tests between probes")
+    ranking = _table("ranking", "Several models in the order of their scores")
+    pairwise = _table("pairwise", "The tests between those models")
+    features = _table("features", "What sparse probes read, and how many folds agree on it")
+    description_length = _table("description_length", "The bits that an online code needs for the labels")
+    learning_curve = _table("learning_curve", "Accuracy by the number of training examples")
+    patching = _table("patching", "The logit difference with each layer and token patched")
+    intervention = _table("intervention", "How each shift changed the model's answer")
+    failures = _table("failures", "What was skipped and why")
 
     @property
     def predictions(self) -> pd.DataFrame:
@@ -124,11 +109,6 @@ class Result:
     def evaluation(self) -> pd.DataFrame:
         """How the probes did on new texts, as in evaluation.csv."""
         return pd.DataFrame() if self._evaluation is None else self._evaluation
-
-    @property
-    def failures(self) -> pd.DataFrame:
-        """What was skipped and why, as in failures.csv."""
-        return tables.records_table(self._run.failures).reindex(columns=["name", "reason"])
 
     @cached_property
     def warnings(self) -> list[str]:
@@ -246,20 +226,17 @@ class Result:
 
     def plot(self, name: str = "layers", *, metric: str | None = None) -> "Figure":
         """One of the report's figures, by its name in figures/. `metric` changes what "layers" shows."""
-        from probing_jax.report.figures.charts import charts
+        from probing_jax.report.figures.forms import draw
 
-        found = charts(self._run, self.table, metric)
-        for chart in found:
-            if name in (chart.name, chart.kind):
-                return chart.draw()
-        raise InputError(
-            f"This result has no figure {name!r}. It has {listing((c.name for c in found), 30) or 'none'}."
-        )
+        for found in charts(self._run, metric, only=name.partition("-")[0]):
+            if name in (found.name, found.kind):
+                return draw(found.chart)
+        known = listing((found.name for found in charts(self._run)), 30)
+        raise InputError(f"This result has no figure {name!r}. It has {known or 'none'}.")
 
     def save(self, folder: StrPath) -> Path:
         """Writes the tables, figures and report into a folder that holds no results yet; returns the report's path."""
-        names = ["results", "comparisons", "slices", "suspects", "summary", "evaluation", *_TABLES]
-        csvs = (f"{name}.csv" for name in (*names, *registry.further_tables(self._run)))
+        csvs = (f"{name}.csv" for name in (*_tables(), "summary", "evaluation"))
         for name in (SCORES_FILE, _PREDICTIONS_FILE, *csvs, "summary.tex", "report.html", "figures"):
             if (Path(folder).expanduser() / name).exists():
                 raise InputError(f"{folder} already holds {name}, which would be overwritten. Give a new folder.")
@@ -288,17 +265,12 @@ class Result:
         from probing_jax.report.page import write_report
 
         save_run(self._run, folder)
-        write_csv(self.table, folder / "results.csv")
-        write_csv(self.comparisons, folder / "comparisons.csv")
-        others = {name: getattr(self, name) for name in _TABLES} | registry.further_tables(self._run)
-        others["slices"] = tables.by_evaluation(filter(slices.has_slices, self._run.real), slices.slices)
-        others["suspects"] = tables.by_evaluation(filter(suspects.can_dispute, self._run.real), suspects.suspects)
-        for name, table in others.items():
-            if len(table):
+        for name, make in _tables().items():
+            if len(table := make(self._run)) or name in ("results", "comparisons"):
                 write_csv(table, folder / f"{name}.csv")
         if not self._run.failures:  # An earlier attempt's have been made good.
             (folder / "failures.csv").unlink(missing_ok=True)
-        return write_report(self._run, self.table, self.comparisons, folder)
+        return write_report(self._run, folder)
 
     def _evaluations(self) -> list[Evaluation]:
         if not self._run.real:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from probing_jax.errors import InputError
-from probing_jax.scores.records import RECORDS, VARIANTS, Evaluation, Run, title_of
+from probing_jax.scores.records import RECORDS, VARIANTS, Evaluation, Run, group_by
 from probing_jax.scores.storage import load_run
 from probing_jax.support.files import StrPath
 from probing_jax.support.phrases import listing
@@ -21,8 +21,8 @@ def joined(runs: Iterable[Run]) -> Run:
     records: dict[str, Any] = {kind: [each for run in runs for each in getattr(run, kind)] for kind in RECORDS}
     for kind in ("failures", "notes"):
         records[kind] = list(dict.fromkeys(each for run in runs for each in getattr(run, kind)))
-    names = dict.fromkeys(name for run in runs for name in run.settings)
-    return Run(**records, settings={name: " | ".join(_values(runs, name)) for name in names})
+    settings = group_by(dict.fromkeys(item for run in runs for item in run.settings.items()), lambda item: item[0])
+    return Run(**records, settings={name: " | ".join(value for _, value in items) for name, items in settings.items()})
 
 
 def load_runs(folders: Sequence[StrPath]) -> Run:
@@ -72,10 +72,6 @@ def narrowed(run: Run, wanted: Mapping[str, str | None]) -> Run:
     return run
 
 
-def _values(runs: Sequence[Run], setting: str) -> list[str]:
-    return list(dict.fromkeys(run.settings[setting] for run in runs if setting in run.settings))
-
-
 def _origin(record: object) -> tuple[str, ...]:
     return tuple(getattr(record, name, "") for name in ("experiment", "model", "train", "eval", *VARIANTS))
 
@@ -83,7 +79,7 @@ def _origin(record: object) -> tuple[str, ...]:
 def _contents(run: Run) -> list[str]:
     return [
         *(f"the {e.experiment} of {e.title} trained on {e.train} and scored on {e.eval}" for e in run.evaluations),
-        *(f"the online code of {title_of(block)} on {block.train}" for block in run.online),
+        *(f"the online code of {block.title} on {block.train}" for block in run.online),
         *(f"the intervention in {effect.model} from {effect.train}" for effect in run.interventions),
     ]
 

@@ -36,8 +36,7 @@ def measure(
     task: str, y: Float[np.ndarray, " examples"], scores: np.ndarray, names: Sequence[str], calibrated: bool = True
 ) -> dict[str, Float[np.ndarray, "*probes"]]:
     """The named metrics; NaN where a probe has a non-finite score, or the labels leave a metric undefined."""
-    shape = scores.shape[: -2 if task == "multiclass" else -1]
-    values = {name: np.full(shape, np.nan) for name in names}
+    values = {name: np.full(scores.shape[: -2 if task == "multiclass" else -1], np.nan) for name in names}
     for block, sample in _samples(task, y, scores, calibrated):
         for name in names:
             values[name].flat[block] = np.where(sample.finite, sample.measure(name, False)[0], np.nan)

@@ -1,13 +1,13 @@
 """What experiments hand over: plain frozen records, from which every table, test and figure is derived."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
-from typing import Any
+from functools import cached_property, wraps
+from typing import Any, Concatenate, ParamSpec, TypeVar
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from probing_jax.data.task_names import TASKS
 from probing_jax.support.findings import Finding
 
 VARIANTS = ("site", "pooling", "revision")  # What tells apart several readings of one model.
@@ -82,12 +82,29 @@ class ShadedText:
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Evaluation:
+class OfModel:
+    """`site`, `pooling` and `revision` are set only where a run has several."""
+
+    model: str = "activations"
+    site: str = ""
+    pooling: str = ""
+    revision: str = ""
+
+    @property
+    def variant(self) -> dict[str, str]:
+        return {name: value for name in VARIANTS if (value := getattr(self, name))}
+
+    @property
+    def title(self) -> str:
+        return f"{self.model} ({', '.join(self.variant.values())})" if self.variant else self.model
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Evaluation(OfModel):
     """Probes trained on `train` and scored on the held-out examples of `eval`.
 
     Attributes:
-        site, pooling, revision: set only where a run has several, and then part of the `key`.
-        reading: the same three by name, wherever they are known. They tell apart runs that are combined later.
+        reading: the site, pooling and revision, wherever they are known. They tell apart runs that are combined later.
         control: "" for the real thing, or else one of a control's roles. A control has the `key` of the evaluation
             that it belongs to, and the `labels` that it was trained on. What reads no layer is at `BASELINE_LAYER`.
         classes: class names by index, for a binary (negative, positive) or multiclass task; may be empty.
@@ -111,11 +128,7 @@ class Evaluation:
     """
 
     experiment: str = "sweep"
-    model: str = "activations"
     family: str = ""
-    site: str = ""
-    pooling: str = ""
-    revision: str = ""
     reading: Mapping[str, str] = field(default_factory=dict)
     train: str = "data"
     eval: str = "data"
@@ -149,42 +162,20 @@ class Evaluation:
     probes_in: Any = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
-        if self.task not in TASKS:
-            raise ValueError(f"task must be one of {TASKS}.")
         n, labels = len(self.rows), len(self.label_names)
-        _expect("labels", self.labels.shape, (n, labels))
-        _expect("groups", self.groups.shape, (n,))
-        _expect("folds", self.folds.shape, (n,))
-        if self.heads is not None:
-            _expect("heads", (len(self.heads),), (len(self.layers),))
-        if self.split_folds is not None:
-            _expect("split_folds", self.split_folds.shape, (len(self.seeds), n))
-        for name, column in self.columns.items():
-            _expect(f"column {name}", column.shape, (n,))
-        if self.texts is not None:
-            _expect("texts", (len(self.texts),), (n,))
-        if self.projection is not None:
-            _expect("projection", self.projection.points.shape, (n, 2))
+        shapes = {"labels": (self.labels.shape, (n, labels)), "groups": (self.groups.shape, (n,))}
+        shapes |= {name: (column.shape, (n,)) for name, column in {**self.columns, "folds": self.folds}.items()}
         for name, scores in self.probes.items():
             outputs = (len(self.classes) or scores.logits.shape[-1]) if self.task == "multiclass" else labels
-            _expect(f"logits of {name}", scores.logits.shape, (len(self.seeds), len(self.layers), n, outputs))
-            for item in PER_FIT:
-                self.per_fit(name, item)
+            shapes[f"logits of {name}"] = scores.logits.shape, (len(self.seeds), len(self.layers), n, outputs)
+        for name, (shape, expected) in shapes.items():
+            if shape != expected:
+                raise ValueError(f"{name} has shape {shape}, but the evaluation needs {expected}.")
 
     @property
     def key(self) -> tuple[str, ...]:
         """What an evaluation shares with its controls, and with nothing else in a run."""
         return self.experiment, self.model, self.train, self.eval, self.site, self.pooling, self.revision
-
-    @property
-    def variant(self) -> dict[str, str]:
-        """Those of site, pooling and revision that are set."""
-        return variant_of(self)
-
-    @property
-    def title(self) -> str:
-        """The model, with its `variant`."""
-        return title_of(self)
 
     @cached_property
     def places(self) -> list[tuple[int, int | None]]:
@@ -217,43 +208,23 @@ class Evaluation:
         return np.broadcast_to(getattr(self.probes[probe], item), shape)
 
 
-def variant_of(record: object) -> dict[str, str]:
-    return {name: value for name in VARIANTS if (value := getattr(record, name, ""))}
-
-
-def title_of(record: "Evaluation | OnlineBlock") -> str:
-    variant = ", ".join(variant_of(record).values())
-    return f"{record.model} ({variant})" if variant else record.model
-
-
-def _expect(name: str, shape: tuple[int, ...], expected: tuple[int, ...]) -> None:
-    if shape != expected:
-        raise ValueError(f"{name} has shape {shape}, but the evaluation needs {expected}.")
-
-
 @dataclass(frozen=True, kw_only=True)
-class OnlineBlock:
+class OnlineBlock(OfModel):
     """One block of an online code: a probe trained on `trained_on` examples spent `bits` on the next `size`.
 
-    The first block costs log2(classes) bits an example and may be left out: it is then added from the smallest
-    `trained_on`. `accuracy` is that probe's point on the learning curve.
+    The first block, which costs log2(classes) bits an example, is left out. `accuracy` is for the learning curve.
     """
 
-    model: str
     train: str
     layer: int
     probe: str
     label: str
-    fold: int = 0
     trained_on: int
     size: int
     bits: float
     accuracy: float
     classes: int = 2
     head: int | None = None
-    site: str = ""
-    pooling: str = ""
-    revision: str = ""
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -334,3 +305,29 @@ class Run:
     def control(self, evaluation: Evaluation, kind: str) -> Evaluation | None:
         """The control of this kind that belongs to `evaluation`, if the run has it."""
         return next((e for e in self.evaluations if e.control == kind and e.key == evaluation.key), None)
+
+
+P = ParamSpec("P")
+T = TypeVar("T")
+Record = TypeVar("Record", Evaluation, Run)
+
+
+def remembered(function: Callable[Concatenate[Record, P], T]) -> Callable[Concatenate[Record, P], T]:
+    """Keeps each result for as long as its evaluation or run lives. A result that held that would never go."""
+    results: WeakKeyDictionary[Record, dict[object, T]] = WeakKeyDictionary()
+
+    @wraps(function)
+    def recall(e: Record, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        known, key = results.setdefault(e, {}), (args, *kwargs.items())
+        if key not in known:
+            known[key] = function(e, *args, **kwargs)
+        return known[key]
+
+    return recall
+
+
+def group_by(items: Iterable[T], key: Callable[[T], Any]) -> dict[Any, list[T]]:
+    groups: dict[Any, list[T]] = {}
+    for item in items:
+        groups.setdefault(key(item), []).append(item)
+    return groups

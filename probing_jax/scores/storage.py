@@ -3,7 +3,7 @@
 The file is a NumPy archive. Its entry "index" is UTF-8 JSON with the format version and the records, in which each
 array is replaced by {"array": its entry} and each list or column of texts by its position in "texts". Nothing is
 pickled. Version 1 lacks `ProbeScores.ended`, and holds regression targets and predictions in float32. Before version
-3, all notes are sentences. A field that a file lacks takes its default.
+3, all notes are sentences. A field that a file lacks takes its default, and one that is no longer kept is skipped.
 """
 
 import json
@@ -13,14 +13,14 @@ import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import fields, is_dataclass
 from pathlib import Path
-from typing import Any
+from types import UnionType
+from typing import Any, get_args, get_origin
 
 import numpy as np
 import pandas as pd
 
 from probing_jax.errors import InputError
-from probing_jax.scores import records
-from probing_jax.scores.records import DERIVED, Evaluation, Run
+from probing_jax.scores.records import DERIVED, Run
 from probing_jax.support.files import StrPath, replacing
 from probing_jax.support.findings import Finding
 from probing_jax.support.manifests import refuse_newer
@@ -34,8 +34,11 @@ def save_run(run: Run, folder: Path) -> None:
     texts: dict[tuple[object, ...], int] = {}
 
     def encode(value: Any, name: str) -> Any:
-        if isinstance(value, np.generic):
-            return value.item()
+        if name == "columns" and isinstance(value, np.ndarray) and value.dtype.kind in "OTU":
+            cells = np.where(pd.isna(value), None, value.astype(object))  # type: ignore[call-overload]
+            return encode([c if isinstance(c, str | int | float | None) else str(c) for c in cells], "texts")
+        if name == "texts" and value is not None:
+            return texts.setdefault(tuple(value), len(texts))
         if isinstance(value, np.ndarray):
             entry = f"{len(arrays)}_{name}"
             arrays[entry] = value.astype(str) if value.dtype == object else value
@@ -43,29 +46,12 @@ def save_run(run: Run, folder: Path) -> None:
         if isinstance(value, Finding):
             return {"kind": value.kind, "facts": dict(value.facts)}
         if is_dataclass(value):
-            return {
-                f.name: encode_field(getattr(value, f.name), f.name) for f in fields(value) if f.name not in DERIVED
-            }
+            return {f.name: encode(getattr(value, f.name), f.name) for f in fields(value) if f.name not in DERIVED}
         if isinstance(value, Mapping):
-            return [[encode(key, name), encode(item, name)] for key, item in value.items()]
+            return [[key, encode(item, name)] for key, item in value.items()]
         if isinstance(value, Sequence) and not isinstance(value, str):
             return [encode(item, name) for item in value]
         return value
-
-    def encode_field(value: Any, name: str) -> Any:
-        if name == "texts" and value is not None:
-            return texts.setdefault(tuple(value), len(texts))
-        if name == "columns":
-            return [[key, encode_column(column)] for key, column in value.items()]
-        if name == "settings":
-            return [[key, str(setting)] for key, setting in value.items()]
-        return encode(value, name)
-
-    def encode_column(column: np.ndarray) -> Any:
-        if column.dtype.kind not in "OTU":
-            return encode(column, "column")
-        cells = np.where(pd.isna(column), None, column.astype(object))  # type: ignore[call-overload]
-        return encode_field([c if isinstance(c, str | int | float | None) else str(c) for c in cells], "texts")
 
     index = {"format_version": FORMAT_VERSION, "run": encode(run, "run"), "texts": list(texts)}
     with replacing(folder / SCORES_FILE) as file:
@@ -96,42 +82,22 @@ def load_run(folder: StrPath) -> Run:
 
 
 def _decode(index: dict[str, Any], archive: Mapping[str, np.ndarray]) -> Run:
-    def build(kind: Any, stored: dict[str, Any], **decoded: Any) -> Any:
-        plain = {
-            name: archive[value["array"]] if isinstance(value, dict) else value
-            for name, value in stored.items()
-            if name not in decoded
-        }
-        return kind(**plain, **decoded)
+    def decode(value: Any, kind: Any) -> Any:
+        """By the annotation of its field, so that a new field needs nothing here."""
+        kind = get_args(kind)[0] if isinstance(kind, UnionType) else kind
+        if isinstance(value, int) and kind in (Sequence[str], np.ndarray):
+            return np.array(index["texts"][value], object) if kind is np.ndarray else index["texts"][value]
+        if isinstance(value, list) and get_origin(kind) is Mapping:
+            return {key: decode(item, get_args(kind)[1]) for key, item in value}
+        if isinstance(value, list):
+            return [decode(item, get_args(kind)[0]) for item in value]
+        if not isinstance(value, dict):
+            return value
+        if "array" in value:
+            return archive[value["array"]]
+        if kind is Finding:
+            return Finding(**value)
+        kinds = {f.name: f.type for f in fields(kind)}
+        return kind(**{name: decode(item, kinds[name]) for name, item in value.items() if name in kinds})
 
-    def column(stored: int | dict[str, str]) -> np.ndarray:
-        return np.array(index["texts"][stored], object) if isinstance(stored, int) else archive[stored["array"]]
-
-    def notes(stored: list[Any]) -> list[Finding | str]:
-        return [note if isinstance(note, str) else Finding(**note) for note in stored]
-
-    def evaluation(stored: dict[str, Any]) -> Evaluation:
-        return build(
-            Evaluation,
-            stored,
-            probes={name: build(records.ProbeScores, scores) for name, scores in stored["probes"]},
-            texts=None if stored["texts"] is None else index["texts"][stored["texts"]],
-            notes=notes(stored["notes"]),
-            slots=dict(stored["slots"]),
-            reading=dict(stored.get("reading", ())),
-            columns={name: column(values) for name, values in stored.get("columns", ())},
-            shaded=tuple(build(records.ShadedText, text) for text in stored.get("shaded", ())),
-            latents=tuple(build(records.ShadedText, text) for text in stored.get("latents", ())),
-            projection=stored["projection"] and build(records.Projection, stored["projection"]),
-        )
-
-    run = index["run"]
-    return Run(
-        evaluations=[evaluation(stored) for stored in run["evaluations"]],
-        online=[records.OnlineBlock(**stored) for stored in run["online"]],
-        patching=[build(records.PatchingGrid, stored, chosen=dict(stored["chosen"])) for stored in run["patching"]],
-        interventions=[records.InterventionEffect(**stored) for stored in run["interventions"]],
-        failures=[records.Failure(**stored) for stored in run["failures"]],
-        settings=dict(run["settings"]),
-        notes=notes(run["notes"]),
-    )
+    return decode(index["run"], Run)

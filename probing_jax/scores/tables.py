@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from probing_jax.scores import metrics
-from probing_jax.scores.records import PER_FIT, VARIANTS, Evaluation, Run
+from probing_jax.scores.records import PER_FIT, VARIANTS, Evaluation, Run, remembered
 from probing_jax.solvers.endings import Ending
 
 FIT = ["experiment", "model", "layer", "probe", "train", "eval", "label", "fold", "seed"]
@@ -78,11 +78,10 @@ def with_optional(names: Sequence[str], table: pd.DataFrame) -> list[str]:
 def results_table(evaluations: Sequence[Evaluation]) -> pd.DataFrame:
     """One row per fit, evaluation set and label. `note` says why a metric is missing."""
     parts = [_probe_table(evaluation, probe) for evaluation in evaluations for probe in evaluation.probes]
-    if not parts:
-        return pd.DataFrame(columns=[*FIT, *metrics.CLASSIFICATION, "converged"])
-    return stacked(parts)
+    return stacked(parts or [pd.DataFrame(columns=[*FIT, *metrics.CLASSIFICATION, "converged"])])
 
 
+@remembered
 def _probe_table(e: Evaluation, probe: str) -> pd.DataFrame:
     ended = e.per_fit(probe, "ended")
     shape = ended.shape
@@ -138,6 +137,21 @@ def _why_missing(task: str, y: np.ndarray, measured: dict[str, np.ndarray], ende
     unrecorded = "no scores: the fit diverged, or the label is too rare to train on"
     why = np.select([ended == ending for ending in _UNFITTED], list(_UNFITTED.values()), unrecorded)
     return np.where(unfitted, why, otherwise)
+
+
+def features_table(e: Evaluation) -> pd.DataFrame:
+    """What sparse probes read, the most agreed first. With several seeds, `folds` is their mean."""
+    parts, names = [], class_names(e) if e.task == "multiclass" else np.asarray(e.label_names, object)
+    for probe, scores in e.probes.items():
+        if scores.support is None or scores.directions is None:
+            continue
+        place, output, feature = index = np.nonzero(scores.support)
+        fits, weight = scores.support[index], scores.directions[index]
+        folds = fits / len(e.seeds) if (fits % len(e.seeds)).any() else fits // len(e.seeds)
+        columns = {"probe": probe, **e.place_columns(place), "label": names[output], "feature": feature}
+        table = pd.DataFrame({**columns, "folds": folds, "share": folds / len(e.fold_ids), "weight": weight})
+        parts.append(table.take(np.lexsort((-np.abs(weight), -fits, output, place))))
+    return stacked(parts)
 
 
 def records_table(records: Sequence[object]) -> pd.DataFrame:

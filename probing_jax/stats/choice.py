@@ -13,9 +13,8 @@ from jaxtyping import Bool, Float, Int
 from scipy.special import stdtrit
 
 from probing_jax.scores import metrics
-from probing_jax.scores.records import Evaluation
-from probing_jax.scores.tables import held_out
-from probing_jax.stats.estimates import default_metric, estimate, remembered, spread
+from probing_jax.scores.records import Evaluation, remembered
+from probing_jax.stats.estimates import default_metric, estimate, scores_of_fits, spread
 from probing_jax.stats.influence import Estimate
 from probing_jax.stats.verdicts import ALPHA, ROUNDING
 
@@ -66,7 +65,7 @@ def _for_each_fold(e: Evaluation, best: int, picks: Int[np.ndarray, "*seeds #fol
 
 
 def _on_other_rows(e: Evaluation, probe: str) -> Choice:
-    scores = _held_out_scores(e, probe)
+    scores = scores_of_fits(e, probe)
     by_fold = np.zeros((len(e.seeds), len(e.fold_ids)), int)
     by_example = np.zeros((len(e.seeds), len(e.rows)), int)
     for seeds in e.seeds_by_split:
@@ -117,16 +116,6 @@ def _total(loss: Float[np.ndarray, "seeds layers *folds labels"]) -> Float[np.nd
     known = np.isfinite(loss)
     worst = np.where(known, loss, -np.inf).max(axis=1, keepdims=True)
     return np.where(known.any(axis=1, keepdims=True), np.where(known, loss, worst + 1), 0).sum(axis=-1)
-
-
-def _held_out_scores(e: Evaluation, probe: str) -> Float[np.ndarray, "seeds layers folds labels"]:
-    metric = default_metric(e)
-    values = np.empty(e.per_fit(probe, "ended").shape)
-    for label in range(len(e.label_names)):
-        for seeds, fold, _, y, scores in held_out(e, probe, label):
-            measured = metrics.measure(e.task, y, scores, [metric], e.probes[probe].calibrated)
-            values[seeds, :, fold, label] = measured[metric]
-    return values
 
 
 def _inner_loss(e: Evaluation, probe: str) -> Float[np.ndarray, "seeds layers folds labels"]:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import ArrayLike
+from scipy.special import stdtr
 
 from probing_jax.errors import InputError
 
@@ -59,6 +60,6 @@ def paired(a: ArrayLike, b: ArrayLike, test: str = "wilcoxon", alternative: str 
         statistic, pvalue = stats.wilcoxon(differences, alternative=alternative)
     else:  # SciPy's own warns where the differences are all alike.
         statistic = effect_size * np.sqrt(n)
-        greater, less = stats.t.sf(statistic, n - 1), stats.t.cdf(statistic, n - 1)
+        greater, less = stdtr(n - 1, -statistic), stdtr(n - 1, statistic)
         pvalue = {"greater": greater, "less": less, "two-sided": 2 * min(greater, less)}[alternative]
     return PairedTest(float(statistic), float(pvalue), effect_size, n, float(differences.mean()))

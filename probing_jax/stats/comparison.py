@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from probing_jax.errors import InputError
 from probing_jax.scores import metrics
-from probing_jax.scores.records import Evaluation
+from probing_jax.scores.records import Evaluation, remembered
 from probing_jax.stats.estimates import (
     IN_UNITS,
     Side,
@@ -19,7 +20,6 @@ from probing_jax.stats.estimates import (
     estimate,
     has_scores,
     ranking_metric,
-    remembered,
     unit,
 )
 from probing_jax.stats.influence import Estimate, pool
@@ -67,6 +67,12 @@ class Comparison:
     at_chance: bool
     failed_to_fit: bool = False
     parts: Mapping[str, Sequence[str]] = field(default_factory=dict, repr=False, compare=False)
+
+    def row(self) -> dict[str, Any]:
+        """As the columns of a table."""
+        same = ("a", "b", "metric", "difference", "pvalue", "verdict", "margin", "n", "note")
+        pairs = zip(("low", "high", "score_a", "score_b"), (*self.interval, *self.scores), strict=True)
+        return {name: getattr(self, name) for name in same} | dict(pairs)
 
     def noting(self, *sentences: str) -> "Comparison":
         return replace(self, note=" ".join(dict.fromkeys(filter(None, (self.note, *sentences)))))
@@ -146,14 +152,18 @@ def compare_pairs(
         blind=blind and row["verdict"][0] == "inconclusive",
         at_chance=row["verdict"][0] == "inconclusive" and row["pvalue"][0] < ALPHA and _neither_beats_chance(pairs),
     )
+    # No one verdict holds where the parts differ both ways, or where evaluations differ and their mean is equivalent.
     if len(pairs) > 1:
-        each = [
-            judged(d.mean(), tests * len(pairs), [pair], overall=True)
-            for pair, d in zip(pairs, differences, strict=True)
-        ]
-        c = _mixed_evaluations(c, evaluations, [row["verdict"][0] for row in each])
+        each = (judged(d.mean(), tests * len(pairs), [pair], True) for pair, d in zip(pairs, differences, strict=True))
+        several = len({e.title for e in evaluations}) > 1
+        names = [f"{e.train} → " * (e.train != e.eval) + e.eval + f" ({e.title})" * several for e in evaluations]
+        parts = _differing(names, [row["verdict"][0] for row in each])
+        mixed = len(parts) == 2 or (bool(parts) and c.verdict == "equivalent")
     else:
-        c = _mixed_layers(c)
+        parts = _differing([f"layer {layer}" for layer in table["layer"]], list(table["verdict"]))
+        mixed = len(parts) == 2 and c.verdict not in parts
+    if mixed:
+        c = replace(c, verdict="mixed", parts=parts, on_margin=False, blind=False, at_chance=False)
     return c.noting(*_notes(c, pairs))
 
 
@@ -183,27 +193,9 @@ def _above_chance(sides: Sequence[Side], overall: bool) -> Estimate:
     return pool([e for e, _ in sides], gains) if overall else gains[0]
 
 
-def _mixed_evaluations(c: Comparison, evaluations: Sequence[Evaluation], verdicts: Sequence[str]) -> Comparison:
-    """No one verdict holds if the evaluations differ both ways, or if some differ and their mean is "equivalent"."""
-    several = len({e.title for e in evaluations}) > 1
-    names = [f"{e.train} → " * (e.train != e.eval) + e.eval + f" ({e.title})" * several for e in evaluations]
-    parts = _differing(names, verdicts)
-    return _mixed(c, parts) if len(parts) == 2 or (parts and c.verdict == "equivalent") else c
-
-
-def _mixed_layers(c: Comparison) -> Comparison:
-    """Gains at some layers and losses at others may cancel."""
-    parts = _differing([f"layer {layer}" for layer in c.by_layer["layer"]], list(c.by_layer["verdict"]))
-    return _mixed(c, parts) if len(parts) == 2 and c.verdict not in parts else c
-
-
 def _differing(names: Sequence[str], verdicts: Sequence[str]) -> dict[str, list[str]]:
     named = dict.fromkeys(zip(names, verdicts, strict=True))
     return {word: [name for name, own in named if own == word] for word in ("better", "worse") if word in verdicts}
-
-
-def _mixed(c: Comparison, parts: Mapping[str, Sequence[str]]) -> Comparison:
-    return replace(c, verdict="mixed", parts=parts, on_margin=False, blind=False, at_chance=False)
 
 
 def mixed_note(c: Comparison) -> str:

@@ -1,22 +1,20 @@
 """The rows of comparisons.csv: calibrated comparisons first, then the papers' tests for replication."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from functools import partial
 from operator import attrgetter
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from probing_jax.scores.records import VARIANTS, Evaluation, Run
-from probing_jax.scores.tables import OPTIONAL, origin_columns, stacked, with_optional
+from probing_jax.scores.records import Evaluation, Run, group_by
+from probing_jax.scores.tables import origin_columns, results_table, with_optional
 from probing_jax.stats.classical import ALTERNATIVES, paired
-from probing_jax.stats.comparison import Blind, Comparison, compare, compare_pairs
-from probing_jax.stats.estimates import Side, default_metric
+from probing_jax.stats.comparison import Blind, Comparison, compare
+from probing_jax.stats.estimates import default_metric
 from probing_jax.stats.selection import at_best_layers
-from probing_jax.stats.verdicts import ALPHA
 
-T = TypeVar("T")
 Row = dict[str, Any]
 
 COLUMNS = [
@@ -24,16 +22,8 @@ COLUMNS = [
     *("alternative", "difference", "low", "high", "pvalue", "pvalue_uncorrected", "verdict", "margin"),
     *("statistic", "effect_size", "n", "unit", "note", "score_a", "score_b"),
 ]
-_KEY = ["experiment", "model", "train", "eval", *VARIANTS]
 _CELL = ["family", "model", "train", "eval", "layer"]
 _UNCALIBRATED = "Counts cells that share examples as independent; for replication only."
-
-
-def group_by(items: Sequence[T], key: Callable[[T], Any]) -> dict[Any, list[T]]:
-    groups: dict[Any, list[T]] = {}
-    for item in items:
-        groups.setdefault(key(item), []).append(item)
-    return groups
 
 
 def reference_probe(e: Evaluation) -> str:
@@ -62,28 +52,15 @@ def comparable(run: Run) -> dict[tuple[str, str, str, str], list[Evaluation]]:
     return found
 
 
-def comparisons_table(run: Run, results: pd.DataFrame, blind: Blind | None = None) -> pd.DataFrame:
+def comparisons_table(run: Run, blind: Blind | None = None) -> pd.DataFrame:
     calibrated, classical = [], []
     for (experiment, a, b, metric), evaluations in comparable(run).items():
         shared = {"experiment": experiment, "a": a, "b": b}
         calibrated += [{**shared, **row} for row in _calibrated_rows(evaluations, a, b, blind)]
-        keys = pd.MultiIndex.from_frame(results.reindex(columns=_KEY, fill_value=""))
-        fits = results[keys.isin([e.key for e in evaluations])]
-        classical += [{**shared, **row} for row in _paper_rows(fits, a, b, metric == "r2")]
-    columns = [*COLUMNS, *(name for name in OPTIONAL if name in results)]
+        classical += [{**shared, **row} for row in _paper_rows(results_table(evaluations), a, b, metric == "r2")]
+    columns = with_optional(COLUMNS, results_table(run.real))
     table = pd.DataFrame(calibrated + classical, columns=columns)
     return table.astype({name: "Int64" for name in ("layer", "head", "n") if name in table})
-
-
-def cell_tests(evaluations: Sequence[Evaluation], a: str, b: str, metric: str) -> pd.DataFrame:
-    """Probe `a` against `b` at each layer of each evaluation, corrected for the number of all these cells."""
-    table = stacked(
-        compare_pairs([(Side(e, a), Side(e, b))], a, b, metric, tests=len(evaluations)).by_layer.assign(
-            **origin_columns(e)
-        )
-        for e in evaluations
-    )
-    return table.assign(significant=table["pvalue"] < ALPHA)
 
 
 def _calibrated_rows(evaluations: list[Evaluation], a: str, b: str, blind: Blind | None) -> Iterator[Row]:
@@ -107,9 +84,7 @@ def _calibrated_rows(evaluations: list[Evaluation], a: str, b: str, blind: Blind
 
 
 def _row(c: Comparison, **where: str) -> Row:
-    same = {name: getattr(c, name) for name in ("metric", "difference", "pvalue", "verdict", "margin", "n", "note")}
-    interval = {"low": c.interval[0], "high": c.interval[1], "score_a": c.scores[0], "score_b": c.scores[1]}
-    return {"test": "calibrated", "alternative": "two-sided", "unit": "group", **same, **interval, **where}
+    return {"test": "calibrated", "alternative": "two-sided", "unit": "group", **c.row(), **where}
 
 
 def _paper_rows(fits: pd.DataFrame, a: str, b: str, regression: bool) -> Iterator[Row]:

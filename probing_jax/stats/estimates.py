@@ -6,11 +6,8 @@ seeds and labels add into the same group's influence and cannot pose as more evi
 seeds, and between their splits, is added to that. Memory: [layers, examples].
 """
 
-from collections.abc import Callable
 from dataclasses import replace
-from functools import wraps
-from typing import Concatenate, NamedTuple, ParamSpec, TypeVar
-from weakref import WeakKeyDictionary
+from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Bool, Float
@@ -18,7 +15,7 @@ from scipy.special import ndtri
 
 from probing_jax.errors import InputError
 from probing_jax.scores import metrics
-from probing_jax.scores.records import Evaluation, Run
+from probing_jax.scores.records import Evaluation, remembered
 from probing_jax.scores.tables import held_out
 from probing_jax.stats.influence import Estimate, on_shared_groups, summed
 
@@ -27,38 +24,12 @@ SKILL = 3 * np.sqrt(2)
 IN_UNITS = ("mse", "mae")
 MANY_CLASSES = 6  # From here on most classes are easy to rule out, and AUROC is near 1 for good and poor probes alike.
 
-P = ParamSpec("P")
-T = TypeVar("T")
-Record = TypeVar("Record", Evaluation, Run)
-
-
-def remembered(function: Callable[Concatenate[Record, P], T]) -> Callable[Concatenate[Record, P], T]:
-    """Keeps each result for as long as its evaluation or run lives. A result that held that would never go."""
-    results: WeakKeyDictionary[Record, dict[object, T]] = WeakKeyDictionary()
-
-    @wraps(function)
-    def recall(e: Record, /, *args: P.args, **kwargs: P.kwargs) -> T:
-        known, key = results.setdefault(e, {}), (args, *kwargs.items())
-        if key not in known:
-            known[key] = function(e, *args, **kwargs)
-        return known[key]
-
-    return recall
-
 
 class Side(NamedTuple):
     """One probe of one evaluation, which is what a comparison has two of."""
 
     e: Evaluation
     probe: str
-
-
-class Contrast(NamedTuple):
-    """Two sides' scores [layers], and the first less the second."""
-
-    first: np.ndarray
-    second: np.ndarray
-    difference: Estimate
 
 
 @remembered
@@ -159,6 +130,11 @@ def estimate(e: Evaluation, probe: str, metric: str) -> Estimate:
     return _widened(_cached(e, probe, metric)[0], Side(e, probe))
 
 
+def scores_of_fits(e: Evaluation, probe: str) -> Float[np.ndarray, "seeds layers folds labels"]:
+    """In the run's metric."""
+    return _cached(e, probe, default_metric(e))[1]
+
+
 @remembered
 def has_scores(e: Evaluation, probe: str) -> Bool[np.ndarray, "seeds layers folds labels"]:
     """The fits that gave scores. One that diverged, or had one class to train on, gave none for any example."""
@@ -169,16 +145,17 @@ def has_scores(e: Evaluation, probe: str) -> Bool[np.ndarray, "seeds layers fold
 
 def difference(e: Evaluation, a: str, b: str, metric: str) -> Estimate:
     """Probe `a` minus probe `b`."""
-    return contrast(Side(e, a), Side(e, b), metric).difference
+    return contrast(Side(e, a), Side(e, b), metric)[2]
 
 
-def contrast(a: Side, b: Side, metric: str) -> Contrast:
-    """Layer by layer, on the same examples. Where the folds are the same too, over the fits that both have scored."""
-    (first, scored_a), (second, scored_b) = _cached(*a, metric), _cached(*b, metric)
+def contrast(a: Side, b: Side, metric: str) -> tuple[np.ndarray, np.ndarray, Estimate]:
+    """Both sides' scores [layers], and their difference. With the same folds, over the fits that both have scored."""
+    (first, fits_a), (second, fits_b) = _cached(*a, metric), _cached(*b, metric)
+    scored_a, scored_b = ~np.isnan(fits_a), ~np.isnan(fits_b)
     if scored_a.shape == scored_b.shape and (scored_a != scored_b).any() and np.array_equal(a.e.folds, b.e.folds):
         first, second = (_measure(*side, metric, scored_a & scored_b)[0] for side in (a, b))
     first, second = on_shared_groups([a.e, b.e], [first, second])
-    return Contrast(first.value, second.value, _widened(first - second, a, b))
+    return first.value, second.value, _widened(first - second, a, b)
 
 
 def _widened(raw: Estimate, *sides: Side) -> Estimate:
@@ -220,20 +197,20 @@ def _cached(e: Evaluation, probe: str, metric: str) -> tuple[Estimate, np.ndarra
 
 
 def _measure(e: Evaluation, probe: str, metric: str, allowed: np.ndarray) -> tuple[Estimate, np.ndarray]:
-    """The estimate over the `allowed` fits [seeds, layers, folds, labels], and which of them had a score."""
+    """The estimate over the `allowed` fits [seeds, layers, folds, labels], and the score of each, or NaN."""
     group = np.unique(e.groups, return_inverse=True)[1]
     groups, layers = group.max() + 1, len(e.layers)
-    scored, calibrated = allowed.copy(), e.probes[probe].calibrated
+    fits, calibrated = np.empty(allowed.shape), e.probes[probe].calibrated
     total, influence, leverages = np.zeros(layers), np.zeros((layers, len(group))), np.zeros(groups)
     seeds = len(e.seeds)
     repeats = np.zeros((layers, seeds if seeds > 1 else 0))
     for label in range(len(e.label_names)):
-        values, folds = np.empty(scored.shape[:-1]), []
+        values, folds = np.empty(allowed.shape[:-1]), []
         for sharing, fold, rows, y, scores in held_out(e, probe, label):
             values[sharing, :, fold], within = metrics.with_influence(e.task, y, scores, metric, calibrated)
             folds.append((np.s_[sharing, :, fold], rows, y, within))
-        scored[..., label] &= ~np.isnan(values)
-        used = scored[..., label]
+        fits[..., label] = np.where(allowed[..., label], values, np.nan)
+        used = ~np.isnan(fits[..., label])
         if not used.any():
             continue
         weights = used / np.maximum(used.sum(axis=(0, 2), keepdims=True), 1)
@@ -255,12 +232,12 @@ def _measure(e: Evaluation, probe: str, metric: str, allowed: np.ndarray) -> tup
         leverage = np.bincount(group, shares / shares.sum(), groups)
         influence += own / np.sqrt(np.maximum(1 - leverage, 1e-3))[group]
         leverages += leverage**2
-    count = scored.any(axis=(0, 2)).sum(axis=-1)
+    count = (~np.isnan(fits)).any(axis=(0, 2)).sum(axis=-1)
     by_group, repeats = (each / np.maximum(count, 1)[:, None] for each in (summed(influence, group, groups), repeats))
     df = max(leverages.sum() ** 2 / (leverages**2).sum() - 1, 1) if np.count_nonzero(leverages) > 1 else 0
     value = np.divide(total, count, out=np.full(layers, np.nan), where=count > 0)
     choice = np.sqrt(e.probes[probe].choice_variance) * np.linalg.norm(by_group, axis=-1)
-    return Estimate(value, by_group, float(df), repeats, choice), scored
+    return Estimate(value, by_group, float(df), repeats, choice), fits
 
 
 def _shares(task: str, metric: str, y: np.ndarray) -> np.ndarray:

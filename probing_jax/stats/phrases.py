@@ -27,7 +27,7 @@ def p_value(p: float) -> str:
     return "" if np.isnan(p) else "p < 0.001" if p < 0.001 else f"p = {p:.3f}"
 
 
-def with_interval(value: float, interval: tuple[float, float], sign: str = "") -> str:
+def with_interval(value: float, interval: tuple[float, float] = (np.nan, np.nan), sign: str = "") -> str:
     if np.isnan(value):
         return "not scored"
     if np.isnan(interval[0]):

@@ -1,19 +1,18 @@
 """Whether a probe finds the concept, from which layer on, and which layers or heads are as good as the best."""
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
-from probing_jax.scores.records import Evaluation
-from probing_jax.stats.choice import choose
+from probing_jax.scores.records import Evaluation, remembered
+from probing_jax.stats.choice import choose, not_clearly_below
 from probing_jax.stats.comparison import beats_chance
 from probing_jax.stats.comparison_table import reference_probe
-from probing_jax.stats.estimates import chance, default_metric, remembered
-from probing_jax.stats.selection import best_layer, tied_with_best
+from probing_jax.stats.estimates import chance, default_metric, estimate
+from probing_jax.stats.selection import best_layer
 
 
-@dataclass(frozen=True)
-class Where:
+class Where(NamedTuple):
     """`appears` is the first layer that beats chance, allowing for their number. The rest are positions in `places`.
 
     `best` is that of `best_layer`, and `tied` holds the truly best place with a probability of 95% or more.
@@ -29,7 +28,9 @@ class Where:
 def where(e: Evaluation, probe: str) -> Where:
     above = np.flatnonzero(beats_chance(e, probe))
     appears = min((e.places[position][0] for position in above), default=None)
-    return Where(appears, choose(e, probe).best, tuple(tied_with_best(e, probe).tolist()), tuple(above.tolist()))
+    best, score = choose(e, probe).best, estimate(e, probe, default_metric(e))
+    tied = np.flatnonzero(not_clearly_below(score.value, score, best))
+    return Where(appears, best, tuple(tied.tolist()), tuple(above.tolist()))
 
 
 @remembered

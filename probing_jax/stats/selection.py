@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from probing_jax.scores import metrics
-from probing_jax.scores.records import PER_FIT, Evaluation, ProbeScores
+from probing_jax.scores.records import PER_FIT, Evaluation, ProbeScores, remembered
 from probing_jax.stats.choice import Choice, choose, not_clearly_below
-from probing_jax.stats.estimates import Side, check_request, default_metric, estimate, remembered
+from probing_jax.stats.estimates import Side, check_request, default_metric, estimate
 
 # Among close layers, the rows that choose for some examples are scored themselves, so luck counts twice; and a poor
 # pick costs its whole fold. That adds these shares of the variance between the layers. For normal scores and layers
@@ -70,12 +70,6 @@ def bounded(metric: str, low: np.ndarray, high: np.ndarray) -> tuple[np.ndarray,
     return np.maximum(low, floor), np.minimum(high, ceiling)
 
 
-def tied_with_best(e: Evaluation, probe: str) -> np.ndarray:
-    """The positions that score no significantly less than the best one."""
-    score = estimate(e, probe, default_metric(e))
-    return np.flatnonzero(not_clearly_below(score.value, score, choose(e, probe).best))
-
-
 def best(side: Side) -> Side:
     """The probe at one pseudo-layer, in which each example has the scores of the layer that was chosen for it."""
     return side if len(side.e.layers) == 1 else _best(*side)
@@ -83,9 +77,7 @@ def best(side: Side) -> Side:
 
 @remembered
 def _best(e: Evaluation, probe: str) -> Side:
-    chosen = at_choice(Side(e, probe), choose(e, probe))
-    scores = replace(chosen.e.probes[probe], choice_variance=np.array([_choice_variance(e, probe)]))
-    return Side(replace(chosen.e, probes={probe: scores}), probe)
+    return at_choice(Side(e, probe), choose(e, probe), _choice_variance(e, probe))
 
 
 def _choice_variance(e: Evaluation, probe: str) -> float:
@@ -106,11 +98,8 @@ def _choice_variance(e: Evaluation, probe: str) -> float:
 
 def at_best_layers(e: Evaluation) -> Evaluation:
     """Every probe as `best` gives it."""
-    return e if len(e.layers) == 1 else _at_best_layers(e)
-
-
-@remembered
-def _at_best_layers(e: Evaluation) -> Evaluation:
+    if len(e.layers) == 1:
+        return e
     probes = {probe: best(Side(e, probe)).e.probes[probe] for probe in e.probes}
     return replace(e, layers=[0], heads=None, source=None, probes=probes)
 
@@ -125,28 +114,28 @@ def at_best_heads(side: Side) -> Side:
     joined = {name: np.concatenate([getattr(part, name) for part in parts], axis=1) for name in ("logits", *PER_FIT)}
     variance = np.concatenate([np.ravel(part.choice_variance) for part in parts])
     scores = replace(parts[0], **joined, choice_variance=variance)  # type: ignore[arg-type]
-    return Side(replace(e, layers=layers, heads=None, source=None, probes={probe: scores}), probe)
+    return _alone(side, scores, layers)
 
 
 def at_places(side: Side, positions: Sequence[int] | np.ndarray) -> Side:
     """The probe at these positions of the layers axis."""
     e, probe = side
     whole = e.probes[probe]
-    places: dict[str, Any] = {"heads": None, **{f"{name}s": x for name, x in e.place_columns(positions).items()}}
     per_fit: dict[str, Any] = {name: e.per_fit(probe, name).take(positions, axis=1) for name in PER_FIT}
     variance = np.broadcast_to(whole.choice_variance, len(e.layers)).take(positions)
-    scores = _with_logits(whole, whole.logits.take(positions, axis=1), choice_variance=variance, **per_fit)
-    return Side(replace(e, **places, source=None, probes={probe: scores}), probe)
+    scores = replace(whole, logits=whole.logits.take(positions, axis=1), choice_variance=variance, **per_fit)
+    return _alone(side, scores, *(column.tolist() for column in e.place_columns(positions).values()))
 
 
-def at_choice(side: Side, choice: Choice) -> Side:
+def at_choice(side: Side, choice: Choice, variance: float = 0) -> Side:
     """The probe at one pseudo-layer, by a choice that may have been made for another probe on the same examples."""
     e, probe = side
     per_fit = {x: np.take_along_axis(e.per_fit(probe, x), choice.by_fold[:, None, :, None], axis=1) for x in PER_FIT}
     logits = np.take_along_axis(e.probes[probe].logits, choice.by_example[:, None, :, None], axis=1)
-    scores = _with_logits(e.probes[probe], logits, **per_fit)
-    return Side(replace(e, layers=[0], heads=None, source=None, probes={probe: scores}), probe)
+    return _alone(side, replace(e.probes[probe], logits=logits, choice_variance=variance, **per_fit), [0])  # type: ignore[arg-type]
 
 
-def _with_logits(scores: ProbeScores, logits: np.ndarray, **others: Any) -> ProbeScores:
-    return replace(scores, logits=logits, directions=None, support=None, **others)
+def _alone(side: Side, scores: ProbeScores, layers: Sequence[int], heads: Sequence[int] | None = None) -> Side:
+    probes = {side.probe: replace(scores, directions=None, support=None)}
+    depth = max(side.e.depth, max(side.e.layers) + 1)  # Which stays when layers are left out.
+    return Side(replace(side.e, layers=layers, heads=heads, depth=depth, source=None, probes=probes), side.probe)

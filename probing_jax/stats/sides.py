@@ -1,17 +1,18 @@
-"""What `Result.compare` is asked to compare: the two sides, paired on shared examples or refused by name."""
+"""Comparing models, baselines, layers and so on: two sides, paired on shared examples or refused by name."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
+import pandas as pd
 
 from probing_jax.errors import InputError
-from probing_jax.scores.records import VARIANTS, Evaluation, Run
-from probing_jax.stats.between import at_best, between
-from probing_jax.stats.comparison import Blind, Comparison, Pair, compare
-from probing_jax.stats.comparison_table import group_by, reference_probe
+from probing_jax.scores.records import BASELINE_LAYER, VARIANTS, Evaluation, Run, group_by
+from probing_jax.stats.comparison import Blind, Comparison, Pair, compare, compare_pairs
+from probing_jax.stats.comparison_table import reference_probe
 from probing_jax.stats.estimates import Side, check_request
-from probing_jax.stats.selection import at_places
+from probing_jax.stats.places import relative_depth
+from probing_jax.stats.selection import at_best_heads, at_places, best
 from probing_jax.support.phrases import listing
 
 BY = ("probe", "model", *VARIANTS, "layer", "head")
@@ -40,27 +41,37 @@ def compare_by(
         if both := [e for e in run.real if a in e.probes and b in e.probes]:
             return compare(both, str(a), str(b), metric, margin, blind=blind)
         probe = str(a), str(b)
-        if pairs := _with_rivals(run, rivals, *probe):
-            return between(pairs, *probe, metric, margin)
     probes = [probe] * 2 if isinstance(probe, str | None) else list(probe)
     if len(probes) != 2:
         raise InputError(f"probe is {probe!r}. Give one name, or one for each of the two sides.")
     others = dict.fromkeys(side.e for e in run.real for side in rivals(e).values() if by == "probe")
     first, second = (_find([*run.real, *others], by, name, its) for name, its in zip((a, b), probes, strict=True))
     pairs, unpaired = _paired(first, second, str(a), str(b))
-    if by in ("layer", "head"):
-        c = at_best(pairs, str(a), str(b), metric, margin)
-        c = replace(c, by_layer=c.by_layer.head(0))
-    else:
-        c = between(pairs, str(a), str(b), metric, margin)
+    c = at_best(pairs, str(a), str(b), metric, margin)
+    along_depth = len(pairs) == 1 and by not in ("layer", "head")
+    c = replace(c, by_layer=_along_depth(pairs[0], c) if along_depth else c.by_layer.head(0))
     c = c.noting(f"This is the mean over {listing((_described(one.e) for one, _ in pairs), 3)}." * (len(pairs) > 1))
     return c.noting(f"Left out, since the other side lacks them: {listing(unpaired, 3)}." if unpaired else "")
 
 
-def _with_rivals(run: Run, rivals: Rivals, a: str, b: str) -> list[Pair]:
-    """Wherever both names are those of a probe or a rival."""
-    named = [{**rivals(e), **{name: Side(e, name) for name in e.probes}} for e in run.real]
-    return [(sides[a], sides[b]) for sides in named if a in sides and b in sides]
+def at_best(
+    pairs: Sequence[Pair], a: str, b: str, metric: str | None = None, margin: float | None = None, tests: int = 1
+) -> Comparison:
+    """Each side at its best layer, as one of `tests` comparisons."""
+    return compare_pairs([(best(first), best(second)) for first, second in pairs], a, b, metric, margin, tests=tests)
+
+
+def _along_depth(pair: Pair, c: Comparison) -> pd.DataFrame:
+    """Each layer of the side that has fewer, against the other's layer at the nearest relative depth."""
+    first, second = pair
+    if first.e.places != second.e.places or first.e.depth != second.e.depth:
+        sides = [at_best_heads(side) for side in pair]
+        depths = [relative_depth(side.e) for side in sides]
+        has_baseline = BASELINE_LAYER in (*first.e.layers, *second.e.layers)  # Which meets every layer.
+        anchors = (max if has_baseline else min)(depths, key=len)[:, None]
+        first, second = (at_places(s, abs(d - anchors).argmin(axis=1)) for s, d in zip(sides, depths, strict=True))
+    table = compare_pairs([(first, second)], c.a, c.b, c.metric, c.margin).by_layer
+    return table.assign(layer_b=second.e.layers, depth=relative_depth(first.e), depth_b=relative_depth(second.e))
 
 
 def _find(evaluations: Sequence[Evaluation], by: str, name: Name, probe: str | None) -> list[Side]:

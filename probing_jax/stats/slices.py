@@ -12,10 +12,10 @@ import pandas as pd
 from scipy.special import ndtri
 
 from probing_jax.scores import metrics
-from probing_jax.scores.records import Evaluation, ProbeScores
+from probing_jax.scores.records import Evaluation, ProbeScores, remembered
 from probing_jax.scores.tables import class_names, held_out
 from probing_jax.stats.comparison_table import Row, reference_probe
-from probing_jax.stats.estimates import default_metric, difference, estimate, remembered, unit, varies
+from probing_jax.stats.estimates import default_metric, difference, estimate, unit, varies
 from probing_jax.stats.influence import Estimate, summed
 from probing_jax.stats.selection import at_best_layers, bounded
 from probing_jax.stats.verdicts import ALPHA, MARGIN, judge
@@ -147,30 +147,20 @@ def _scores(s: _Slice, probe: str) -> Row:
         for label in range(len(part.label_names))
         for fold in held_out(part, probe, label)
     ]
-    row: Row = {
-        "probe": probe,
-        "column": s.column,
-        "value": s.value,
-        "n": len(part.rows),
-        "groups": len(set(part.groups)),
-    }
-    row |= {name: _mean([each[name].mean() for each in measured]) for name in names}
+    row: Row = {"probe": probe, "column": s.column, "value": s.value}
+    row |= {"n": len(part.rows), "groups": len(set(part.groups))}
+    row |= {name: pd.Series([each[name].mean() for each in measured]).mean() for name in names}
     if part.task != "regression":
         row["error_rate"] = 1 - row["accuracy"]
     if part.task in ("binary", "multilabel"):
         logits = part.probes[probe].logits[:, 0]
         called = np.where(np.isnan(logits), np.nan, logits > 0).mean(axis=0)
-        row["false_positive_rate"] = _mean(called[part.labels == 0])
-        row["false_negative_rate"] = 1 - _mean(called[part.labels == 1])
+        row["false_positive_rate"] = pd.Series(called[part.labels == 0]).mean()
+        row["false_negative_rate"] = 1 - pd.Series(called[part.labels == 1]).mean()
     score = _shown(estimate(part, probe, s.metric), s.metric)
     low, high = bounded(s.metric, *score.interval()) if part.task == "regression" else _wilson(score)
     metric = "error_rate" if s.metric == "accuracy" else s.metric
     return row | {"metric": metric, "score": score.value[0], "low": low[0], "high": high[0]}
-
-
-def _mean(values: list[float] | np.ndarray) -> float:
-    known = np.asarray(values)[~np.isnan(values)]
-    return float(known.mean()) if len(known) else np.nan
 
 
 def _shown(score: Estimate, metric: str) -> Estimate:

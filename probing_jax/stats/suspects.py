@@ -5,10 +5,10 @@ import pandas as pd
 from jaxtyping import Float, Int
 from scipy.special import softmax
 
-from probing_jax.scores.records import Evaluation
+from probing_jax.scores.records import Evaluation, remembered
 from probing_jax.scores.tables import beside, class_names
-from probing_jax.stats.estimates import chance, remembered
-from probing_jax.stats.selection import at_best_layers, best_layer
+from probing_jax.stats.estimates import Side, chance
+from probing_jax.stats.selection import best, best_layer
 
 
 def can_dispute(e: Evaluation) -> bool:
@@ -19,11 +19,11 @@ def can_dispute(e: Evaluation) -> bool:
 @remembered
 def suspects(e: Evaluation, probe: str | None = None) -> pd.DataFrame:
     """The most confident first; by default from the probe that scores best. One at chance disputes nothing."""
-    best = {name: best_layer(e, name) for name in ([probe] if probe else e.probes)}
-    probe = max(best, key=lambda name: np.nan_to_num(best[name].score, nan=-np.inf))
+    scores = {name: best_layer(e, name) for name in ([probe] if probe else e.probes)}
+    probe = max(scores, key=lambda name: np.nan_to_num(scores[name].score, nan=-np.inf))
     found = []
-    if can_dispute(e) and best[probe].interval[0] > chance(e):
-        logits = at_best_layers(e).probes[probe].logits.astype(np.float64)
+    if can_dispute(e) and scores[probe].interval[0] > chance(e):
+        logits = best(Side(e, probe)).e.probes[probe].logits.astype(np.float64)
         for label, y in enumerate(e.labels.T):
             own = logits if e.task == "multiclass" else logits[..., [label]] * [-0.5, 0.5]
             p = softmax(own[:, 0], axis=-1).mean(axis=0)

@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 from probing_jax.controls.control_task import selectivity
-from probing_jax.controls.planted import sighting
 from probing_jax.controls.untrained import against_untrained
 from probing_jax.results.result import Result
 from probing_jax.scores.records import Run
@@ -17,13 +16,12 @@ def test_no_gain_is_inconclusive_where_the_planted_curve_was_missed(linear, mlp,
     curved = evaluation(layers=[1], control="planted_curved", skill={"logistic": 0, "mlp": mlp})
     curved = with_scores(curved, "logistic", logits=curved.probes["logistic"].logits + linear * curved.labels)
     result = Result(Run(evaluations=[e, evaluation(layers=[1], control="planted_linear"), curved]))
-    found = sighting(result._run, e, "mlp", "logistic")
-    assert (found.layer, found.linear_seen, found.curved_seen) == (1, True, seen)
+    assert f"probe {'saw' if seen else 'missed'} a curved concept planted in layer 1" in repr(result)
+    assert "found a planted linear one" in repr(result)
     c = result.compare("mlp", "logistic")
     verdicts = {c.verdict, *c.by_layer["verdict"], *result.comparisons["verdict"].dropna()}
     assert verdicts == {"equivalent" if seen else "inconclusive"}
     assert c.blind == ("could not have seen non-linearity" in c.note) != seen
-    assert sighting(Run(evaluations=[e]), e, "mlp", "logistic") is None
 
 
 def test_selectivity_is_taken_at_the_layer_of_the_real_task():
@@ -31,14 +29,13 @@ def test_selectivity_is_taken_at_the_layer_of_the_real_task():
     result = Result(Run(evaluations=[e, evaluation(control="control_task", seed=1, skill={"p": [3, 1, 0]})]))
     c, by_layer = selectivity(result._run, e, "p"), result.controls.groupby("layer")["selectivity"].mean()
     assert c.difference == pytest.approx(by_layer[1]) and c.interval[0] > 0
-    np.testing.assert_allclose(c.by_layer["difference"], by_layer)
 
 
 def test_the_untrained_model_gets_its_own_best_layer():
     e = evaluation(skill={"p": [0, 3, 1]})
     run = Run(evaluations=[e, evaluation(control="untrained", skill={"p": [3, 0, 0]})])
     c = against_untrained(run, e, "p")
-    assert c.verdict != "better" and list(c.by_layer["verdict"]) == ["worse", "better", "better"]
+    assert c.verdict != "better" and abs(c.difference) < 0.02
 
 
 def test_features_are_listed_by_agreement():

@@ -5,12 +5,12 @@ import numpy as np
 import pytest
 from scipy.special import expit
 
+from probing_jax.data.task_names import TASKS
 from probing_jax.report.answer import DECODABLE, LINEAR, WHERE, further_answers, headline
 from probing_jax.report.caveats import caveats
 from probing_jax.report.page import page
 from probing_jax.report.summary import closing_table
-from probing_jax.scores.records import TASKS, Run
-from probing_jax.scores.tables import results_table
+from probing_jax.scores.records import Run
 from probing_jax.stats.comparison_table import comparisons_table
 from tests.scores.examples import evaluation, full_run, in_units, transfer_run, with_scores
 
@@ -59,7 +59,7 @@ def test_erasure_counts_only_above_its_shuffled_reference():
 def test_examples_show_no_probability_without_logits_and_enough_digits_of_a_target():
     def shown(e):
         run = Run(evaluations=[replace(e, texts=["text"] * len(e.rows))])
-        return page(run, comparisons_table(run, results_table(run.real)), [])
+        return page(run, [])
 
     e = evaluation(layers=2, skill={"ridge": 2})
     best = expit(e.probes["ridge"].logits[0, 0, :, 0] * (2 * e.labels[:, 0] - 1)).max()
@@ -75,7 +75,7 @@ def test_examples_show_no_probability_without_logits_and_enough_digits_of_a_targ
 def test_the_papers_tests_are_shown_only_under_their_recipes():
     for recipe, shown in {"default": False, "toxicity": True}.items():
         run = Run(evaluations=[evaluation()], settings={"recipe": recipe})
-        assert ("Wilcoxon" in page(run, comparisons_table(run, results_table(run.real)), [])) == shown
+        assert ("Wilcoxon" in page(run, [])) == shown
 
 
 def test_a_study_is_summed_up_by_family():
@@ -97,9 +97,9 @@ def test_tiny_and_broken_runs_still_get_a_page(seed):
         e.probes["mlp"].logits[:, rng.random(len(e.layers)) < 0.3] = np.nan
         evaluations.append(replace(e, texts=["text"] * shape["n"]))
     run = Run(evaluations=evaluations)
-    table = comparisons_table(run, results_table(run.real))
+    table = comparisons_table(run)
     calibrated = table[table["test"] == "calibrated"]
 
     assert table["pvalue"].dropna().between(0, 1).all()
     assert (calibrated.loc[calibrated["pvalue"].isna(), "verdict"] == "inconclusive").all()
-    assert not re.findall(r".{,60}\bnan\b", page(run, table, []) + closing_table(run))
+    assert not re.findall(r".{,60}\bnan\b", page(run, []) + closing_table(run))

@@ -96,12 +96,8 @@ def test_models_are_ranked_and_tested_in_pairs():
     run = three_models()
     (said,) = further_answers(run)["Which model shows it best?"]
     assert "large ranks first" in said and "It beats small, medium." in said
-    ranks, pairs = (table.cells for table in tables.ranking_tables(run))
-    assert list(ranks["beats ranks"]) == ["2, 3", "none", "none"] and list(pairs["verdict"] == "better") == [
-        True,
-        True,
-        False,
-    ]
+    [ranks] = tables.ranking_tables(run)
+    assert list(ranks.cells["beats ranks"]) == ["2, 3", "none", "none"]
 
 
 def test_a_hard_slice_is_named_with_the_probe_that_mends_it():
@@ -129,15 +125,17 @@ def test_features_are_listed_with_the_folds_that_agree():
 def test_recall_is_given_only_at_rates_that_the_negatives_can_show():
     assert not list(tables.recall_tables(alone(evaluation())))
     (table,) = tables.recall_tables(alone(evaluation(n=1200, skill={"logistic": 12})))
-    assert list(table.cells) == ["probe", "recall at 1% false positives (95%)"] and "1,000 negatives" in table.note
-    assert table.cells.iloc[0, 1].startswith("1.000 (")
+    assert (
+        list(table.cells) == ["of", "probe", "recall at 1% false positives (95%)"] and "1,000 negatives" in table.note
+    )
+    assert table.cells.iloc[0, 2].startswith("1.000 (")
 
 
 @pytest.mark.slow
 def test_the_papers_tests_go_by_the_scopes_of_their_table():
     run = Run(evaluations=transfer_run(models=1).real[:4])
-    comparisons = comparisons_table(run, results_table(run.real))
-    shown = tables.paper_tests(comparisons).query("test.str.startswith('Wilcoxon')").set_index("scope")
+    comparisons = comparisons_table(run)
+    shown = tables.paper_tests(comparisons).query("test == 'wilcoxon'").set_index("scope")
     written = comparisons.query("test == 'wilcoxon' and alternative == 'two-sided'").set_index("scope")
     assert dict(shown["n"]) == {"overall": 16, "in_domain": 4, "transfer": 12}
     np.testing.assert_allclose(pd.to_numeric(shown["p, two-sided"]), written["pvalue"][shown.index], rtol=0.05)

@@ -16,7 +16,7 @@ from tests.scores.examples import concepts_run, evaluation, full_run, transfer_r
 def test_a_figure_of_log_loss_shows_only_probes_with_logits(layers):
     def shown(skill, metric):
         e = with_scores(evaluation(layers=layers, skill=skill), "ridge", calibrated=False)
-        return Result(Run(evaluations=[e])).plot(metric=metric).axes[0].get_legend_handles_labels()[1]
+        return Result(Run(evaluations=[e])).plot(metric=metric).axes[0].get_legend_handles_labels()[1][:-1]
 
     assert shown({"lda": 2, "ridge": 2}, "auroc") == ["lda", "ridge", "chance"]
     assert shown({"lda": 2, "ridge": 2}, "log_loss") == ["lda"]
@@ -35,6 +35,8 @@ def test_layers_keep_a_transfers_own_datasets_apart_from_the_others():
     line = result.plot("layer_groups").axes[0].lines[1]
     np.testing.assert_allclose(line.get_ydata(), axes[0].lines[1].get_ydata())
 
+    numbers = result.plot("transfer_layers").numbers  # Corrected for all twelve cells, and for the layers.
+    assert (numbers["pvalue"] >= np.minimum(12 * numbers["pvalue_uncorrected"], 1) - 1e-12).all()
     cells = result.table.query("slot == 'c'").pivot_table("accuracy", "train", ["probe", "eval"], sort=False)
     shown = result.plot("transfer_layers").axes[2]
     assert shown.get_title() == "layer 17 (c)"
@@ -69,7 +71,7 @@ def test_cosines_between_layers_are_kept_as_numbers():
     figure = Result(Run(evaluations=[e])).plot("cosines")
     expected = pytest.approx(first @ last / np.linalg.norm(first) / np.linalg.norm(last))
     assert figure.axes[0].images[0].get_array()[0, 2] == expected
-    assert figure.numbers.query("a == 0 and b == 2")["cosine"].item() == expected
+    assert figure.numbers.query("direction == 0 and against == 2")["value"].item() == expected
     with pytest.raises(InputError, match="no figure"):  # No two layers have the same neurons.
         Result(Run(evaluations=[replace(e, site="neurons")])).plot("cosines")
 
@@ -79,7 +81,7 @@ def test_heads_have_a_heat_map_with_the_best_one_circled():
     linear, ax = result.table.query("probe == 'logistic'"), (figure := result.plot("heads")).axes[0]
     assert figure.numbers.query("tied")[["layer", "head"]].to_numpy().tolist() == [[1, 2], [1, 2]]
     np.testing.assert_allclose(ax.images[0].get_array(), linear.pivot_table("auroc", "head", "layer"))
-    assert [line.get_xydata().tolist() for line in ax.lines] == [[[1, 2]], [[1, 2]]]
+    assert [(text.get_position(), text.get_text()) for text in ax.texts] == [((1, 2), "○")]
     curve = result.plot("layers").axes[0].lines[0]
     np.testing.assert_allclose(curve.get_ydata(), linear.groupby("layer")["auroc"].mean())
 

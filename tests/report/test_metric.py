@@ -89,7 +89,8 @@ def test_no_probe_wins_below_chance_and_the_reversal_is_the_finding(mass_mean):
     assert not {"better", "worse"} & set(c.by_layer["verdict"])
     (warning,) = result.warnings
     assert "direction is reversed in a → negated" in warning
-    cell = result.plot("transfer").numbers.set_index(["panel", "scored on"]).loc["mass_mean - logistic", "negated"]
+    panel = "mass_mean - logistic, mean over layers, in points of 0.01"
+    cell = result.plot("transfer").numbers.set_index(["panel", "scored on"]).loc[panel, "negated"]
     assert (cell["metric"], cell["value"], cell["verdict"]) == (c.metric, c.difference, c.verdict)
 
 

@@ -13,9 +13,9 @@ import pytest
 from probing_jax.report.figures.canvas import render
 from probing_jax.report.figures.charts import charts
 from probing_jax.report.figures.fonts import drawable
+from probing_jax.report.figures.forms import draw
 from probing_jax.results.result import Result
 from probing_jax.scores.records import Run
-from probing_jax.scores.tables import results_table
 from tests.report.runs import shaded
 from tests.scores.examples import concepts_run, evaluation, full_run
 
@@ -52,7 +52,7 @@ def folder(tmp_path_factory):
 @pytest.mark.slow
 def test_the_folder_holds_every_table_and_figure_and_nothing_else(folder):
     kinds = ["layers", "differences", "description_length", "erasure", "pca", "cosines", "intervention", "patching"]
-    kinds += ["slices", "gains"]
+    kinds += ["slices", "gains", "learning_curve"]
     tables = [
         "results",
         "comparisons",
@@ -93,7 +93,7 @@ def test_the_page_in_a_browser(folder, tmp_path):
     seen = json.loads(html.unescape(re.search(r"<pre>(.+)</pre>", dom.stdout.decode())[1]))
 
     assert seen["opening"].startswith("Is the concept decodable?\nYes")
-    assert (seen["images"], seen["external"], seen["overflow"]) == ([True] * 10, 0, 0)
+    assert (seen["images"], seen["external"], seen["overflow"]) == ([True] * 11, 0, 0)
     assert "Content warning" in seen["folded"] and " about " not in seen["folded"]
     assert "about =../<img src=x>" in seen["unfolded"]
 
@@ -101,7 +101,7 @@ def test_the_page_in_a_browser(folder, tmp_path):
 def test_many_models_get_few_figures_with_safe_and_distinct_names():
     run = concepts_run(models=27, n=12, labels=2, transferred=9)
     run = Run(evaluations=[replace(e, model=f"../{e.model}\x00") for e in run.evaluations])
-    names = [chart.name for chart in charts(run, results_table(run.real[:1]))]
+    names = [chart.name for chart in charts(run)]
     assert len(set(names)) == len(names) < 30
     assert all(re.fullmatch(r"[a-z0-9_-]+", name) for name in names)
 
@@ -127,6 +127,6 @@ def test_labels_in_any_script_are_drawn_or_spelt_out():
     """Of Matplotlib's own fonts only STIX has the script g, and no font has a private-use code of plane 16."""
     run = concepts_run(models=2, datasets=1, transferred=0)
     run = replace(run, evaluations=[replace(e, model=f"{e.model} \u210a 毒") for e in run.evaluations])
-    for chart in charts(run, results_table(run.real)):
-        assert render(chart.draw(), ["png"], dpi=30)["png"]
+    for chart in charts(run):
+        assert render(draw(chart.chart), ["png"], dpi=30)["png"]
     assert drawable("é\u210a\U0010fff0") == "é\u210a<10FFF0>"

@@ -43,7 +43,7 @@ def test_heads_and_variants_are_columns_only_where_they_apply():
     shuffled = [evaluation(site="mlp", control="shuffled"), with_heads(site="heads", control="control_task")]
     table = tables.results_table(real)
     assert table.groupby("site")["head"].nunique().to_dict() == {"heads": 3, "mlp": 0} and "pooling" not in table
-    controls = controls_table(Run(evaluations=real + shuffled), table).query("probe == 'logistic'")
+    controls = controls_table(Run(evaluations=real + shuffled)).query("probe == 'logistic'")
     np.testing.assert_allclose(
         controls["selectivity"] + controls["accuracy"], table.query("probe == 'logistic'").accuracy
     )
@@ -82,14 +82,14 @@ def test_how_a_fit_ended_is_a_word_and_names_the_cause_of_a_missing_score():
 def test_selectivity_is_the_real_fit_minus_its_shuffled_one():
     run = full_run(layers=2)
     results = tables.results_table(run.real)
-    controls = controls_table(run, results)
+    controls = controls_table(run)
     shuffled = controls[controls["control"] == "shuffled"]
     np.testing.assert_allclose(shuffled["selectivity"], results["accuracy"].to_numpy() - shuffled["accuracy"])
     assert controls["selectivity"].count() == len(shuffled)
 
 
-def blocks(*parts, fold=0):
-    where = {"model": "m", "train": "d", "layer": 0, "probe": "p", "label": "y", "classes": 4, "fold": fold}
+def blocks(*parts):
+    where = {"model": "m", "train": "d", "layer": 0, "probe": "p", "label": "y", "classes": 4}
     return [OnlineBlock(**where, trained_on=n, size=size, bits=bits, accuracy=n / 100) for n, size, bits in parts]
 
 
@@ -105,9 +105,9 @@ def test_a_failed_block_does_not_shorten_the_code():
     assert description_lengths(run.online)["bits"].isna().all()
 
 
-def test_learning_curves_match_blocks_across_folds():
-    run = Run(online=blocks((10, 10, 1), (20, 20, 1)) + blocks((22, 22, 1), (12, 10, 1), fold=1))
-    np.testing.assert_allclose(learning_curves(run.online)[["trained_on", "accuracy"]], [[11, 0.11], [21, 0.21]])
+def test_a_learning_curve_goes_by_training_size():
+    curve = learning_curves(blocks((20, 20, 1), (0, 10, 1), (10, 10, 1)))
+    assert curve[["block", "trained_on", "accuracy"]].to_numpy().tolist() == [[0, 10, 0.1], [1, 20, 0.2]]
 
 
 def test_records_refuse_scores_of_the_wrong_shape():

@@ -3,13 +3,13 @@ from scipy import stats
 
 from probing_jax.scores.records import Run
 from probing_jax.scores.tables import results_table
-from probing_jax.stats.comparison_table import cell_tests, comparisons_table
+from probing_jax.stats.comparison_table import comparisons_table
 from tests.scores.examples import concepts_run, evaluation, transfer_run
 
 
 def both_tables(run):
     results = results_table(run.real)
-    return results, comparisons_table(run, results)
+    return results, comparisons_table(run)
 
 
 def test_wilcoxon_per_family_is_over_model_layer_train_and_eval():
@@ -36,15 +36,6 @@ def test_t_tests_are_over_model_dataset_and_label():
     expected = stats.ttest_rel(cells["mlp"], cells["logistic"], alternative="greater").pvalue
     assert tests.query("eval == 'dataset1'")["pvalue"].item() == pytest.approx(expected)
     assert tests["scope"].value_counts().to_dict() == {"overall": 1, "family": 2, "model": 4, "dataset": 2, "label": 4}
-
-
-def test_transfer_cells_are_corrected_for_their_number():
-    cells = [
-        evaluation(eval=name, layers=1, skill={"logistic": 1, "mlp": gap}) for name, gap in {"x": 1, "y": 3}.items()
-    ]
-    table = cell_tests(cells, "mlp", "logistic", "accuracy").set_index("eval")
-    assert table["significant"].to_dict() == {"x": False, "y": True}
-    assert table["pvalue"]["y"] == 2 * table["pvalue_uncorrected"]["y"]
 
 
 def test_a_sweep_of_one_layer_is_tested_over_folds():

@@ -8,19 +8,16 @@ from collections.abc import Sequence
 import matplotlib as mpl
 import numpy as np
 import pandas as pd
-from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.backends import backend_pdf  # noqa: F401  A study imports this module while its probes train.
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
 
 from probing_jax.report.figures.fonts import drawable, outlines_only
 from probing_jax.report.words import plain
+from probing_jax.scores.charts import GREY, Chart
 
-# Okabe and Ito's palette, which colour-blind readers can tell apart; markers repeat the difference for print.
-COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#999933")
-MARKERS = "osD^vP*X"
-GREY = "#555555"
 # Every figure is one column of a two-column paper wide, so that its text prints at the size that it has here.
 WIDTH = 3.3
 SMALL, LARGE = 7, 8
@@ -33,15 +30,15 @@ class Plot(Figure):
 
     numbers: pd.DataFrame
     caption = ""
-    keys: tuple[Artist, ...] = ()  # Legend entries that belong to no one series.
 
     def _repr_png_(self) -> bytes:
         return render(self, ["png"], dpi=160)["png"]
 
 
 def label(text: object, limit: int = 48) -> str:
-    """A user's text as Matplotlib will print it, and not typeset it."""
-    return plain(drawable(plain(text, limit)), limit).replace("$", r"\$")
+    """A user's text as Matplotlib will print it: not typeset, nor left out of a legend for a leading underscore."""
+    name = plain(drawable(plain(text, limit)), limit).replace("$", r"\$")
+    return " " * name.startswith("_") + name
 
 
 def wrapped(text: str, width: float = WIDTH, size: int = SMALL) -> str:
@@ -55,14 +52,11 @@ def wrapped(text: str, width: float = WIDTH, size: int = SMALL) -> str:
     return "\n".join(line.replace("$", r"\$") for line in lines)
 
 
-def style(position: int) -> dict[str, str]:
-    return {"color": COLOURS[position % len(COLOURS)], "marker": MARKERS[position % len(MARKERS)]}
-
-
 def panels(
-    title: str, names: Sequence[str], heights: Sequence[float], columns: int = 1, share_y: bool = False
+    chart: Chart, names: Sequence[str], heights: Sequence[float], columns: int = 1, share_y: bool = False
 ) -> tuple[Plot, list[Axes]]:
     """A panel for each name, in rows of these heights without their titles. A lone panel's name joins the title."""
+    title = chart.title
     if len(names) == 1:
         title, names = f"{title}\n{names[0]}", [""]
     title = wrapped(title[0].upper() + title[1:], size=LARGE)
@@ -78,27 +72,20 @@ def panels(
         ax.set_title(name, fontsize=SMALL, pad=3, y=1)  # Given no height, Matplotlib measures every label for one.
         ax.tick_params(labelsize=SMALL, length=2, pad=2, labelleft=not (share_y and position % columns))
         ax.yaxis.get_offset_text().set_fontsize(SMALL)
+        ax.set_xlabel(wrapped(chart.x, (WIDTH - 0.6) / columns) * (position >= len(names) - columns), fontsize=SMALL)
+        ax.set_ylabel(wrapped(chart.y, 1.5) * (position % columns == 0), fontsize=SMALL)
         ax.spines[["top", "right"]].set_visible(False)
         axes.append(ax)
     return figure, axes
 
 
-def name_axes(axes: Sequence[Axes], x: str, y: str, columns: int = 1) -> None:
-    """Names x under the lowest panels, and y beside those on the left."""
-    for position, ax in enumerate(axes):
-        ax.set_xlabel(wrapped(x, (WIDTH - 0.6) / columns) * (position >= len(axes) - columns), fontsize=SMALL)
-        ax.set_ylabel(wrapped(y, 1.5) * (position % columns == 0), fontsize=SMALL)
-
-
-def legend(figure: Plot) -> None:
-    """One legend with each name once. It lies below all panels, where it covers nothing."""
-    found: dict[str, Artist] = {}
-    for ax in figure.axes:
-        handles, names = ax.get_legend_handles_labels()
-        found.update(zip(names, handles, strict=True))
-    found |= {str(key.get_label()): key for key in figure.keys}
+def legend(figure: Plot, note: str) -> None:
+    """One legend with each name once, and the note. It lies below all panels, where it covers nothing."""
+    found = {each.get_label(): each for ax in figure.axes for each in ax.get_legend_handles_labels()[0]}
+    if found and note:
+        found[note] = Line2D([], [], ls="", label=label(note))
     if found:
-        widths = [0.31 + _LETTER * SMALL * sum(1.3 if c.isupper() else 0.9 for c in name) for name in found]
+        widths = [0.31 + _LETTER * SMALL * sum(1.3 if c.isupper() else 0.9 for c in str(name)) for name in found]
         fits = (n for n in range(1, len(widths) + 1) if sum(map(max, np.array_split(widths, n))) < WIDTH)
         fit = max(fits, default=1)
         spacing = {"handlelength": 1.9, "handletextpad": 0.4, "columnspacing": 0.8, "labelspacing": 0.25}
@@ -106,18 +93,9 @@ def legend(figure: Plot) -> None:
             handles=found.values(), loc="outside lower center", ncols=fit, fontsize=SMALL, frameon=False, **spacing
         )
         figure.set_figheight(figure.get_figheight() + 0.1 + LINE * math.ceil(len(found) / fit))
-
-
-def footnote(figure: Figure, text: str) -> None:
-    """In place of a legend."""
-    note = figure.supxlabel(wrapped(text), fontsize=SMALL, color=GREY)
-    figure.set_figheight(figure.get_figheight() + LINE * len(note.get_text().splitlines()))
-
-
-def entry(text: object) -> str:
-    """A legend entry. Matplotlib leaves out those that start with an underscore."""
-    name = label(text, 48)
-    return f" {name}" if name.startswith("_") else name
+    elif note:
+        figure.supxlabel(wrapped(note), fontsize=SMALL, color=GREY)
+        figure.set_figheight(figure.get_figheight() + LINE * len(wrapped(note).splitlines()))
 
 
 def tick_names(ax: Axes, axis: str, names: Sequence[object], most: int, limit: int = 24) -> None:

@@ -18,12 +18,11 @@ def drawable(text: str) -> str:
     return "".join(c if c.isascii() or _family_with(c) else f"<{ord(c):04X}>" for c in text)
 
 
-def with_fallbacks(figure: Figure) -> Figure:
+def add_fallbacks(figure: Figure) -> None:
     """Lets each text fall back on the installed fonts that it needs."""
     for text in figure.findobj(Text):
         if needed := [_family_with(c) for c in text.get_text() if not c.isascii()]:
             text.set_fontfamily(list(dict.fromkeys([*text.get_fontfamily(), *filter(None, needed)])))
-    return figure
 
 
 @contextmanager

@@ -1,79 +1,67 @@
 """Heat maps of held-out scores: heads, models by datasets, and transfer between datasets."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 import pandas as pd
 
-from probing_jax.report.figures.canvas import Plot, footnote
-from probing_jax.report.figures.forms import Matrix, colour_range, heat_maps
-from probing_jax.report.figures.series import CurvePoint, mean_chance, score
-from probing_jax.report.words import dataset_names, model_names, short_names, subject, titles, unit_of
-from probing_jax.scores.records import Evaluation, Run
+from probing_jax.report.figures import row_plots
+from probing_jax.report.figures.series import Evaluations, Means, by_dataset, by_groups, is_deep, is_transfer
+from probing_jax.report.words import dataset_names, model_names, subject, titles, unit_of
+from probing_jax.scores.charts import Chart, HeatMaps, Scale
+from probing_jax.scores.records import Evaluation, Run, group_by
 from probing_jax.stats.comparison import compare, compare_pairs
-from probing_jax.stats.comparison_table import cell_tests, group_by, probe_pairs, reference_probe
-from probing_jax.stats.estimates import Side, default_metric, estimate
+from probing_jax.stats.comparison_table import probe_pairs, reference_probe
+from probing_jax.stats.estimates import Side, chance, default_metric, estimate
 from probing_jax.stats.phrases import METRICS
 from probing_jax.stats.places import where
-from probing_jax.stats.selection import at_best_layers, best_layer
+from probing_jax.stats.selection import best
 from probing_jax.stats.verdicts import MARGIN
 
-# The names of a row and of a column -> the evaluations whose mean the cell shows.
-Cells = Mapping[tuple[str, str], Sequence[Evaluation]]
-_MOST_PROBES = 3
+_MOST_PROBES, _MOST_MODELS, _MOST_ROWS = 3, 14, 30
+_POINTS = Scale("points", "+.1f", reach=1e-3, factor=100)
+_PAIR = ("trained on", "scored on")
 
 
-def heads(e: Evaluation, metric: str | None = None) -> Plot:
-    metric = metric or default_metric(e)
-    probes = [reference_probe(e), *(a for a, _ in probe_pairs(e))][:_MOST_PROBES]
-    tables = [_by_head(e, estimate(e, probe, metric).value) for probe in probes]
-    matrices = [
-        Matrix(f"{probe} probe", table, colour_range(tables), METRICS[metric])
-        for probe, table in zip(probes, tables, strict=True)
-    ]
-    figure = heat_maps(f"{METRICS[metric]} of each attention head\n{titles([e])[e]}", matrices, "layer", "head")
-    tied = {probe: [e.places[position] for position in where(e, probe).tied] for probe in probes}
-    for ax, probe, table in zip(figure.axes, probes, tables, strict=False):
-        best = best_layer(e, probe, metric)
-        ax.plot(table.columns.get_loc(best.layer), table.index.get_loc(best.head), "o", ms=5, mfc="none", mec="red")
-        cells = [(table.columns.get_loc(layer), table.index.get_loc(head)) for layer, head in tied[probe]]
-        ax.plot(*np.reshape(cells, (-1, 2)).T, ".", ms=2, color="red")
-    places = figure.numbers[["panel", "layer", "head"]].to_numpy()
-    figure.numbers["tied"] = [(layer, head) in tied[panel.removesuffix(" probe")] for panel, layer, head in places]
-    footnote(figure, "Circled: the best head.\nDotted: heads that are not significantly worse.")
-    figure.caption = "Each cell is a probe on one head's output. Among so many, the brightest owes something to luck."
-    return figure
+def heads(_: Run, evaluations: Evaluations, metric: str | None) -> Iterator[Chart]:
+    for e, title in titles([e for e in evaluations if e.heads]).items():
+        shown, parts = metric or default_metric(e), {}
+        for probe in [reference_probe(e), *dict(probe_pairs(e))][:_MOST_PROBES]:
+            found = where(e, probe)
+            part = pd.DataFrame({**e.place_columns(), "value": estimate(e, probe, shown).value})
+            part["tied"] = part.index.isin(found.tied)
+            part["mark"] = np.select([part.index == found.best, part["tied"]], ["○", "•"], "")
+            parts[f"{probe} probe"] = part
+        yield HeatMaps(
+            title=f"{METRICS[shown]} of each attention head\n{title}",
+            numbers=pd.concat(part.assign(panel=panel) for panel, part in parts.items()),
+            x="layer",
+            y="head",
+            scales=dict.fromkeys(parts, Scale(METRICS[shown])),
+            caption="Each cell is a probe on one head's output. Among so many, the brightest owes something to luck.",
+            note="Circled: the best head.\nDotted: heads that are not significantly worse.",
+        )
 
 
-def head_differences(e: Evaluation) -> Plot:
-    matrices = []
-    for a, b in probe_pairs(e)[:_MOST_PROBES]:
-        tests = compare([e], a, b).by_layer
-        table, found = _by_head(e, tests["difference"].to_numpy()), _by_head(e, _differs(tests).to_numpy())
-        matrices.append(Matrix(f"{a} - {b}", table, colour_range([table], signed=True), f"{a} - {b}", "", found))
+def head_differences(e: Evaluation) -> Chart:
+    tests = {f"{a} - {b}": compare([e], a, b).by_layer for a, b in probe_pairs(e)[:_MOST_PROBES]}
+    numbers = pd.concat(table.assign(panel=panel) for panel, table in tests.items())
     title = f"difference in {METRICS[default_metric(e)]} at each attention head\n{titles([e])[e]}"
-    return _with_stars(heat_maps(title, matrices, "layer", "head"), matrices)
+    scales = {panel: Scale(panel, reach=1e-3) for panel in tests}
+    return _starred(title, numbers.rename(columns={"difference": "value"}), ("head", "layer"), scales)
 
 
-def _differs(tests: pd.DataFrame) -> pd.Series:
-    return tests["verdict"].isin(["better", "worse"])
+def _starred(title: str, numbers: pd.DataFrame, axes: tuple[str, str], scales: Mapping[str, Scale]) -> Chart:
+    """With a star where the verdict is a difference."""
+    note = ""
+    if "verdict" in numbers:
+        differs = numbers["verdict"].isin(["better", "worse"])
+        numbers = numbers.assign(mark=np.where(differs, "*", ""))
+        note = f"* a significant difference of more than {MARGIN}." if differs.any() else "No probe is clearly better."
+    return HeatMaps(title=title, numbers=numbers, y=axes[0], x=axes[1], scales=scales, note=note)
 
 
-def _by_head(e: Evaluation, values: np.ndarray) -> pd.DataFrame:
-    return pd.DataFrame({**e.place_columns(), "value": values}).pivot(index="head", columns="layer", values="value")
-
-
-def _with_stars(figure: Plot, matrices: Sequence[Matrix]) -> Plot:
-    marks = [m.significant.to_numpy().any() for m in matrices if m.significant is not None]
-    said = f"* a significant difference of more than {MARGIN}" if any(marks) else "No probe is clearly better"
-    if marks:
-        footnote(figure, f"{said}.")
-    if any(m.table.isna().to_numpy().any() for m in matrices):
-        figure.caption = "Hatched cells were not run, share no labels or could not be scored."
-    return figure
-
-
-def _shared_metric(run: Run, evaluations: Sequence[Evaluation]) -> str:
+def _shared_metric(run: Run, evaluations: Evaluations) -> str:
     """Under a paper's recipe, that of the paper's tables. Datasets of different metrics meet on AUROC."""
     if run.recipe == "default":
         metrics = {default_metric(e) for e in evaluations}
@@ -82,100 +70,77 @@ def _shared_metric(run: Run, evaluations: Sequence[Evaluation]) -> str:
     return "pr_auc" if "multilabel" in tasks else "r2" if tasks == {"regression"} else "accuracy"
 
 
-def models_by_datasets(run: Run, evaluations: Sequence[Evaluation], metric: str | None = None) -> Plot:
-    models, datasets = model_names(evaluations), short_names(e.eval for e in evaluations)
-    cells = group_by(evaluations, lambda e: (models[e.title], datasets[e.eval]))
-    return _scores_and_gain(run, cells, ("model", "dataset"), metric)
+def models(run: Run, evaluations: Evaluations, metric: str | None) -> Iterator[Chart]:
+    """A matrix of models and datasets; or dots, where only one of the two varies."""
+    if len(evaluations) == 1 or is_transfer(evaluations):
+        return
+    by_model = group_by(evaluations, lambda e: e.title)
+    if any(map(is_deep, evaluations)) and 1 in (len(by_model), len({e.eval for e in evaluations})):
+        for page in by_dataset(evaluations, _MOST_ROWS):
+            yield row_plots.at_best(run, page, metric or default_metric(page[0]))
+        return
+    names, datasets = model_names(evaluations), dataset_names(evaluations)
+    for page in by_groups(by_model, _MOST_MODELS):
+        cells = group_by(page, lambda e: (names[e.title], datasets[e.eval]))
+        yield _scores_and_gain(run, cells, ("model", "dataset"), metric)
 
 
-def transfer(run: Run, evaluations: Sequence[Evaluation], metric: str | None = None) -> Plot:
-    """Of one model, or the mean over several."""
-    return _scores_and_gain(run, _pairs(evaluations), ("trained on", "scored on"), metric)
-
-
-def _pairs(evaluations: Sequence[Evaluation]) -> Cells:
+def transfer(run: Run, evaluations: Evaluations, metric: str | None) -> Iterator[Chart]:
+    """Of each model. Where all have one layer, their mean comes first."""
     names = dataset_names(evaluations)
-    return group_by(evaluations, lambda e: (names[e.train], names[e.eval]))
+    parts: list[Evaluations] = [*group_by(evaluations, lambda e: e.title).values()]
+    if len(parts) > 1 and not any(map(is_deep, evaluations)):
+        parts.insert(0, evaluations)
+    for part in parts if is_transfer(evaluations) else ():
+        yield _scores_and_gain(run, group_by(part, lambda e: (names[e.train], names[e.eval])), _PAIR, metric)
 
 
-def _scores_and_gain(run: Run, cells: Cells, axes: tuple[str, str], metric: str | None) -> Plot:
+def _scores_and_gain(run: Run, cells: Mapping[tuple, Evaluations], axes: tuple[str, str], metric: str | None) -> Chart:
     """The reference probe's scores, those of the first other probe, and their difference, as in the main table.
 
-    Under a paper's recipe the scores are means over layers, as in the paper.
+    `cells` has the evaluations whose mean each shows. Under a paper's recipe the scores are means over layers.
     """
     evaluations = [e for members in cells.values() for e in members]
     metric = metric or _shared_metric(run, evaluations)
-    probes = [reference_probe(evaluations[0]), *(a for a, _ in probe_pairs(evaluations[0])[:1])]
-    cells = {cell: [e for e in members if set(probes) <= set(e.probes)] for cell, members in cells.items()}
-    at_best = run.recipe == "default"
-    at = over = ""
+    pair = probe_pairs(evaluations[0])[:1]
+    probes = [reference_probe(evaluations[0]), *dict(pair)]
+    at_best, at, over = run.recipe == "default", "", ""
     if deep := [e for e in evaluations if len(e.layers) > 1]:
         over = f", mean over {unit_of(deep[0])}s"
         at = f" at each probe's best {unit_of(deep[0])}" if at_best else over
-    rows: list[CurvePoint] = []
+    means, gains = Means(metric, "panel", *axes), []
+    scales = {f"{probe} probe": Scale(METRICS[metric], ".2f") for probe in probes}
     for cell, members in cells.items():
-        if members:
-            about = {**dict(zip(axes, cell, strict=True)), "examples": len(members[0].rows)}
-            scored = [at_best_layers(e) if at_best else e for e in members]
-            rows += [{"panel": probe, **about, **score(scored, probe, metric)} for probe in probes]
-            if len(probes) > 1:
-                b, a = probes
-                c = compare_pairs([(Side(e, a), Side(e, b)) for e in members], a, b, metric, tests=len(cells))
-                test = {"value": c.difference, "low": c.interval[0], "high": c.interval[1], "pvalue": c.pvalue}
-                rows.append({"panel": f"{c.a} - {c.b}", **about, "metric": metric, **test, "verdict": c.verdict})
-    numbers = pd.DataFrame(rows)
-    tables = [_table(numbers, probe, axes, "value") for probe in probes]
-    matrices = [
-        Matrix(f"{probe} probe", table, colour_range(tables), METRICS[metric], ".2f")
-        for probe, table in zip(probes, tables, strict=True)
-    ]
-    matrices += _gains(
-        numbers, axes, {f"{a} - {probes[0]}": f"{a} - {probes[0]}{over}, in points of 0.01" for a in probes[1:]}
-    )
+        members = [e for e in members if set(probes) <= set(e.probes)]
+        for side in (Side(e, probe) for probe in probes for e in members):
+            means.add((f"{side.probe} probe", *cell), best(side) if at_best else side)
+        for a, b in pair if members else ():
+            c = compare_pairs([(Side(e, a), Side(e, b)) for e in members], a, b, metric, tests=len(cells))
+            scales[panel := f"{a} - {b}{over}, in points of 0.01"] = _POINTS
+            gains.append((panel, *cell, metric, c.difference, *c.interval, c.pvalue, c.verdict))
+    numbers = means.table()
+    if gains:
+        numbers = pd.concat([numbers, pd.DataFrame(gains, columns=[*numbers, "pvalue", "verdict"])])
     whose = "mean over " * any(len(members) > 1 for members in cells.values()) + subject(evaluations)
-    guesses = {f"{mean_chance([e], metric):.2f}" for e in evaluations} - {"nan"}
+    guesses = {f"{chance(e, metric):.2f}" for e in evaluations} - {"nan"}
     guess = f" (chance is {guesses.pop()})" if len(guesses) == 1 else ""
-    return _finished(f"{METRICS[metric]}{at}{guess}\n{whose}", matrices, numbers, axes)
+    return _starred(f"{METRICS[metric]}{at}{guess}\n{whose}", numbers, axes, scales)
 
 
-def transfer_by_layer(run: Run, evaluations: Sequence[Evaluation], metric: str | None = None) -> Plot:
-    """One model's differences at the layers that patching chose, or else at up to four spread over the depth."""
-    first, metric = evaluations[0], metric or _shared_metric(run, evaluations)
-    (a, b), axes = probe_pairs(first)[0], ("trained on", "scored on")
-    layers = [layer for layer in first.layers if layer in first.slots]
-    layers = layers or [first.layers[i] for i in np.linspace(0, len(first.layers) - 1, 4).round().astype(int)]
-    names = {layer: f"layer {layer}" + (f" ({first.slots[layer]})" if layer in first.slots else "") for layer in layers}
-    tests = cell_tests([e for e in evaluations if {a, b} <= e.probes.keys()], a, b, metric)
+def transfer_layers(run: Run, evaluations: Evaluations, metric: str | None) -> Iterator[Chart]:
+    """Each model's differences at the layers that patching chose, or else at up to four spread over the depth."""
     datasets = dataset_names(evaluations)
-    about = {
-        "panel": tests["layer"].map(names),
-        axes[0]: tests["train"].map(datasets),
-        axes[1]: tests["eval"].map(datasets),
-    }
-    numbers = pd.DataFrame({**about, "metric": metric, "value": tests["difference"]})
-    numbers = numbers.join(tests[["low", "high", "pvalue", "score_a", "score_b", "verdict"]]).dropna(subset="panel")
-    title = f"{METRICS[metric]} of {a} minus {b}, in points of 0.01\n{subject(evaluations)}"
-    return _finished(title, _gains(numbers, axes, {name: name for name in names.values()}), numbers, axes)
-
-
-def _table(numbers: pd.DataFrame, panel: str, axes: tuple[str, str], value: str) -> pd.DataFrame:
-    down, across = (list(numbers[name].unique()) for name in axes)
-    # The same order on both axes puts a transfer's in-domain cells on the diagonal.
-    across = list(dict.fromkeys([*(name for name in down if name in across), *across]))
-    table = numbers[numbers["panel"] == panel].pivot(index=axes[0], columns=axes[1], values=value)
-    return table.reindex(index=down, columns=across)
-
-
-def _gains(numbers: pd.DataFrame, axes: tuple[str, str], names: Mapping[str, str]) -> list[Matrix]:
-    tables = {panel: 100 * _table(numbers, panel, axes, "value") for panel in names}
-    found = {panel: _table(numbers, panel, axes, "verdict").isin(["better", "worse"]) for panel in names}
-    return [
-        Matrix(name, tables[panel], colour_range([*tables.values()], signed=True), "points", "+.1f", found[panel])
-        for panel, name in names.items()
-    ]
-
-
-def _finished(title: str, matrices: Sequence[Matrix], numbers: pd.DataFrame, axes: tuple[str, str]) -> Plot:
-    figure = heat_maps(title, matrices, axes[1], axes[0])
-    figure.numbers = numbers
-    return _with_stars(figure, matrices)
+    layered = [e for e in evaluations if is_deep(e) and not e.heads and probe_pairs(e) and is_transfer(evaluations)]
+    for ((a, b), _), members in group_by(layered, lambda e: (probe_pairs(e)[0], e.title)).items():
+        first, shown = members[0], metric or _shared_metric(run, members)
+        spread = [first.layers[i] for i in np.linspace(0, len(first.layers) - 1, 4).round().astype(int)]
+        panels = {layer: f"layer {layer} ({first.slots[layer]})" for layer in first.layers if layer in first.slots}
+        panels = panels or {layer: f"layer {layer}" for layer in spread}
+        parts = []
+        for e in members:
+            tests = compare_pairs([(Side(e, a), Side(e, b))], a, b, shown, tests=len(members)).by_layer
+            cell = dict(zip(_PAIR, (datasets[e.train], datasets[e.eval]), strict=True))
+            parts.append(tests.assign(panel=tests["layer"].map(panels), **cell, metric=shown))
+        numbers = pd.concat(parts).dropna(subset="panel").rename(columns={"difference": "value"})
+        title = f"{METRICS[shown]} of {a} minus {b}, in points of 0.01\n{subject(members)}"
+        yield _starred(title, numbers, _PAIR, dict.fromkeys(panels.values(), _POINTS))
