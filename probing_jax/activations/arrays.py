@@ -5,6 +5,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import ml_dtypes
 import numpy as np
@@ -19,6 +20,7 @@ from probing_jax.data.limits import MAX_FILE_BYTES
 from probing_jax.data.readers.formats import read_table, refuse_pickle
 from probing_jax.data.readers.group_column import NO_GROUPS, find_row_groups
 from probing_jax.data.readers.options import ColumnOptions
+from probing_jax.data.readers.parts import read_parts
 from probing_jax.data.readers.rows import read_label_table
 from probing_jax.data.readers.split_column import read_split
 from probing_jax.data.readers.table import GROUP_NAMES, Table, name_key
@@ -35,10 +37,20 @@ _LAYER_STEM = re.compile(r".*(layer|block|hidden|resid).*|(act|acts|activations?
 
 @dataclass(frozen=True, eq=False)
 class StoredActivations:
-    """`values` is in the file's own type. `layers` numbers its first axis."""
+    """`values` is in the file's own type. `layers` numbers its first axis. It is indexed as an array is."""
 
     values: Float[np.ndarray, "layers *heads examples width"]
     layers: tuple[int, ...]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.values.shape
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    def __getitem__(self, index: Any) -> np.ndarray:
+        return self.values[index]
 
 
 def read_activations(source: StrPath) -> StoredActivations:
@@ -87,6 +99,8 @@ def read_labels(
     path, key = _parse_source(source)
     options = ColumnOptions.of(**columns)
     if path.suffix.lower() in SUFFIXES:
+        if options.file_column:
+            raise InputError(f"file_column (--file_column) needs a table of labels, such as a CSV file, not {path}.")
         values, rows = _from_arrays(path, key, options, other_columns)
         _check_count(path, values.shape, activations)
         for name, cells in rows.columns.items():
@@ -94,7 +108,7 @@ def read_labels(
                 raise InputError(f"{name!r} in {path} is {list(cells.shape)}, but there are {len(values):,} labels.")
         rows.targets = as_targets(values, task, positive=positive)
     else:
-        table = read_table(path, options)
+        table = read_parts(path, options, lines=False) or read_table(path, options)
         _check_count(path, (len(table),), activations, table.notes)
         rows = read_label_table(table, options, task, positive)
     if options.group_column is None and rows.groups is None:

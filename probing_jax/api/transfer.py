@@ -3,20 +3,18 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from numpy.typing import ArrayLike
-
-from probing_jax.activations.aligned import Aligned
+from probing_jax.activations.aligned import check_alike
 from probing_jax.errors import InputError
 from probing_jax.probes.base import Probe
 from probing_jax.results.result import Result
 from probing_jax.settings.study import Study
-from probing_jax.studies.from_arrays import ActivationsLike, LabelsLike, check_names, dataset_for
+from probing_jax.studies.from_arrays import Labelled, check_names, labelled_activations
 from probing_jax.studies.runner import run_call
 from probing_jax.support.files import StrPath
 
 
 def transfer(
-    datasets: Mapping[str, tuple[ActivationsLike, LabelsLike] | tuple[ActivationsLike, LabelsLike, ArrayLike]],
+    datasets: Mapping[str, Labelled | Sequence[Labelled] | Mapping[str, Labelled]],
     probes: Sequence[str | Probe] | str | Probe | None = None,
     recipe: str = "default",
     *,
@@ -41,7 +39,8 @@ def transfer(
 
     Args:
         datasets: by name, (activations, labels) or (activations, labels, groups), each as `sweep` takes them. No row
-            or text that was trained on is scored. With a Dataset for labels, a publisher's split is used.
+            or text that was trained on is scored. With a Dataset for labels, a publisher's split is used. A list or
+            dict of such tuples is joined: groups of one name unite, and scores are also given by source.
         holdout: the share of each dataset that is held out; by default 0.2.
         eval_rows: "held_out" or "all": what is scored of the other datasets; by default the recipe's.
 
@@ -61,29 +60,13 @@ def transfer(
     check_names(datasets, "datasets")
     found, examples = {}, {}
     for name, parts in datasets.items():
-        if not isinstance(parts, tuple | list) or len(parts) not in (2, 3):
-            raise InputError(f"datasets[{name!r}] must be (activations, labels) or (activations, labels, groups).")
-        groups = parts[2] if len(parts) == 3 else None
-        examples[name] = dataset_for(parts[0], parts[1], name, task, groups)
-        found[name] = Aligned.of(parts[0], len(examples[name]), layers=layers)
+        examples[name], found[name] = labelled_activations(parts, name, task, layers)
     unnamed = {name: len(names) for name, e in examples.items() if (names := e.label_names)[0] == "label_0"}
     if len(set(unnamed.values())) > 1:
         raise InputError(
             f"The labels have no names, and their numbers of columns differ: {unnamed}. Give them as DataFrames, in "
             "which those that match have one name."
         )
-    _check_alike(found)
+    check_alike(found)
     scored = {f"examples of {name}": data.fingerprint[:16] for name, data in examples.items()}
-    labels = {name: parts[1] for name, parts in datasets.items()}
-    return run_call(study, examples, {None: found}, labels, experiment="transfer", **scored)
-
-
-def _check_alike(found: Mapping[str, Aligned]) -> None:
-    """Refuses activations that one probe cannot read."""
-    (first, x), *others = ((name, each.x) for name, each in found.items())
-    for name, other in others:
-        if (other.layers, other.width) != (x.layers, x.width):
-            raise InputError(
-                f"{first} has layers {list(x.layers)} of width {x.width}, but {name} has {list(other.layers)} of width "
-                f"{other.width}. A transfer needs the same layers of one model for every dataset."
-            )
+    return run_call(study, examples, {None: found}, examples, experiment="transfer", **scored)

@@ -29,6 +29,7 @@ class RawData:
     spans: Spans | None = None
     pairs: np.ndarray | None = None
     sides: bool | None = None
+    files: list[str] | None = None
     token_ids: list[TokenIds | None] | None = None
     columns: Columns = field(default_factory=dict)
     identities: Targets | None = None  # The source's own labels for identity groups, beside other targets.
@@ -51,15 +52,17 @@ def filled_texts(name: str, texts: Sequence[Text]) -> np.ndarray:
     return filled
 
 
-def conflicts(texts: Sequence[str], values: np.ndarray) -> np.ndarray:
+def conflicts(keys: Sequence[str], values: np.ndarray) -> np.ndarray:
     """A mask of the rows whose text also occurs with another label."""
-    codes = pd.factorize(np.array([text_key(text) for text in texts], dtype=object))[0]
+    codes = pd.factorize(np.array(keys, dtype=object))[0]
     by_text = pd.DataFrame(values).groupby(codes)
     return (by_text.max() > by_text.min()).any(axis=1).to_numpy()[codes]
 
 
 def _clean_texts(name: str, rows: RawData, *, trim: bool) -> np.ndarray:
     """Checks the texts, and trims them and their spans. Returns a mask of those that are not blank."""
+    if rows.files:
+        return np.ones(len(rows.files), bool)
     if rows.spans is not None and sum(map(len, rows.texts)) > MAX_SPAN_CHARS:
         row = max(range(len(rows.texts)), key=lambda row: len(rows.texts[row]))
         raise InputError(
@@ -116,23 +119,33 @@ def as_dataset(name: str, rows: RawData, index: np.ndarray) -> Dataset:
         pairs=take(rows.pairs),
         sides=rows.sides,
         token_ids=take(rows.token_ids),
+        files=take(rows.files),
         columns={key: cells[index] for key, cells in rows.columns.items()},
     )
 
 
-def to_dataset(name: str, rows: RawData, task: str | None, *, trim: bool, deduplicate: bool = False) -> Dataset:
-    """Leaves out the rows without a text or, if there are labels, without one."""
+def to_texts(name: str, rows: RawData, *, trim: bool) -> Dataset:
+    """Every row that has a text, with whatever labels it has."""
+    index = np.flatnonzero(_clean_texts(name, rows, trim=trim))
+    if rows.targets is not None:
+        rows.targets = replace(rows.targets, values=rows.targets.values[index])
+    return as_dataset(name, rows, index)
+
+
+def to_dataset(name: str, rows: RawData, task: str | None, *, trim: bool, deduplicate: bool) -> Dataset:
+    """Leaves out the rows without a text or a label."""
+    if (targets := rows.targets) is None:  # Saved, and not labelled yet.
+        return to_texts(name, rows, trim=trim)
     keep = _clean_texts(name, rows, trim=trim)
-    texts, spans, targets, notes = rows.texts, rows.spans, rows.targets, rows.notes
-    if targets is None:
-        return as_dataset(name, rows, np.flatnonzero(keep))
+    texts, spans, notes = rows.files or rows.texts, rows.spans, rows.notes
     unlabelled = keep & np.isnan(targets.values).all(axis=1)
     notes += left_out(rows.place, unlabelled, "a missing label")
     index = np.flatnonzero(keep & ~unlabelled)
     shown = show([texts[int(i)] for i in index], None if spans is None else spans[index])
-    first = ~pd.Index(list(map(text_key, shown)), dtype=object).duplicated()
-    conflicting = conflicts(shown, targets.values[index])
-    unit = "text" if spans is None else "span"
+    keys = shown if rows.files else list(map(text_key, shown))
+    first = ~pd.Index(keys, dtype=object).duplicated()
+    conflicting = conflicts(keys, targets.values[index])
+    unit = "file" if rows.files else "text" if spans is None else "span"
     if not first.all():
         fate = "The duplicates and the conflicts were left out." if deduplicate else "All copies are kept, in one fold."
         notes.append(
@@ -152,6 +165,8 @@ def to_dataset(name: str, rows: RawData, task: str | None, *, trim: bool, dedupl
         lone = np.bincount(rows.pairs[index])[rows.pairs[index]] < 2
         notes += left_out(lambda row: rows.place(index[row]), lone, "having lost the other member of their pair")
         index = index[~lone]
+    if rows.split is not None and (gone := set(rows.split) - set(np.asarray(rows.split)[index])):
+        rows.warnings.append(f"No row of {listed(sorted(map(str, gone)))} is left that has both a text and a label.")
     remaining = _remaining(name, replace(targets, values=targets.values[index]), task)
     rows.targets = replace(remaining, warnings=targets.warnings)
     return as_dataset(name, rows, index)

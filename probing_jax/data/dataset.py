@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -13,7 +14,7 @@ import pandas as pd
 from jaxtyping import Bool, Int, Real, Shaped
 from numpy.typing import ArrayLike
 
-from probing_jax.data.groups import Column, link, text_key
+from probing_jax.data.groups import Column, link, names_of, text_key
 from probing_jax.data.label_values import Label
 from probing_jax.data.splits import hold_out
 from probing_jax.data.targets import Targets, as_targets, narrowed
@@ -23,7 +24,8 @@ from probing_jax.errors import InputError
 from probing_jax.support.files import StrPath, replacing
 
 UNLABELLED = "unlabelled"  # The task of texts without labels.
-_PER_EXAMPLE = ("labels", "groups", "split", "rows", "spans", "pairs", "split_by", "identical", "token_ids")
+_PER_EXAMPLE: tuple[str, ...] = ("labels", "groups", "split", "rows", "spans", "pairs", "split_by", "identical")
+_PER_EXAMPLE += ("token_ids", "files", "group_names")
 
 Rows = Int[np.ndarray, " rows"]
 """Positions among the examples."""
@@ -55,6 +57,9 @@ class Dataset:
         identical: an id that identical examples share, where the given folds or groups part some. No fit trains on a
             copy of an example that it is tested on.
         token_ids: for generated replies, each one's `TokenIds`, or None. Extraction takes them from `exact_ids()`.
+        files: the absolute path of each example's file, where a `file_column` names them. There need be no texts then.
+        group_names: the value that gave each example its group, or None. When datasets are joined, equal ones unite.
+        slices: the columns by which scores are given without being asked for, as a joined dataset's "source" is.
 
     >>> import probing_jax
     >>> data = probing_jax.load_dataset({"text": ["Thanks", "Get lost", "Nice"], "rude": ["no", "yes", "no"]})
@@ -83,6 +88,9 @@ class Dataset:
     split_by: Int[np.ndarray, " examples"] | None = None
     identical: Int[np.ndarray, " examples"] | None = None
     token_ids: Shaped[np.ndarray, " examples"] | None = None
+    files: Shaped[np.ndarray, " examples"] | None = None
+    group_names: Shaped[np.ndarray, " examples"] | None = None
+    slices: tuple[str, ...] = ()
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -95,7 +103,9 @@ class Dataset:
 
     @property
     def unit(self) -> str:
-        """What one example is: a "text", a "conversation" or a "span"."""
+        """What one example is: a "text", a "conversation", a "span" or a "file"."""
+        if self.files is not None and not self.texts:
+            return "file"
         if self.spans is not None:
             return "span"
         return "text" if all(isinstance(text, str) for text in self.texts) else "conversation"
@@ -239,7 +249,7 @@ class Dataset:
 
     @cached_property
     def fingerprint(self) -> str:
-        """A hash of all that can change a result: texts, spans, labels, groups, pairs, split and token ids."""
+        """A hash of all that can change a result: texts, spans, labels, groups, pairs, split, ids and files."""
         split = None if self.split is None else self.split.tolist()
         digest = hashlib.sha256(json.dumps([self.task, self.label_names, self.classes, self.texts, split]).encode())
         values = narrowed(self.targets.values)
@@ -251,6 +261,9 @@ class Dataset:
             digest.update(b"pairs" + pd.factorize(self.pairs)[0].astype("<i8").tobytes())
         if self.token_ids is not None and any(self.token_ids):
             digest.update(json.dumps([ids and vars(ids) for ids in self.token_ids]).encode())
+        if self.files is not None:  # Without their common folder, which may move.
+            top = os.path.commonpath(self.files.tolist())
+            digest.update(json.dumps([file.removeprefix(top) for file in self.files]).encode())
         return digest.hexdigest()
 
 
@@ -269,12 +282,13 @@ def make_dataset(
     columns: Columns | None = None,
     sides: bool | None = None,
     token_ids: Column | None = None,
+    files: Column | None = None,
 ) -> Dataset:
     """Builds a dataset from labels in any form that `as_targets` reads, merging duplicate texts into one group.
 
     `texts` is empty where there are none, and `labels` is None for texts without labels.
     """
-    unlabelled = Targets(np.zeros((len(texts), 0), np.float32), UNLABELLED, ())
+    unlabelled = Targets(np.zeros((len(texts if files is None else files), 0), np.float32), UNLABELLED, ())
     targets = unlabelled if labels is None else as_targets(labels)
     bounds = None if spans is None else np.asarray(spans, dtype=np.int64)
     given = {"labels": targets, "groups": groups, "split names": split, "rows": rows, "spans": bounds, "pairs": pairs}
@@ -286,7 +300,7 @@ def make_dataset(
         name=name,
         texts=list(texts),
         labels=_labels(targets),
-        groups=link(keys, *(key for key in (groups, pairs) if key is not None)),
+        groups=link(keys, *(key for key in (groups, pairs, files) if key is not None)),
         task=targets.task,
         label_names=targets.label_names,
         classes=targets.classes,
@@ -300,6 +314,8 @@ def make_dataset(
         grouped=groups is not None or pairs is not None,
         sides=sides,
         token_ids=None if token_ids is None else np.array(token_ids, dtype=object),
+        files=None if files is None else np.array(files, dtype=object),
+        group_names=None if groups is None else names_of(groups),
     )
 
 

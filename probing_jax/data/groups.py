@@ -19,6 +19,11 @@ def text_key(text: Text) -> str:
     return " ".join(flatten(text).lower().split())
 
 
+def names_of(groups: Column) -> np.ndarray:
+    """The groups as strings, with None for a missing one, so that 7 and "7" are one name."""
+    return np.array([None if pd.isna(name) is True else str(name).removesuffix(".0") for name in groups], dtype=object)
+
+
 def link(*keys: Column) -> Int[np.ndarray, " examples"]:
     """Group ids such that rows that agree on any key share one, transitively. A missing key links nothing."""
     count = len(keys[0])

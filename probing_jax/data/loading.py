@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from types import UnionType
@@ -11,7 +12,7 @@ import numpy as np
 
 from probing_jax.data.builtin.catalog import BUILT_IN, FILES, BuiltIn
 from probing_jax.data.builtin.downloads import PublishedFile, fetch, find, folders
-from probing_jax.data.cleaning import RawData, to_dataset
+from probing_jax.data.cleaning import RawData, to_dataset, to_texts
 from probing_jax.data.dataset import Dataset
 from probing_jax.data.identities import find_groups
 from probing_jax.data.label_values import Label
@@ -20,6 +21,7 @@ from probing_jax.data.readers.columns import read_text_column
 from probing_jax.data.readers.formats import Source, read_table
 from probing_jax.data.readers.group_column import find_row_groups
 from probing_jax.data.readers.options import ColumnOptions
+from probing_jax.data.readers.parts import read_parts
 from probing_jax.data.readers.rows import read_rows
 from probing_jax.data.readers.table import name_key
 from probing_jax.data.targets import Targets, as_targets
@@ -42,6 +44,7 @@ def load_dataset(
     text_format: str | None = None,
     pair_columns: Sequence[str] | None = None,
     choice_column: str | None = None,
+    file_column: str | None = None,
     class_files: Sequence[StrPath] | None = None,
     split_column: str | None = None,
     task: str | None = None,
@@ -60,7 +63,8 @@ def load_dataset(
 
     Args:
         source: a built-in name, a file, a DataFrame or a Hugging Face dataset. A name or path followed by ":groups"
-            sets `identity_groups`. CoNLL files, and lists of tokens and tags, give an example for each word.
+            sets `identity_groups`. CoNLL files, and lists of tokens and tags, give an example for each word. A
+            publisher's split may come as {"train": "a.csv", "test": "b.csv"}, or as a folder of files so named.
         text_column, label_columns: needed only where they are not obvious.
         group_column: rows with the same value in it share a fold. By default a column "group"; "none" for no column.
         span_column: the example is a part of its text. A column holds that part, or "start,end" columns its offsets.
@@ -68,6 +72,7 @@ def load_dataset(
         text_format: makes each text from columns, as in "Q: {question} A: {answer}".
         pair_columns: the negative and the positive member of a contrast pair. In `text_format` each is {text}.
         choice_column: a list of choices, each of which is an example, positive if the row's answer names it.
+        file_column: each example is the file that this column names, by a path that counts from the table's folder.
         class_files: in place of `source`, a file for each class, which is named after it. The negative one is first.
         split_column: the publisher's split, as train, dev and test, or as yes and no under a name like is_test.
         task: "binary", "multilabel", "multiclass" or "regression", where the labels do not show it.
@@ -103,6 +108,7 @@ def load_dataset(
         turn_columns=turn_columns,
         pair_columns=pair_columns,
         choice_column=choice_column,
+        file_column=file_column,
     )
     source, suffixed = _parse_source(source, class_files)
     identity_groups = identity_groups or suffixed
@@ -133,19 +139,21 @@ def load_texts(
     cache_dir: StrPath | None = None,
     **columns: object,
 ) -> Dataset:
-    """Reads, without labels, any source that `load_dataset` takes, a list, or a .txt file with a text a line.
+    """Reads any source that `load_dataset` takes, a list, or a .txt file with a text a line, and asks for no labels.
 
-    `columns` are the options of `load_dataset` that say where the texts are, such as `text_column`.
+    Only built-in datasets, class files and pairs have any. `columns` are options of `load_dataset`, as `text_column`.
     """
     options = ColumnOptions.of(**columns)
     source, _ = _parse_source(source, class_files)
     if _built_in(source):
-        refused = [option for option in options.given if option not in ("text_column", "sheet")]
+        refused = [option for option in options.given if option not in ("text_column", "sheet", "group_column")]
         name, rows = _read_built_in(str(source), refused, data_dir, cache_dir)
     else:
-        name, rows = _read_own(source, class_files, options)
-    rows.targets = rows.pairs = None
-    return to_dataset(name, rows, None, trim=trim or bool(_built_in(source)))
+        name, rows = _read_own(source, class_files, options, labelled=bool(class_files))
+        if options.group_column is None and not rows.token_ids:
+            with suppress(InputError):  # A group that may be an attribute ties nothing together here.
+                find_row_groups(name, rows)
+    return to_texts(name, rows, trim=trim or bool(_built_in(source)))
 
 
 def load_text_columns(source: Source, names: Sequence[str]) -> list[list[str]]:
@@ -211,6 +219,8 @@ def _read_own(
     if files:
         table = read_class_files(files, options)
         return table.name, read_rows(table, replace(options, label_columns=["label"]), task, positive, labelled)
+    if parts := read_parts(source, options, lines=not labelled):
+        return parts.name, read_rows(parts, options, task, positive, labelled)
     table = read_table(source, options, lines=not labelled)
     name = Path(source).name if isinstance(source, str | os.PathLike) else "data"
     return name, read_rows(table, options, task, positive, labelled)

@@ -9,14 +9,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from probing_jax.activations.aligned import Aligned
-from probing_jax.activations.arrays import read_activations, read_labels
+from probing_jax.activations.aligned import Aligned, check_alike
+from probing_jax.activations.arrays import StoredActivations, read_labels
 from probing_jax.activations.dump import Dump
 from probing_jax.activations.extraction import check_texts
 from probing_jax.activations.layers import Activations
 from probing_jax.activations.tokens import Tokens
 from probing_jax.data.dataset import Dataset, make_dataset, require_labels
-from probing_jax.data.groups import link, text_key
+from probing_jax.data.groups import link, names_of, text_key
+from probing_jax.data.joining import join
+from probing_jax.data.loading import load_dataset
 from probing_jax.data.targets import Targets, as_targets
 from probing_jax.errors import InputError
 from probing_jax.report.caveats import columns_taken
@@ -31,13 +33,16 @@ from probing_jax.studies.distributed import announce_backend
 from probing_jax.studies.driver import Driver, Reading
 from probing_jax.studies.dry_run import describe_plan
 from probing_jax.studies.planning import check_columns, pairs_of, probe_fingerprints
-from probing_jax.studies.sources import chosen_rows
+from probing_jax.studies.sources import chosen_rows, numbered
+from probing_jax.studies.stored import is_folder, load_activations, without_pickle
 from probing_jax.support.progress import Say, read_quietly
 from probing_jax.train.plan import Plan
 
-ActivationsLike = Dump | Tokens | ArrayLike
+ActivationsLike = Dump | Tokens | StoredActivations | ArrayLike
 """A dump, `Tokens`, or any array [layers, examples, width], [examples, width] or [layers, heads, examples, width]."""
 LabelsLike = Dataset | ArrayLike
+Labelled = tuple[ActivationsLike, LabelsLike] | tuple[ActivationsLike, LabelsLike, ArrayLike]
+"""Activations and their labels, and perhaps their groups."""
 
 
 def prepare(
@@ -91,14 +96,10 @@ def prepare_flags(study: Study, say: Say) -> Work:
         raise InputError("--activations and --labels go together, and take the place of --models and --datasets.")
     if study.run.experiment != ("sweep",):
         raise InputError("With --activations there is no model or second dataset, so --experiment must be sweep.")
-    source: Any = study.run.activations
-    labels: Any = study.run.labels
-    stored = read_activations(source) if isinstance(source, str) else None
-    values, numbers = (stored.values, stored.layers) if stored else (source, ())
+    source = study.run.activations
+    values, labels = _opened(source, study.run.labels, study)
     notes: tuple[str, ...] = ()
-    if isinstance(labels, str):
-        others = [*study.data.slice_columns, *study.data.keep_columns, *filter(None, [study.controls.control_column])]
-        labels = read_quietly(read_labels, labels, stored, other_columns=others, **study.data.given(*COLUMNS))
+    if isinstance(study.run.labels, str) or (is_folder(source) and labels is not study.run.labels):
         notes = labels.notes
     elif study.data.positive is not None:
         if isinstance(labels, Dataset):
@@ -108,8 +109,8 @@ def prepare_flags(study: Study, say: Say) -> Work:
     say(f"Activations of shape {list(Activations(values).shape)}. {' '.join(notes)}")
     examples = replace(examples, pairs=pairs_of(examples, study.probes_for(examples.task)))
     rows = chosen_rows(examples, study)
-    aligned = Aligned.of(values, len(examples), rows, layers=study.model.layer_numbers or None, numbers=numbers)
-    models = {Path(source).name if stored else None: {examples.name: aligned}}
+    aligned = Aligned.of(values, len(examples), rows, layers=study.model.layer_numbers or None)
+    models = {Path(source).absolute().name if isinstance(source, str) else None: {examples.name: aligned}}
     work = prepare(study, {examples.name: examples.take(rows)}, models, say, {examples.name: labels})
 
     def run(folder: OutputFolder | None) -> Result:
@@ -117,6 +118,58 @@ def prepare_flags(study: Study, say: Say) -> Work:
         return work.run(folder)
 
     return replace(work, run=run)
+
+
+def _opened(source: Any, labels: Any, study: Study) -> tuple[Any, Any]:
+    """The activations and the labels, each read if it is a path."""
+    options: dict[str, Any] = {"layer_ids": study.data.layer_ids, "cache_dir": study.machine.cache_dir}
+    others = [*study.data.slice_columns, *study.data.keep_columns, *filter(None, [study.controls.control_column])]
+    columns = study.data.given(*COLUMNS)
+    if is_folder(source):
+        if len(study.model.pooling) > 1:
+            raise InputError(
+                f"{source} is pooled in one way at a time. Give one --pooling, or none to keep all tokens."
+            )
+        if study.data.file_column and not isinstance(labels, Dataset):
+            labels = read_quietly(load_dataset, labels, **columns)
+        return load_activations(source, labels, pooling=next(iter(study.model.pooling), None), **options), labels
+    if study.data.file_column:
+        raise InputError("--file_column is for a folder of --activations. The rows of one file go by their order.")
+    values: Any = load_activations(source, **options) if isinstance(source, str) else source
+    if isinstance(labels, str):
+        with without_pickle(labels, study.machine.cache_dir) as readable:
+            stored = values if isinstance(values, StoredActivations) else None
+            data = read_quietly(read_labels, readable, stored, other_columns=others, **columns)
+        labels = data if readable == labels else replace(data, name=Path(labels).name)
+    return values, labels
+
+
+def labelled_activations(given: Any, name: str, task: str | None, layers: Any) -> tuple[Dataset, Aligned]:
+    """The examples and activations of a `Labelled` tuple, or of a list or dict of them, which are joined."""
+    if not is_join(given):
+        if not isinstance(given, tuple | list) or len(given) not in (2, 3):
+            raise InputError(
+                f"{name!r} must be (activations, labels), (activations, labels, groups) or a list of those."
+            )
+        examples = dataset_for(given[0], given[1], name, task, *given[2:])
+        return examples, Aligned.of(given[0], len(examples), layers=layers)
+    datasets: dict[str, Dataset] = {}
+    found: dict[str, Aligned] = {}
+    for key, part in given.items() if isinstance(given, Mapping) else ((None, each) for each in given):
+        source = numbered(str(key or (part[1].name if isinstance(part[1], Dataset) else NAMELESS)), datasets)
+        datasets[source], found[source] = labelled_activations(part, source, task, layers)
+    check_alike(found)
+    return join(name or "+".join(datasets), datasets), Aligned.joined(list(found.values()))
+
+
+def is_join(given: object) -> bool:
+    """Whether this is several `Labelled` tuples, and not one whose activations are a list of layers or rows."""
+    parts = list(given.values()) if isinstance(given, Mapping) else given
+    return (
+        isinstance(parts, list | tuple)
+        and len(parts) > 0
+        and all(isinstance(part, tuple | list) and len(part) in (2, 3) and not np.isscalar(part[0]) for part in parts)
+    )
 
 
 def dataset_for(
@@ -157,6 +210,8 @@ def dataset_for(
     if keys := [key for key in (ids, texts and list(map(text_key, texts))) if key is not None]:
         linked = link(examples.groups, *keys)
         examples = replace(examples, groups=linked, grouped=examples.grouped or ids is not None)
+    if ids is not None:
+        examples = replace(examples, group_names=names_of(ids))
     return replace(
         examples,
         name=name or examples.name,
@@ -178,8 +233,17 @@ def model_name(name: str | None, found: Mapping[str, Aligned]) -> str:
 
 
 def _origin(name: str | None, found: Mapping[str, Aligned], plan: Plan) -> Origin:
-    dumps = {dataset: each.dump for dataset, each in found.items() if each.dump is not None}
-    warnings = [f"{dataset}: " * (len(found) > 1) + text for dataset, dump in dumps.items() for text in dump.warnings]
+    dumps = {
+        f"part {i} of {dataset}" if each.parts else dataset: part.dump
+        for dataset, each in found.items()
+        for i, part in enumerate(each.parts or [each], 1)
+        if part.dump is not None
+    }
+    warnings = [
+        f"{dataset}: " * (max(len(found), len(dumps)) > 1) + text
+        for dataset, dump in dumps.items()
+        for text in dump.warnings
+    ]
     for dataset, dump in list(dumps.items())[1:]:
         first = next(iter(dumps))
         if differences := dump.metadata.differences_from(dumps[first].metadata.reading):

@@ -1,6 +1,7 @@
 """From the sources of datasets to plans: loading, balancing, subsampling and matching labels across datasets."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+import os
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ from probing_jax.data.builtin.downloads import DatasetUnavailable, PublishedFile
 from probing_jax.data.dataset import Dataset, Rows, require_labels
 from probing_jax.data.groups import link
 from probing_jax.data.identities import matched_groups
+from probing_jax.data.joining import join
 from probing_jax.data.loading import is_built_in, load_dataset, load_texts, missing_files
 from probing_jax.data.splits import balance, subsample
 from probing_jax.errors import InputError
@@ -47,21 +49,29 @@ def plan_study(study: Study, say: Say) -> Planned:
     if set(study.run.experiment) == {"patching"}:
         return found
     sources = list(distinct(trained_on := _sources(study), evaluated))
-    own = [source for _, source in sources if not isinstance(source, Dataset) and not is_built_in(source)]
+    members = [member for _, source in sources for member in _members(source)]
+    own = [member for member in members if not isinstance(member, Dataset) and not is_built_in(member)]
+
+    def load(source: Any) -> Dataset:
+        # With no file of the user's, column options go to the built-in dataset, which says why it takes none.
+        takes_columns = not own or any(_key(source) == _key(each) for each in own)
+        return _load(source, study, study.data.given(*COLUMNS, *LAYOUTS) if takes_columns else {})
+
     loaded: dict[object, Dataset] = {}
     for name, source in sources:
-        # With no file of the user's, column options go to the built-in dataset, which says why it takes none.
-        columns = study.data.given(*COLUMNS, *LAYOUTS) if not own or any(source is each for each in own) else {}
-        if study.machine.dry_run and isinstance(source, str) and (files := missing_files(source, **_folders(study))):
-            found.absent += [(source, file) for file in files]
+        named = [member for member in _members(source) if isinstance(member, str)] if study.machine.dry_run else []
+        if absent := [(member, file) for member in named for file in missing_files(member, **_folders(study))]:
+            found.absent += absent
             continue
         try:
-            data = _load(source, study, columns)
+            data = _joined(source, load)
         except DatasetUnavailable as error:
             say(f"Skipping {source}: {error}")
             found.failures.append(Failure(str(source), str(error)))
             continue
         require_labels(data)
+        if data.files is not None and not data.texts:
+            raise InputError(f"{data.name} has files and no texts. Give their activations with --activations.")
         data = replace(data, pairs=pairs_of(data, study.probes_for(data.task)))
         rows, name = chosen_rows(data, study), name or _unique_name(data.name, source, sources, found.datasets)
         used = f"{len(rows):,} of {len(data):,}" if len(rows) < len(data) else f"{len(data):,}"
@@ -85,15 +95,16 @@ def plan_study(study: Study, say: Say) -> Planned:
 def texts_to_score(study: Study, trim: bool, say: Say) -> list[Dataset]:
     if not (sources := list(distinct(_sources(study)))):
         raise InputError("--experiment=score needs texts to score. Give them with --datasets.")
+
+    def load(source: Any) -> Dataset:
+        if isinstance(source, Dataset):
+            return replace(source, notes=())
+        columns = study.data.given(*(() if is_built_in(source) else FOR_TEXTS))
+        return load_texts(source, trim=trim, **columns, **_folders(study), **_class_files(source, study))
+
     found: dict[str, Dataset] = {}
     for name, source in sources:
-        if isinstance(source, Dataset):
-            data = replace(source, notes=())
-        else:
-            columns = () if is_built_in(source) else FOR_TEXTS
-            data = load_texts(
-                source, trim=trim, **study.data.given(*columns), **_folders(study), **_class_files(source, study)
-            )
+        data = _joined(source, load)
         name = name or _unique_name(data.name, source, sources, found)
         found[name] = replace(data, name=name)
         say(f"{name}: {len(data.texts):,} texts. {' '.join(data.notes)}")
@@ -140,6 +151,23 @@ def _sources(study: Study) -> Sources:
     if not study.data.class_files:
         return study.run.datasets
     return {**study.run.datasets, "": None} if isinstance(study.run.datasets, Mapping) else (*study.run.datasets, None)
+
+
+def _members(source: Any) -> list[Any]:
+    """What a source joins: those of "cities+neg_cities", or of a list of Datasets. Any other source stands alone."""
+    if isinstance(source, str) and not os.path.exists(os.path.expanduser(source.removesuffix(":groups"))):
+        return [member.strip() for member in source.split("+")]
+    is_join = isinstance(source, list | tuple) and source and all(isinstance(each, Dataset) for each in source)
+    return list(source) if is_join else [source]
+
+
+def _joined(source: Any, load: Callable[[Any], Dataset]) -> Dataset:
+    members = [("", member) for member in _members(source)]
+    parts: dict[str, Dataset] = {}
+    for _, member in members:
+        data = load(member)
+        parts[_unique_name(data.name, member, members, parts)] = data
+    return join("+".join(parts), parts) if len(parts) > 1 else data
 
 
 def _folders(study: Study) -> dict[str, Any]:

@@ -39,6 +39,7 @@ def read_table(source: Source, options: ColumnOptions = _NO_OPTIONS, lines: bool
         path = Path(source).expanduser()
         refuse_pickle(path, _FORMATS)
         table = parse_table(str(path), read_bytes(path), options, lines and not options.names)
+        table.folder = str(path.parent)
     else:
         table = _from_object(source)
     if not len(table) or not table.header:
@@ -101,8 +102,6 @@ def _from_object(source: Any) -> Table:
         kinds = {key: getattr(kind, "feature", kind) for key, kind in source.features.items()}  # A list has its items'.
         table.class_names = {key: kind.names for key, kind in kinds.items() if hasattr(kind, "names")}
         return table
-    if isinstance(source, Mapping) and any(hasattr(part, "features") for part in source.values()):
-        raise InputError(f"This holds several splits. Pass one, as in data[{next(iter(source))!r}].")
     if isinstance(source, Mapping) and all(map(pd.api.types.is_list_like, source.values())):
         return _from_columns("the dict", [(key, list(cells)) for key, cells in source.items()])
     if isinstance(source, list | tuple | pd.Series | np.ndarray):

@@ -1,5 +1,7 @@
 """From a user's table to its examples, labels, groups and split."""
 
+import os
+
 import numpy as np
 
 from probing_jax.data.cleaning import RawData, filled_texts, left_out
@@ -7,20 +9,20 @@ from probing_jax.data.label_values import Label
 from probing_jax.data.readers import choices, columns, labels, pairs, saved, words
 from probing_jax.data.readers.group_column import NO_GROUPS, set_groups
 from probing_jax.data.readers.inputs import read_inputs, read_texts
-from probing_jax.data.readers.options import ColumnOptions
+from probing_jax.data.readers.options import RESHAPING, ColumnOptions
 from probing_jax.data.readers.split_column import read_split
 from probing_jax.data.readers.table import GROUP_NAMES, TEXT_NAMES, Table, name_key
 from probing_jax.data.readers.totals import summary_rows
 from probing_jax.errors import InputError
 from probing_jax.support.phrases import listed
 
-_RESHAPING = ("span_column", "turn_columns", "text_format", "pair_columns", "choice_column")
-
 
 def read_rows(
     table: Table, options: ColumnOptions, task: str | None, positive: Label | None, labelled: bool
 ) -> RawData:
     """The examples in a table, with their targets if `labelled`."""
+    if options.file_column:
+        return read_label_table(table, options, task, positive, labelled)
     table, options = _row_for_each_example(*saved.opened(table, options), task, labelled)
     group, split, asked = _named(table, options)
     inputs = read_inputs(table, options, group + split + asked)
@@ -54,29 +56,43 @@ def read_rows(
     unused = [name for name in unused if name_key(name) not in ("", "split", *GROUP_NAMES, *table.saved)]
     if labels_rows and unused:
         rows.notes.append(f"Not used: {listed(unused)}.")
-        if not {"text_column", *_RESHAPING} & set(options.given):
+        if not {"text_column", *RESHAPING} & set(options.given):
             rows.warnings += columns.unread_texts(table, inputs.sources, taken + chosen)
     return rows
 
 
-def read_label_table(table: Table, options: ColumnOptions, task: str | None, positive: Label | None) -> RawData:
-    """The labels of stored activations. Every row is kept, and there need be no texts."""
+def read_label_table(
+    table: Table, options: ColumnOptions, task: str | None, positive: Label | None, labelled: bool = True
+) -> RawData:
+    """The labels of stored activations or of files. Every row is kept, and there need be no texts."""
     table, options = saved.opened(table, options)
     if table.spans is None and not options.group_column:
         words.refuse_rows_of_words(table, options, "name the column of sentences with group_column (--group_column)")
     group, split, asked = _named(table, options)
     rows = _with_groups(table, group, split)
+    files = [table.find(options.file_column, "file_column")] if options.file_column else []
+    rows.files = _paths(table, files[0]) if files else None
     named = options.text_column if table.spans is None else "text"
-    texts = [table.find(named, "text_column")] if named else columns.named_texts(table, group + split + asked)
+    texts = [table.find(named, "text_column")] if named else columns.named_texts(table, group + split + asked + files)
     if texts:
         rows.texts = read_texts(table, texts[0])
         rows.spans = None if table.spans is None else np.array(table.spans, np.int64)
         rows.notes.append(f"Rows with the same {table.header[texts[0]]!r} share a fold.")
-    taken = [i for i in group + split + texts + table.named(TEXT_NAMES) if i not in asked]
-    rows.targets, chosen = labels.find_targets(table, asked, taken, task, positive)
+    taken = [i for i in group + split + texts + files + table.named(TEXT_NAMES) if i not in asked]
+    rows.targets, chosen = labels.find_targets(table, asked, taken, task, positive) if labelled else (None, [])
     rows.columns = columns.other_columns(table, chosen)
     saved.restore(table, options, rows)
     return rows
+
+
+def _paths(table: Table, column: int) -> list[str]:
+    """Absolute paths. The table's count from its own folder, and may have been written on Windows."""
+    cells = [cell.strip().replace("\\", "/") for cell in columns.read_text_column(table, column)]
+    if "" in cells:
+        raise InputError(
+            f"{table.place(cells.index(''))}: {table.header[column]!r} names no file. Fill or remove the row."
+        )
+    return [os.path.abspath(os.path.join(table.folder, os.path.expanduser(cell))) for cell in cells]
 
 
 def _named(table: Table, options: ColumnOptions) -> tuple[list[int], list[int], list[int]]:
@@ -98,7 +114,7 @@ def _with_groups(table: Table, group: list[int], split: list[int]) -> RawData:
 def _row_for_each_example(
     table: Table, options: ColumnOptions, task: str | None, labelled: bool
 ) -> tuple[Table, ColumnOptions]:
-    reshaping = [option for option in _RESHAPING if option in options.given]
+    reshaping = [option for option in RESHAPING if option in options.given]
     if table.spans is not None and reshaping:
         raise InputError(
             f"{table.name} is a CoNLL file, with an example for each word. Remove {reshaping[0]} (--{reshaping[0]})."

@@ -44,6 +44,7 @@ class Table:
     tags: list[str] = field(default_factory=list)  # The columns that may then hold the labels.
     positions: Sequence[int] = ()  # Each row's among those of the source.
     files: Sequence[str] = ()  # Each row's, if the table is made of several.
+    folder: str = ""  # Where its file lies.
     saved: Collection[str] = ()  # The columns that `Dataset.save` wrote beside the texts and labels.
 
     def __post_init__(self) -> None:
@@ -129,6 +130,7 @@ def stacked(name: str, tables: Sequence[Table]) -> Table:
         notes=list(dict.fromkeys(note for table in tables for note in table.notes)),
         spans=None if tables[0].spans is None else [span for table in tables for span in table.spans or ()],
         tags=list(dict.fromkeys(tag for table in tables for tag in table.tags)),
+        folder=tables[0].folder,
         files=[origin for table in tables for origin in [f"{table.name}, {table.unit}"] * len(table)],
     )
 

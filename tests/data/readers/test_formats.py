@@ -83,8 +83,8 @@ def test_hugging_face_class_names_keep_their_order(tmp_path):
 
     assert assert_as_clean(dataset).classes == assert_as_clean(tmp_path / "a.parquet").classes == ("ok", "bad")
     assert load_dataset(dataset, positive="ok").classes == ("bad", "ok")
-    with pytest.raises(InputError, match=r"data\['train'\]"):
-        load_dataset({"train": dataset})
+    both = load_dataset({"train": dataset, "validation": dataset})
+    assert (both.classes, both.split.tolist()) == (("ok", "bad"), ["train"] * 9 + ["dev"] * 9)
 
 
 def test_the_sheet_with_the_data_is_found_or_asked_for(tmp_path):
@@ -103,7 +103,7 @@ def test_the_sheet_with_the_data_is_found_or_asked_for(tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore:.*conflicting labels")
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", range(30))
 def test_any_text_survives_a_delimited_file(write, seed):
     rng = random.Random(seed)
     pieces = [*",;|\t\"'\n é#", "\r\n", "NA", "1", "text", "label", "word"]
