@@ -7,7 +7,7 @@ from collections.abc import Iterable
 import numpy as np
 from numpy.typing import DTypeLike
 
-from probing_jax.activations.space import check_free_space
+from probing_jax.activations.writer import check_free_space
 from probing_jax.support.files import StrPath, cache_root, writing_to
 
 

@@ -10,8 +10,8 @@ from pathlib import Path
 from probing_jax.activations.arrays import StoredActivations, read_activations
 from probing_jax.activations.example_files import read_example_files
 from probing_jax.activations.extraction import Extraction
-from probing_jax.activations.space import check_free_space
 from probing_jax.activations.tokens import Tokens
+from probing_jax.activations.writer import check_free_space
 from probing_jax.data.dataset import Dataset
 from probing_jax.data.user_files import missing_file
 from probing_jax.errors import InputError
