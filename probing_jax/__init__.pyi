@@ -28,3 +28,4 @@ from .results.result import Result as Result
 from .results.result import load_results as load_results
 from .results.saved import load_probe as load_probe
 from .solvers.salsa import salsa as salsa
+from .studies.stored import load_activations as load_activations

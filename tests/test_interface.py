@@ -34,10 +34,11 @@ SIGNATURES = {
     "Tokens": ("values offsets", ""),
     "Rolling": ("hidden heads", TRAINING),
     "Sparse": ("k", "name C class_weight"),
+    "load_activations": ("source data", "pooling layer_ids cache_dir"),
     "load_dataset": (
         "source",
         "text_column label_columns group_column task positive sheet trim deduplicate identity_groups lexicon data_dir "
-        "cache_dir",
+        "cache_dir file_column",
     ),
     "load_probe": ("output_dir layer probe", "model dataset experiment fold head site pooling revision"),
     "load_results": ("folders", ""),
@@ -71,6 +72,7 @@ output_dir data_dir cache_dir dry_run list_cache clear_cache memory_gb precision
 trust_remote_code distributed coordinator processes process_id schedule control_column span_column turn_columns
 text_format pair_columns class_files split_column slice_columns keep_columns resplit l1_ratio k role last_turn
 skip_thinking truncate storage quantize intervene_heads choice_column group_copies whiten linear_skip
+file_column layer_ids
 """
 
 
