@@ -88,7 +88,8 @@ def measure(probe: Probe, layers: int, width: int, chips: list[Any]) -> dict[str
     with mock.patch.object(devices, "this_machine", lambda: machine), mock.patch.object(jax, "devices", lambda: chips):
         calls = Calls(plan_for(probe), [EXAMPLES], width, layers, Compute(), layout_for(probe))
     start = time.process_time()
-    executable = compiling.lower(calls.programs[0], calls.mesh, calls.shapes(0)).compile()
+    with mock.patch.object(devices, "_local_devices", lambda: chips):
+        executable = compiling.lower(calls.programs[0], calls.mesh, calls.shapes(0)).compile()
     seconds, used, text = time.process_time() - start, executable.memory_analysis(), executable.as_text()
     return {
         "seconds": seconds,

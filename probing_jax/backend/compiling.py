@@ -27,6 +27,8 @@ _CPU_OPTIONS = {
 }
 # The older code generator takes half the time. Its elementwise loops are slow, but a few logits need little of them.
 _QUICK_TO_COMPILE = {"xla_cpu_use_fusion_emitters": False}
+# This pass cuts each long sum into three kernels, for the sake of its rounding. They take a third of the compilation.
+_PLAIN_SUMS = {"xla_disable_hlo_passes": "tree_reduction_rewriter"}
 # Tiles that are nearly the best take as little as a tenth of the time to compile, and by the compiler's own estimate up
 # to a sixth more to run. Limiting its vector memory instead costs more, and can abort it.
 _LONG_ON_TPU = {"xla_jf_convolution_performance_target": 0.9}
@@ -45,6 +47,10 @@ class Compilable(Hashable, Protocol):
     @property
     def long(self) -> bool:
         """Whether it has hundreds of operations."""
+
+    @property
+    def few_rows(self) -> bool:
+        """Whether float32 can add up a value for each row in one run."""
 
     def sharded(self, mesh: Mesh) -> Callable[..., Any]:
         """The function to compile."""
@@ -94,7 +100,7 @@ def lower(program: Compilable, mesh: Mesh, arguments: Any) -> jax.stages.Lowered
     """Through a function that nothing else refers to, so that JAX's own caches let go of it when we do."""
     device = mesh.local_devices[0] if jax.process_count() > 1 else mesh.devices.flat[0]
     by_platform: dict[str, dict[str, Any]] = {
-        "cpu": _CPU_OPTIONS | (_QUICK_TO_COMPILE if program.light else {}),
+        "cpu": _CPU_OPTIONS | (_QUICK_TO_COMPILE if program.light else {}) | (_PLAIN_SUMS if program.few_rows else {}),
         "tpu": _LONG_ON_TPU if program.long else {},
     }
     wanted = by_platform.get(device.platform, {})

@@ -69,6 +69,11 @@ def may_start_early() -> bool:
     return not _gpu_present() and not jax.distributed.is_initialized()
 
 
+def platform() -> str:
+    """What programs are traced for: "cpu", "gpu" or "tpu"."""
+    return _local_devices()[0].platform
+
+
 def describe_backend() -> list[str]:
     """The backend in use, and a warning if it leaves a GPU idle."""
     local, hosts = _local_devices(), jax.process_count()
@@ -95,7 +100,7 @@ def this_machine() -> Machine:
 
 def product_precision(asked: str) -> str:
     """What was asked for, if this machine has the instructions."""
-    if asked == "auto" or _local_devices()[0].platform == "tpu" or offered_precision(asked) == asked:
+    if asked == "auto" or platform() == "tpu" or offered_precision(asked) == asked:
         return asked
     warn(f"This processor has no {asked} instructions, so precision (--precision) has no effect.")
     return "float32"
@@ -103,8 +108,7 @@ def product_precision(asked: str) -> str:
 
 def offered_precision(tolerated: str) -> str:
     """The precision that a probe tolerates, on a GPU or a CPU that has the instructions, and otherwise float32."""
-    platform = _local_devices()[0].platform
-    offered = platform == "gpu" or (platform == "cpu" and tolerated == "bfloat16" and _has_bfloat16())
+    offered = platform() == "gpu" or (platform() == "cpu" and tolerated == "bfloat16" and _has_bfloat16())
     return tolerated if offered else "float32"
 
 

@@ -30,7 +30,7 @@ def families(vectors: UnitVectors, edges: Edges, cosine: float, allowed: Allowed
     ids = np.arange(count)
     settled = np.zeros(count, bool)
     for threshold in np.linspace(cosine, 1, _THRESHOLDS, endpoint=False):
-        edges = edges.where((edges.distance < distance_at(threshold)) & ~settled[edges.first])
+        edges = edges.where((edges.cosine > threshold) & ~settled[edges.first])
         if not len(edges.first):
             break
         clusters = edges.clusters(count)
@@ -39,11 +39,6 @@ def families(vectors: UnitVectors, edges: Edges, cosine: float, allowed: Allowed
         ids[members] = ids.max() + 1 + clusters[members]
         settled |= members
     return ids
-
-
-def distance_at(cosine: float) -> float:
-    """Between two unit vectors."""
-    return float(np.sqrt(2 - 2 * cosine))
 
 
 def _mean_cosine(vectors: UnitVectors, clusters: Ids) -> Float[np.ndarray, " clusters"]:

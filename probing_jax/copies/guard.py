@@ -63,9 +63,8 @@ class LeakGuard:
             together = link(together, self._similar(together))
         changed = data
         if _count(together) < _count(data.together):
-            note = _describe(data, together, near=_count(together) < _count(link(data.together, identical)))
             groups = link(data.groups, together)
-            changed = replace(data, groups=groups, split_by=together, warnings=(*data.warnings, note))
+            changed = replace(data, groups=groups, split_by=together)
         # Copies that chain through the given groups in numbers are one word or token in different sentences.
         straddles = _count(link(together, identical)) < _count(together)
         if straddles and (not data.grouped or np.bincount(identical).max() < _MANY):
@@ -178,15 +177,3 @@ def _mixed(ids: Ids, labels: np.ndarray) -> np.ndarray:
 
 def _count(ids: Ids) -> int:
     return len(np.unique(ids))
-
-
-def _describe(data: Dataset, together: Ids, near: bool) -> str:
-    before = np.unique(data.together, return_inverse=True)[1]
-    grown = np.bincount(together)[together] > np.bincount(before)[before]
-    evidence = "texts" if data.texts else "activations"
-    what = f"copies or near-copies of others, judged by their {evidence}" if near else "identical to others"
-    return (
-        f"{grown.sum():,} of {len(data):,} examples of {data.name} are {what}. They form {_count(together[grown]):,} "
-        f"groups, each of which shares a fold. group_copies (--group_copies={'identical' if near else 'none'}) turns "
-        "this off."
-    )

@@ -7,7 +7,7 @@ from scipy import special
 from scipy.spatial import KDTree
 
 from probing_jax.activations.layers import Activations
-from probing_jax.copies.families import Allowed, Ids, distance_at, families
+from probing_jax.copies.families import Allowed, Ids, families
 from probing_jax.copies.neighbours import Edges, nearest_neighbours
 
 _PLACES = 4  # Layers or heads that are read, from the first to the last.
@@ -42,7 +42,7 @@ class Sketch:
         radius = tolerance * np.median(np.linalg.norm(distinct, axis=1))
         distance, index = KDTree(distinct).query(distinct, k=4, distance_upper_bound=radius)
         near = np.isfinite(distance)
-        return Edges(np.nonzero(near)[0], index[near], distance[near]).clusters(len(distinct))[ids.ravel()]
+        return Edges(np.nonzero(near)[0], index[near], np.ones(near.sum())).clusters(len(distinct))[ids.ravel()]
 
     def similar(self, rows: np.ndarray, classes: Ids, allowed: Allowed) -> Ids:
         """Families among these rows, whose directions agree more than those of any two independent rows would.
@@ -63,7 +63,7 @@ class Sketch:
         share = min(2 * _BY_CHANCE / len(rows) ** 2, 0.5)
         by_chance = 1 - 2 * special.betaincinv((dimensions - 1) / 2, (dimensions - 1) / 2, share)
         cosine = max(by_chance, _LEAST_COSINE)
-        return families(vectors, nearest_neighbours(vectors, distance_at(cosine)), cosine, allowed)
+        return families(vectors, nearest_neighbours(vectors, cosine), cosine, allowed)
 
     def _add(self, x: Activations, index: int, axes: Float[np.ndarray, "width axes"]) -> None:
         slab = x.slab(*x.places[index])

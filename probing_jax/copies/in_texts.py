@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from scipy import sparse
 
-from probing_jax.copies.families import Allowed, Ids, distance_at, families
+from probing_jax.copies.families import Allowed, Ids, families
 from probing_jax.copies.neighbours import nearest_neighbours
 
 _COSINE = 0.55
@@ -20,13 +20,12 @@ _PAIRS_AT_ONCE = 20_000
 def similar_texts(texts: Sequence[str], allowed: Allowed) -> Ids:
     """Families of distinct texts that share most of their rarer words and pairs of words."""
     vectors = _tf_idf(texts)
-    edges = nearest_neighbours(_projected(vectors), distance_at(_COSINE - _MARGIN))
+    edges = nearest_neighbours(_projected(vectors), _COSINE - _MARGIN)
     cosines = np.zeros(len(edges.first))
     for start in range(0, len(cosines), _PAIRS_AT_ONCE):
         part = slice(start, start + _PAIRS_AT_ONCE)
         cosines[part] = (vectors[edges.first[part]] * vectors[edges.second[part]]).sum(axis=1)
-    exact = edges._replace(distance=np.sqrt(np.maximum(2 - 2 * cosines, 0)))
-    return families(vectors, exact, _COSINE, allowed)
+    return families(vectors, edges._replace(cosine=cosines), _COSINE, allowed)
 
 
 def _tf_idf(texts: Sequence[str]) -> sparse.csr_array:

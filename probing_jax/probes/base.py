@@ -88,6 +88,7 @@ class Probe:
 
     name: str | None = field(default=None, compare=False, repr=False)
     pooling: str = "mean"
+    pooled: bool = field(default=False, compare=False, repr=False)  # Whether it was asked for as NAME@POOLING.
     scaling: str = "robust"
 
     def __post_init__(self) -> None:
@@ -122,6 +123,11 @@ class Probe:
     def traits(self) -> Traits:
         """A subclass whose traits do not depend on its settings can make this a class attribute."""
         return Traits()
+
+    @property
+    def needs_tokens(self) -> bool:
+        """Whether the activations must keep every token."""
+        return self.traits.tokens or self.pooling != "mean" or self.pooled
 
     def cost(self, shape: Shape) -> Cost:
         """What the memory planner must allow for a layer of this shape."""

@@ -19,6 +19,7 @@ from probing_jax.solvers.features import Features, Scaling
 from probing_jax.solvers.fits import Task, row_mask, take_labels
 from probing_jax.solvers.lists import AT_ONCE
 from probing_jax.solvers.losses import known, one_hot
+from probing_jax.solvers.preprocessing import preprocess
 from probing_jax.solvers.ragged import Ragged, Room, rooms_for
 from probing_jax.solvers.token_scale import TokenScale
 from probing_jax.solvers.whitening import Whitening, fit_whitening
@@ -168,7 +169,7 @@ class WhitenedBatches(VectorBatches):
     def of(cls, data: VectorBatches) -> "WhitenedBatches":
         examples, count = data.x.shape[0], len(data.train)
         real = (data.train < examples).astype(jnp.float32)
-        scale = _common_scale(data.x.select(data.train), real) if data.scale is None else data.scale
+        scale = _common_scale(data.x, row_mask(data.train, examples)) if data.scale is None else data.scale
         # In this order XLA makes one copy of the rows.
         rows = data.x.mapped(lambda x, shrink: scale(x) * shrink[:, None], data.shrink).select(data.train)
         rows = rows.mapped(lambda x, real: x * real[:, None], real)
@@ -187,9 +188,9 @@ class WhitenedBatches(VectorBatches):
         return self.whitened.take(self._own(self.places, rows))
 
 
-def _common_scale(rows: Features, real: Float[Array, " rows"]) -> Scaling:
+def _common_scale(x: Features, mask: Float[Array, " examples"]) -> Scaling:
     """Centres features that are not to be scaled, and brings them to about unit size in their own proportions."""
-    mean, inverse = rows.scaling(real)
+    mean, inverse = preprocess(x, mask, "standardise").scale
     variance = jnp.square(jnp.where(inverse == 0, 0, 1 / inverse)).mean()
     return Scaling(mean, jnp.full_like(mean, jnp.where(variance == 0, 0, lax.rsqrt(variance))))
 

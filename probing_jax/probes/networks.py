@@ -6,9 +6,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jax import Array, lax
+from jax import Array
 from jaxtyping import Float, Int
 
+from probing_jax.backend.devices import platform
 from probing_jax.solvers.streams import Key, derive, row_bits, uniform
 
 
@@ -78,7 +79,8 @@ def _bfloat16_product(x: Array, kernel: Array) -> Array:
 
 
 def _kernel_gradient(x: Array, cotangent: Array) -> tuple[None, Array]:
-    transposed = lax.platform_dependent(x.astype(jnp.bfloat16), cpu=_transposed_in_strips, default=jnp.transpose)
+    narrow = x.astype(jnp.bfloat16)
+    transposed = _transposed_in_strips(narrow) if platform() == "cpu" else narrow.T
     return None, _bfloat16_product(transposed, cotangent)
 
 

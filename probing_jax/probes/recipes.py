@@ -135,7 +135,7 @@ def _pooled_probe(recipe: Recipe, name: str) -> Probe:
         raise InputError(f"The {bare} probe reads every token, so it takes no pooling. Write {bare}, and not {name}.")
     if pooling not in _POOLINGS:
         raise InputError(f"Unknown pooling in the probe {name!r}. After the @, write one of {', '.join(_POOLINGS)}.")
-    return replace(probe, pooling=pooling, name=f"{probe.name or probe.kind}@{pooling}")
+    return replace(probe, pooling=pooling, pooled=True, name=f"{probe.name or probe.kind}@{pooling}")
 
 
 def imported_probe(reference: str) -> Probe:

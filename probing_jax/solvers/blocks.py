@@ -15,8 +15,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float, Int
 
-from probing_jax.solvers.features import Dense, Features, Scaling, unit_for
-from probing_jax.solvers.ops import in_float32
+from probing_jax.solvers.features import Dense, Features
 
 
 class InPasses(ABC):
@@ -45,32 +44,13 @@ class InPasses(ABC):
         return self.rowwise(lambda x: Dense(x).project(weights).T).T
 
     def accumulate(self, values: Array) -> Array:
-        return self.total(lambda x, values: values.T @ x, values.T)
+        return self.total(lambda x, values: Dense(x).accumulate(values.T), values.T)
 
     def select(self, rows: Array) -> Features:
         return Selected(self, rows)
 
     def mapped(self, function: Callable[..., Array], *arrays: Array) -> Features:
         return Mapped(self, function, arrays)
-
-    @in_float32
-    def scaling(self, mask: Array) -> Scaling:
-        """Two passes, as for a whole layer. The second also sums what rounding left of the first."""
-        masks = mask.reshape(-1, self.shape[0])
-        shares = (masks / jnp.maximum(masks.sum(1, keepdims=True), 1)).T
-        mean, size = self.total(lambda x, shares: (shares.T @ x, shares.mean(1) @ jnp.abs(x)), shares)
-        unit = unit_for(size)
-
-        def moments(x: Array, shares: Array) -> tuple[Array, Array]:
-            def one(share: Array, mean: Array) -> tuple[Array, Array]:
-                off = jnp.where(share[:, None] > 0, (x - mean[None]) * (1 / unit)[None], 0)
-                return share @ off, share @ jnp.square(off)
-
-            return lax.map(lambda each: one(*each), (shares.T, mean))
-
-        rest, square = self.total(moments, shares)
-        flat = Scaling.of(mean + unit * rest, unit * jnp.sqrt(jnp.maximum(square - jnp.square(rest), 0)))
-        return jax.tree.map(lambda a: a.reshape(*mask.shape[:-1], -1), flat)
 
 
 @dataclass(frozen=True, eq=False)

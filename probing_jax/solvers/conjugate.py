@@ -17,7 +17,7 @@ from jax import Array, lax
 from probing_jax.solvers.endings import Ending
 from probing_jax.solvers.features import Features, Scaling
 from probing_jax.solvers.fits import Task
-from probing_jax.solvers.losses import one_hot
+from probing_jax.solvers.losses import largest_logit, one_hot
 from probing_jax.solvers.ops import select
 from probing_jax.solvers.preconditioner import Spectrum, precondition, recentre, sharpen
 
@@ -137,14 +137,14 @@ def solve(
         direction = select(active, direction, jax.tree.map(jnp.zeros_like, direction))
 
         change = lax.optimization_barrier(problems.logits(x, direction))  # Or each of its readers transposes it anew.
-        line = _Line(
+        line = Line(
             state.logits,
             change,
             slope=_dot(gradient, direction),
             penalty_slope=(strength * state.point.w * direction.w).sum((-2, -1)),
             penalty_curvature=(strength * jnp.square(direction.w)).sum((-2, -1)),
         )
-        length, residual, lost = _line_search(task, problems, line, state.residual, active)
+        length, residual, lost = line_search(task, problems.y, problems.weight, line, state.residual, active)
         return state._replace(
             point=_move(state.point, length, direction),
             logits=state.logits + length[..., None, None] * change,
@@ -206,10 +206,12 @@ class _DescentState(NamedTuple):
     inverses: Array
 
 
-class _Line(NamedTuple):
+class Line(NamedTuple):
+    """The objective at `logits + length * change`, which are [..., classes, examples]. The other fields are [...]."""
+
     logits: Array
     change: Array
-    slope: Array
+    slope: Array  # Of the whole objective, at the start.
     penalty_slope: Array
     penalty_curvature: Array
 
@@ -249,7 +251,7 @@ def residuals(task: Task, logits: Array, y: Array) -> Array:
         sign = jnp.where(y == 1, -1.0, 1.0).astype(logits.dtype)[..., None, :]
         return sign * jax.nn.sigmoid(sign * logits)
     truth = one_hot(task, y) > 0
-    top = logits.max(-2, keepdims=True)
+    top = largest_logit(logits)
     others = jnp.where(truth, 0, jnp.exp(logits - top))
     rest = _over_classes(others)[..., None, :]
     own = jnp.exp(jnp.take_along_axis(logits, _classes(y, logits), axis=-2, mode="promise_in_bounds") - top)
@@ -261,21 +263,32 @@ def _classes(y: Array, logits: Array) -> Array:
     return jnp.broadcast_to(jnp.nan_to_num(y).astype(jnp.int32)[..., None, :], logits[..., :1, :].shape)
 
 
-def _line_search(task: Task, problems: Problems, line: _Line, residual: Array, active: Array) -> tuple[Array, ...]:
-    """Newton's method on the step length, bisecting where it would leave the bracket. One pass is usually enough."""
+def line_search(task: Task, y: Array, weight: Array, line: Line, residual: Array, active: Array) -> tuple[Array, ...]:
+    """Newton's method on the step length, bisecting where it would leave the bracket. One pass is usually enough.
+
+    Args:
+        task: binary or multiclass.
+        y, weight: [..., examples], as in `Problems`.
+        line: the objective along a direction.
+        residual: [..., classes, examples], the `residuals` at its start.
+        active: [...]; the others take no step.
+
+    Returns:
+        The lengths [...], the residuals there, and which searches found no step [...].
+    """
     change = line.change
     if task.kind == "multiclass":
-        change -= jnp.take_along_axis(change, _classes(problems.y, change), axis=-2, mode="promise_in_bounds")
+        change -= jnp.take_along_axis(change, _classes(y, change), axis=-2, mode="promise_in_bounds")
 
     def refine(state: tuple[Array, ...]) -> tuple[Array, ...]:
         count, searching, length, low, high, slope, residual = state
         pull = residual * change
         bend = _over_classes(jnp.abs(pull * change)) - jnp.square(_over_classes(pull))
-        curvature = (problems.weight * bend).sum(-1) + line.penalty_curvature
+        curvature = (weight * bend).sum(-1) + line.penalty_curvature
         newton = length - slope / jnp.maximum(curvature, 1e-6 * jnp.abs(line.slope))
         length = jnp.where(searching, jnp.where((low < newton) & (newton < high), newton, (low + high) / 2), length)
-        residual = residuals(task, line.logits + length[..., None, None] * line.change, problems.y)
-        slope = (problems.weight * _over_classes(residual * change)).sum(-1)
+        residual = residuals(task, line.logits + length[..., None, None] * line.change, y)
+        slope = (weight * _over_classes(residual * change)).sum(-1)
         slope += line.penalty_slope + length * line.penalty_curvature
         searching &= jnp.abs(slope) > 0.1 * jnp.abs(line.slope)
         low, high = jnp.where(slope < 0, length, low), jnp.where(slope < 0, high, length)

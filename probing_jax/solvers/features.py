@@ -11,10 +11,11 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float, Int
 
-from probing_jax.solvers.ops import in_float32
+from probing_jax.backend.devices import platform
 
 # Beyond spreads this large or small, products with gradients leave float32's range. Dead units of real models do.
 _RANGE = 1e25
+_THIN = 64  # Rows of a left factor.
 
 
 class Scaling(NamedTuple):
@@ -61,9 +62,6 @@ class Features(Protocol):
     def accumulate(self, values: Float[Array, "few examples"]) -> Float[Array, "few width"]:
         """`values @ x`, the transpose of `project`."""
 
-    def scaling(self, mask: Float[Array, "*masks examples"]) -> Scaling:
-        """The mean and spread of the rows under each mask."""
-
     def rowwise(self, function: Callable[..., Any], *arrays: Array) -> Any:
         """What `function` gives for each row: a tree of narrow arrays, with the examples first."""
 
@@ -97,7 +95,7 @@ class Dense(NamedTuple):
         return _project(weights, self.values)
 
     def accumulate(self, values: Array) -> Array:
-        return values @ self.values
+        return _weighted_sums(values, self.values)
 
     def rowwise(self, function: Callable[..., Any], *arrays: Array) -> Any:
         return function(self.values, *arrays)
@@ -110,27 +108,6 @@ class Dense(NamedTuple):
 
     def mapped(self, function: Callable[..., Array], *arrays: Array) -> "Dense":
         return Dense(function(self.values, *arrays))
-
-    @in_float32
-    def scaling(self, mask: Array) -> Scaling:
-        """Two passes, because E[x^2] - E[x]^2 has no digits left in float32 when the rows lie far from the origin."""
-        x, masks = self.values, mask.reshape(-1, len(self.values))
-        shares = masks / jnp.maximum(masks.sum(1, keepdims=True), 1)
-        unit = unit_for(jnp.abs(x).max(0))
-
-        def one(share: Array, mean: Array) -> Scaling:
-            return Scaling.of(mean, unit * jnp.sqrt(share @ jnp.square((x - mean[None]) * (1 / unit)[None])))
-
-        if mask.ndim == 1:
-            return one(shares[0], shares[0] @ x)
-        flat = lax.map(lambda each: one(*each), (shares, shares @ x))  # In turn: a pass takes as much memory as `x`.
-        return jax.tree.map(lambda a: a.reshape(*mask.shape[:-1], -1), flat)
-
-
-def unit_for(size: Float[Array, " width"]) -> Float[Array, " width"]:
-    """Extreme features are squared in units of a power of two near their size, so that none overflows or vanishes."""
-    unit = lax.bitcast_convert_type(lax.bitcast_convert_type(size, jnp.int32) & 0x7F800000, jnp.float32)
-    return jnp.where((unit > 1e12) | ((unit > 0) & (unit < 1e-12)), unit, 1)
 
 
 @jax.custom_batching.custom_vmap
@@ -148,6 +125,21 @@ def _batch_thin_product(size: int, is_batched: list[bool], weights: Array, x: Ar
     return _thin_product(weights.reshape(-1, x.shape[1]), x).reshape(size, -1, len(x)), True
 
 
+@jax.custom_batching.custom_vmap
+def _weighted_sums(values: Array, x: Array) -> Array:
+    if platform() != "cpu" or not 1 < len(values) < _THIN:
+        return values @ x
+    # A transposed left factor goes to Eigen, which takes a thin one twice as fast as YNNPACK does.
+    return lax.optimization_barrier(values.T).T @ x
+
+
+@_weighted_sums.def_vmap
+def _batch_weighted_sums(size: int, is_batched: list[bool], values: Array, x: Array) -> tuple[Array, bool]:
+    if is_batched[1]:
+        return (values if is_batched[0] else values[None]) @ x, True
+    return _weighted_sums(values.reshape(-1, len(x)), x).reshape(size, -1, x.shape[1]), True
+
+
 @jax.custom_vjp
 def _project(weights: Array, x: Array) -> Array:
     """On a CPU, XLA's own layout for a thin product and its gradient is up to five times slower.
@@ -157,4 +149,4 @@ def _project(weights: Array, x: Array) -> Array:
     return _thin_product(weights, x)
 
 
-_project.defvjp(lambda weights, x: (_project(weights, x), x), lambda x, cotangent: (cotangent @ x, None))
+_project.defvjp(lambda weights, x: (_project(weights, x), x), lambda x, cotangent: (_weighted_sums(cotangent, x), None))

@@ -8,9 +8,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float, Int
 
-from probing_jax.backend.linalg import GRAM_ROUNDING, eigh, shifted_solve
+from probing_jax.backend.linalg import GRAM_ROUNDING, gram_matrix, shifted_solver
 from probing_jax.solvers.blocks import Selected
 from probing_jax.solvers.features import Dense, Features, Scaling
+from probing_jax.solvers.ops import column_sums
 from probing_jax.solvers.preprocessing import Preprocessing
 
 # Of a ridge fit's scores, relative to their size. The second is enough to compare penalties.
@@ -28,9 +29,7 @@ class Moments(NamedTuple):
     scale: Scaling
     mean: Float[Array, " width"]  # What centring took from the preprocessed rows.
     squares: Array  # The sum of the squares of `features`.
-    gram: Array  # Of these rows, or of most of them.
-    values: Array  # Its eigendecomposition.
-    vectors: Array
+    inverse: Callable[[Array, Array], Array]  # The `shifted_solver` of the Gram matrix of these rows, or of most.
     tolerance: float = TOLERANCE
 
     @property
@@ -45,15 +44,15 @@ class Moments(NamedTuple):
         it only preconditions conjugate gradients on the rows themselves. On most layers, one or two steps are enough.
         """
         alpha = jnp.maximum(alpha, _LEAST_PENALTY * self.squares)
-        precondition = partial(shifted_solve, self.gram, self.values, self.vectors, alpha)
+        precondition = partial(self.inverse, alpha)
         start = jnp.zeros((self.features.shape[1], targets.shape[1]), jnp.float32)
 
-        if len(self.gram) == self.features.shape[1]:
+        if self.features.shape[0] >= self.features.shape[1]:
             # The preconditioner understates an error in the directions that it cannot resolve.
             doubt = jnp.minimum(1 + GRAM_ROUNDING * self.squares / alpha, 100)
 
             def primal(w: Array) -> tuple[Array, Array]:
-                return self.features.total(lambda x: (x @ w).T @ x).T + alpha * w, w
+                return self.features.total(lambda x: Dense(x).accumulate(Dense(x).project(w.T))).T + alpha * w, w
 
             right = self.features.accumulate(targets.T).T
             return _conjugate_gradients(primal, precondition, right, start, self.tolerance**2 / doubt, dual=False)
@@ -90,13 +89,13 @@ def moments(
     if wide:  # The rows then take less room than X'X would.
         x = Dense(x.take())
     x = x.mapped(lambda x, shrink, mask: scale(x) * shrink[:, None] - mask[:, None] * mean[None], shrink, mask)
+    squares = x.total(lambda x: column_sums(jnp.square(x)).sum())
     if most is not None and most.features.shape[0] >= 2 * x.shape[1]:
         # Fewer rows have the smaller Gram matrix, so a solve overstates its error, and never stops early.
-        squares = x.total(lambda x: (jnp.ones(len(x), x.dtype) @ jnp.square(x)).sum())
-        return Moments(x, mask, scale, mean, squares, most.gram, most.values, most.vectors)
-    gram = x.total(lambda x: x @ x.T if wide else x.T @ x)
-    values, vectors = eigh(gram)
-    return Moments(x, mask, scale, mean, jnp.trace(gram), gram, jnp.maximum(values, 0), vectors)
+        return Moments(x, mask, scale, mean, squares, most.inverse)
+    return Moments(
+        x, mask, scale, mean, squares, shifted_solver(x.total(lambda x: x @ x.T if wide else gram_matrix(x)))
+    )
 
 
 class _RidgeState(NamedTuple):

@@ -1,5 +1,6 @@
 """Batching, and the array operations that every solver shares."""
 
+import math
 from collections.abc import Callable
 from functools import wraps
 from typing import Any, TypeVar
@@ -7,6 +8,7 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jaxtyping import Float
 
 T = TypeVar("T")
 
@@ -29,9 +31,10 @@ def batched(function: Callable[..., T], *arguments: Any) -> T:
     return add_axis(function(*first(arguments)))
 
 
-def median(rows: Array) -> Array:
-    """Of a handful of rows, by counting and not by sorting. Of an even number it is the upper of the middle two."""
-    return jnp.where((rows[None] <= rows[:, None]).sum(1) > len(rows) // 2, rows, jnp.inf).min(0)
+def column_sums(values: Float[Array, "rows width"]) -> Float[Array, " width"]:
+    """`values.sum(0)`, which is slow on a CPU. A product alone would have to store all values first."""
+    fewer = values.reshape(math.gcd(len(values), 8), -1, values.shape[1]).sum(0)
+    return jnp.matmul(jnp.ones(len(fewer), values.dtype), fewer, precision="highest")
 
 
 def add_axis(tree: T) -> T:

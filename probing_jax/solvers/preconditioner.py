@@ -15,7 +15,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from probing_jax.backend.linalg import eigh, inverse_root, orthonormal, top, where_wanted
+from probing_jax.backend.linalg import inverse_root, top, where_wanted
+from probing_jax.solvers.components import principal_components
 from probing_jax.solvers.features import Dense, Features
 from probing_jax.solvers.lists import listed
 from probing_jax.solvers.preprocessing import Preprocessing
@@ -36,7 +37,7 @@ class Spectrum(NamedTuple):
 
 
 def spectrum(x: Features, real: Array, preprocessing: Preprocessing) -> Spectrum:
-    """The leading eigenpairs of the covariance of the preprocessed rows, by a randomised range finder.
+    """The leading eigenpairs of the covariance of the preprocessed rows.
 
     Args:
         x: the layer, [examples, width].
@@ -49,25 +50,14 @@ def spectrum(x: Features, real: Array, preprocessing: Preprocessing) -> Spectrum
     places = jnp.arange(min(examples, SAMPLE), dtype=jnp.float32)
     rows = (places * jnp.maximum(real.sum() / SAMPLE, 1)).astype(jnp.int32)
     sample = x if examples <= SAMPLE else listed(x, rows)
-    shares = (places < count) * shrink[rows] * lax.rsqrt(count)
-    sample = sample.mapped(lambda x, share: scale(x) * share[:, None], shares)
-    if width <= RANK:
-        basis = jnp.eye(width, dtype=jnp.float32)
-        projected = sample
-    else:
-        # Rows serve as the random test matrix, since they lie in the range that is sought.
-        sketch = sample.take((places[:RANK] * jnp.maximum(count // RANK, 1)).astype(jnp.int32))
-        basis = orthonormal(sample.total(lambda x: Dense(x).project(sketch) @ x))
-        projected = sample.mapped(lambda x: Dense(x).project(basis).T)
-    values, rotation = eigh(projected.total(lambda z: z.T @ z))
-    unexplained = sample.total(lambda x: jnp.square(x).sum()) - values.sum() if width > RANK else 0
-    rest = unexplained / jnp.maximum(width - jnp.minimum(count, len(basis)), 1)
+    sample = sample.mapped(lambda x, share: scale(x) * share[:, None], (places < count) * shrink[rows])
+    values, vectors, scores, rest = principal_components(sample, count, min(RANK, width))
     # This keeps it positive definite in float32.
-    floor = jnp.maximum(rest, 1e-5 * jnp.maximum(values[-1], preprocessing.variance))
-    vectors = rotation.T @ basis
+    least = 1e-5 * jnp.maximum(values[-1], preprocessing.variance)
+    floor = jnp.maximum(rest / jnp.maximum(width - jnp.minimum(count, RANK), 1), least)
     values = jnp.maximum(values, floor)
     if examples <= SAMPLE:
-        whitened = projected.mapped(lambda z: z @ (rotation * lax.rsqrt(values / count)[None]))
+        whitened = scores.mapped(lambda z: z * lax.rsqrt(values)[None])
     else:
         kernel, bias = scale.fold(vectors.T * lax.rsqrt(values)[None], jnp.zeros_like(values))
         whitened = x.mapped(lambda x, shrink: (Dense(x).project(kernel.T).T + bias[None]) * shrink[:, None], shrink)

@@ -10,9 +10,9 @@ Under "robust" scaling:
 - Features are then standardised. Without outliers or sparse features, that is scikit-learn's `StandardScaler`.
 - Where most features are rarely active, as a sparse autoencoder's are, those share one scale. Their own standard
   deviations would make the rarest the loudest.
+- With under 32 rows, some deviations are near zero by luck, so each is at least a share of the typical one.
 """
 
-from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -21,20 +21,22 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import Float
 
-from probing_jax.solvers.features import Features, Scaling, unit_for
+from probing_jax.backend.linalg import top
+from probing_jax.solvers.features import Features, Scaling
 from probing_jax.solvers.fits import Task
 from probing_jax.solvers.losses import known
-from probing_jax.solvers.ops import select
+from probing_jax.solvers.ops import column_sums
 
 SCALINGS = ("robust", "standardise", "centre", "none")
 
 _SAMPLE = 31  # Rows that give each feature a rough median and spread.
-# An outlier's size is this many times this quantile of the rows' sizes. The second pair finds outliers that are
-# common, as attention sinks are among words, and asks more of them: a first layer's rarer tokens lie far out too.
-_FAR = ((8.0, 0.98), (32.0, 0.9))
-# An outlier is shrunk to this share of the last of those quantiles. Any larger, and a cluster of them bends a line.
+# An outlier's size is this many times that which this share of the rows exceeds. The second pair finds outliers that
+# are common, as attention sinks are among words, and asks more of them: a first layer's rarer tokens lie far out too.
+_FAR = ((8.0, 0.02), (32.0, 0.1))
+# An outlier is shrunk to this share of the last of those sizes. Any larger, and a cluster of them bends a line.
 _SHRUNK = 0.5
-_MOST_CANCELLED = 8.0  # Squares about another mask's median, as a multiple of those about the mean.
+_ENOUGH = 32  # Rows.
+_MASKS_AT_ONCE = 8  # They share each pass over a layer that is not whole.
 
 
 class Preprocessing(NamedTuple):
@@ -63,7 +65,7 @@ class Preprocessing(NamedTuple):
 
 
 def preprocess(x: Features, mask: Float[Array, "*masks examples"], scaling: str) -> Preprocessing:
-    """Fits the preprocessing to the rows under each mask, usually in two passes over the layer.
+    """Fits the preprocessing to the rows under each mask, in three passes over the layer.
 
     Args:
         x: the layer, [examples, width].
@@ -73,22 +75,26 @@ def preprocess(x: Features, mask: Float[Array, "*masks examples"], scaling: str)
     Returns:
         A `Preprocessing` for each mask.
     """
-    masks = mask.reshape(-1, x.shape[0])
-    with jax.default_matmul_precision("float32"):
-        sample = x.take(jax.vmap(_sampled_rows)(masks).ravel()).reshape(len(masks), _SAMPLE, -1)
-        rough = lax.map(_rough_statistics, sample)
-        shrink = _shrinkage(x, masks, rough) if scaling == "robust" else jnp.ones_like(masks)
-        offset, deviation = _moments(x, masks, shrink, rough)
+    together = None if x.whole else _MASKS_AT_ONCE
+    flat = lax.map(lambda one: _for_mask(x, one, scaling), mask.reshape(-1, x.shape[0]), batch_size=together)
+    return jax.tree.map(lambda a: a.reshape((*mask.shape[:-1], *a.shape[1:])), flat)
+
+
+def _for_mask(x: Features, mask: Float[Array, " examples"], scaling: str) -> Preprocessing:
+    rough = _rough_statistics(x.take(_sampled_rows(mask)))
+    shrink = _shrinkage(x, mask, rough) if scaling == "robust" else jnp.ones_like(mask)
+    offset, deviation = _moments(x, mask, shrink, rough)
     inverse = Scaling.of(offset, deviation).inverse
-    variance = jnp.ones(len(masks), jnp.float32)
+    variance = jnp.float32(1)
     if scaling == "robust":
-        inverse = jnp.minimum(inverse, 1 / rough.least_scale)
+        typical = jnp.nan_to_num(jnp.exp(jnp.mean(jnp.log(deviation), where=inverse > 0)))
+        doubt = jnp.clip((_ENOUGH - mask.sum()) / (0.75 * _ENOUGH), 0, 1)
+        inverse = jnp.minimum(inverse, 1 / jnp.maximum(rough.least_scale, doubt * typical))
     elif scaling != "standardise":
         inverse = jnp.sign(inverse)
-        decades = jnp.mean(2 * jnp.log10(deviation), axis=1, where=inverse > 0)
+        decades = jnp.mean(2 * jnp.log10(deviation), where=inverse > 0)
         variance = 10 ** jnp.nan_to_num(jnp.round(decades))
-    flat = Preprocessing(Scaling(rough.median + offset, inverse), shrink, variance)
-    return jax.tree.map(lambda a: a.reshape((*mask.shape[:-1], *a.shape[1:])), flat)
+    return Preprocessing(Scaling(rough.median + offset, inverse), shrink, variance)
 
 
 class _Rough(NamedTuple):
@@ -105,7 +111,7 @@ def _sampled_rows(mask: Array) -> Array:
     ranks = jnp.cumsum(mask > 0, dtype=jnp.int32)
     places = (np.arange(1, _SAMPLE + 1) * (5**0.5 - 1) / 2 % 1).astype(np.float32)
     wanted = (places * ranks[-1].astype(jnp.float32)).astype(jnp.int32)
-    return jnp.searchsorted(ranks, wanted, side="right").astype(jnp.int32) % len(mask)
+    return (ranks[None] <= wanted[:, None]).sum(1, dtype=jnp.int32) % len(mask)
 
 
 def _rough_statistics(sample: Float[Array, "sample width"]) -> _Rough:
@@ -122,7 +128,13 @@ def _rough_statistics(sample: Float[Array, "sample width"]) -> _Rough:
 
     spread = jnp.maximum(_order_statistic(distance, 3 * _SAMPLE // 4), least_scale)
     inverse_spread = jnp.where(spread > 1e-25, 1 / spread, 0)
-    return _Rough(median, inverse_spread, least_scale, unit_for(jnp.where(spread > 0, spread, distance.max(0))))
+    return _Rough(median, inverse_spread, least_scale, _unit_for(jnp.where(spread > 0, spread, distance.max(0))))
+
+
+def _unit_for(size: Float[Array, " width"]) -> Float[Array, " width"]:
+    """Extreme features are squared in units of a power of two near their size, so that none overflows or vanishes."""
+    unit = lax.bitcast_convert_type(lax.bitcast_convert_type(size, jnp.int32) & 0x7F800000, jnp.float32)
+    return jnp.where((unit > 1e12) | ((unit > 0) & (unit < 1e-12)), unit, 1)
 
 
 def _order_statistic(rows: Float[Array, "few width"], rank: int) -> Float[Array, " width"]:
@@ -131,59 +143,28 @@ def _order_statistic(rows: Float[Array, "few width"], rank: int) -> Float[Array,
     return jnp.where(below > rank, rows, jnp.inf).min(0)
 
 
-def _shrinkage(x: Features, masks: Float[Array, "masks examples"], rough: _Rough) -> Float[Array, "masks examples"]:
-    def sizes(x: Array) -> Array:
-        return lax.map(lambda one: (jnp.abs(x - one.median[None]) * one.inverse_spread[None]).max(1), rough).T
-
-    size = x.rowwise(sizes).T
-    factors, levels = np.array(_FAR, np.float32).T
-    quantiles = jax.vmap(lambda level: jax.vmap(partial(_quantile, level))(size, masks))(levels)[..., None]
-    limit = (factors[:, None, None] * quantiles).min(0)
+def _shrinkage(x: Features, mask: Float[Array, " examples"], rough: _Rough) -> Float[Array, " examples"]:
+    size = x.rowwise(lambda x: (jnp.abs(x - rough.median[None]) * rough.inverse_spread[None]).max(1))
+    factors, shares = np.array(_FAR, np.float32).T
+    own = jnp.where(mask > 0, size, 0)
+    largest = top(own, int(shares.max() * len(mask)) + 1)
+    quantiles = own[largest[(shares * mask.sum()).astype(jnp.int32)]]
+    limit = (factors * quantiles).min()
     return jnp.where((size > limit) & (limit > 0), _SHRUNK * quantiles[-1] / size, 1)
 
 
-def _quantile(level: Array, size: Float[Array, " examples"], mask: Float[Array, " examples"]) -> Array:
-    """Of the sizes under the mask, to within 1%, by bisection. Positive floats are ordered as their bits are."""
+def _moments(x: Features, mask: Array, shrink: Array, rough: _Rough) -> tuple[Array, Array]:
+    """The mean less the median, and the standard deviation, of the shrunk rows: each [width].
 
-    def with_bit(i: Array, bits: Array) -> Array:
-        trial = bits | (jnp.int32(1 << 30) >> i)
-        below = (mask * (size < lax.bitcast_convert_type(trial, jnp.float32))).sum()
-        return jnp.where((below < level * mask.sum()) & (trial < 0x7F800000), trial, bits)
-
-    return lax.bitcast_convert_type(lax.fori_loop(0, 15, with_bit, jnp.int32(0)), jnp.float32)
-
-
-def _moments(x: Features, masks: Array, shrink: Array, rough: _Rough) -> tuple[Array, Array]:
-    """The mean less the median, and the standard deviation, of the shrunk rows: each [masks, width].
-
-    Rows are shrunk towards their mean weighted by `shrink`, which is then their plain mean too. Sums about a median
-    lose no digits, and the first mask's nearly always serves all, in one pass. Any other mask gets a pass of its own.
+    Rows are shrunk towards their mean weighted by `shrink`, which is then their plain mean too. Sums about the median
+    lose no digits to an offset.
     """
-    weights = masks * shrink
-    count = len(masks)
+    weights = mask * shrink
 
-    def one_pass(state: tuple[Array, ...]) -> tuple[Array, ...]:
-        pending, together, *found = state
-        leader = pending.argmax()
-        members = together | (jnp.arange(count) == leader)
-        median, unit = rough.median[leader], rough.unit[leader]
-        heaviest = (weights * members[:, None]).max(0)  # Applied before squaring, so that no outlier overflows.
+    def weighted(x: Array, weights: Array, offset: Array) -> Array:
+        return (x - rough.median[None] - offset[None]) * weights[:, None] * (1 / rough.unit)[None]
 
-        def sums(x: Array, heaviest: Array, shares: Array, weights: Array) -> tuple[Array, Array]:
-            rows = (x - median[None]) * heaviest[:, None] * (1 / unit)[None]
-            return jnp.hstack([shares, shares * weights]).T @ rows, jnp.square(shares).T @ jnp.square(rows)
-
-        shares = jnp.where(members[:, None] & (weights > 0), weights / heaviest[None], 0)
-        linear, squares = x.total(sums, heaviest, shares.T, weights.T)
-        offset = linear[:count] / jnp.maximum(weights.sum(1, keepdims=True), 1e-30)
-        spread = squares + offset * (offset * jnp.square(weights).sum(1, keepdims=True) - 2 * linear[count:])
-        variance = jnp.maximum(spread, 0) / jnp.maximum(masks.sum(1, keepdims=True), 1)
-        precise = (squares / _MOST_CANCELLED <= spread) & jnp.isfinite(spread) & (rough.unit == unit[None])
-        served = members & (precise.all(1) | ~together)
-        new = [unit[None] * offset + (median[None] - rough.median), unit[None] * jnp.sqrt(variance)]
-        return pending & ~served, jnp.array(False), *select(served, new, found)
-
-    zero = jnp.zeros_like(rough.median)
-    start: tuple[Array, ...] = (jnp.ones(count, bool), jnp.array(count > 1), zero, zero)
-    end = one_pass(start) if count == 1 else lax.while_loop(lambda state: state[0].any(), one_pass, start)
-    return end[2], end[3]
+    sums = x.total(lambda x, weights: column_sums(weighted(x, weights, jnp.zeros(1, jnp.float32))), weights)
+    offset = rough.unit * (sums / jnp.maximum(weights.sum(), 1e-30))
+    squares = x.total(lambda x, weights: column_sums(jnp.square(weighted(x, weights, offset))), weights)
+    return offset, rough.unit * jnp.sqrt(squares / jnp.maximum(mask.sum(), 1))

@@ -7,6 +7,7 @@ from jax import Array
 from jaxtyping import Float, Int
 
 from probing_jax.solvers.features import Dense, Scaling
+from probing_jax.solvers.preprocessing import preprocess
 from probing_jax.solvers.ragged import Ragged
 from probing_jax.solvers.streams import Key, bits, derive
 
@@ -36,7 +37,7 @@ def token_scale(x: Ragged, rows: Int[Array, " rows"], key: Key) -> TokenScale:
     for _ in range(2):
         distance = jnp.abs(sample - (near @ sample / near.sum())[None]).mean(1) + 1e-30
         near = (distance <= 4 * jnp.exp(jnp.log(distance).mean())).astype(jnp.float32)
-    mean, inverse = Dense(sample - origin).scaling(near)
+    mean, inverse = preprocess(Dense(sample - origin), near, "standardise").scale
     # A feature that is constant on the sample may yet mark the one token that matters.
     usual = jnp.nan_to_num(jnp.exp(jnp.log(inverse).mean(where=inverse > 0)), nan=1)
     return TokenScale(mean + origin[0], jnp.where(inverse == 0, usual, inverse))

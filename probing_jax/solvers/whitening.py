@@ -3,10 +3,10 @@
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jaxtyping import Float
 
-from probing_jax.backend.linalg import eigh
+from probing_jax.solvers.components import principal_components
 from probing_jax.solvers.features import Features
 from probing_jax.solvers.ops import in_float32
 
@@ -40,20 +40,8 @@ def fit_whitening(x: Features, count: Array) -> Whitening:
         count: the number of rows without that padding.
     """
     width = x.shape[1]
-    if width <= NARROW:
-        gram = x.total(lambda x: x.T @ x)
-        squares, (variances, directions) = jnp.trace(gram), eigh(gram / count)
-        whitening = jnp.minimum(count / (16 * width), 1.5) ** 3.4
-    else:
-        # Rows serve as the random test matrix, since they lie in the range that is sought.
-        test = x.take(jnp.arange(_LEADING) * count.astype(jnp.int32) // _LEADING)
-        sketch = x.total(lambda x: (test @ x.T) @ x) / count  # As rows, since a CPU is slow to transpose a left factor.
-        squares = x.total(lambda x: jnp.ones(len(x), jnp.float32) @ jnp.square(x)).sum()
-        lengths, rotation = eigh(sketch @ sketch.T)
-        basis = sketch.T @ (rotation * jnp.where(lengths > 1e-6 * lengths[-1], lax.rsqrt(lengths), 0)[None])
-        variances, rotation = eigh(x.mapped(lambda x: x @ basis).total(lambda z: z.T @ z) / count)
-        directions, whitening = basis @ rotation, jnp.float32(0)
-    variances = jnp.maximum(variances, 0)
+    variances, directions, _, rest = principal_components(x, count, width if width <= NARROW else _LEADING)
+    whitening = jnp.minimum(count / (16 * width), 1.5) ** 3.4 if width <= NARROW else 0
     power = _LOUD / (variances + _LOUD) + whitening / (variances + 1e-5)
-    total = jnp.maximum((power * variances).sum() + jnp.maximum(squares / count - variances.sum(), 0), 1)
-    return Whitening(directions, jnp.sqrt(power * width / total), jnp.sqrt(width / total) * (width > NARROW))
+    total = jnp.maximum((power * variances).sum() + rest, 1)
+    return Whitening(directions.T, jnp.sqrt(power * width / total), jnp.sqrt(width / total) * (width > NARROW))

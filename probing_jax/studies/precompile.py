@@ -22,7 +22,7 @@ def getting_ready(plans: Sequence[Plan], first: ProbedModel, writes: bool) -> It
     # First, so that a cache hit, which ends the body at once, compiles nothing that a resumed run may not need.
     # Nothing waits for it, so it then overlaps with the first fits.
     if writes:
-        thread.submit(_import_writers)
+        thread.submit(import_module, "probing_jax.report.page")
     tasks: list[Future] = []
     site, pooling = first.settings.outputs[0]
     (layers, heads, width), narrow = first.expected_shape(site), first.settings.storage == "bfloat16"
@@ -30,19 +30,9 @@ def getting_ready(plans: Sequence[Plan], first: ProbedModel, writes: bool) -> It
     for plan in plans:
         if pooling != "none" and not site.startswith(MODULE_SITE):  # Whose shapes only the reading tells.
             shapes = [len(data) for data in plan.datasets], width, layers * (heads or 1)
-            tasks.append(
-                thread.submit(
-                    compile_ahead,
-                    for_pooling(plan, pooling),
-                    *shapes,
-                    compute,
-                    narrow,
-                )
-            )
+            tasks.append(thread.submit(compile_ahead, for_pooling(plan, pooling), *shapes, compute, narrow))
         if "baselines" in plan.controls:
             tasks.append(thread.submit(baseline_scores, plan))
-    if writes:
-        tasks.append(thread.submit(import_module, "scipy.stats"))
     try:
         yield
     finally:
@@ -50,8 +40,3 @@ def getting_ready(plans: Sequence[Plan], first: ProbedModel, writes: bool) -> It
     for error in (task.exception() for task in tasks if not task.cancelled()):
         if error and not isinstance(error, InputError):  # Bad input is met again, and then skips only its model.
             warn(f"Work that was to overlap with the model failed, and is repeated: {type(error).__name__}: {error}")
-
-
-def _import_writers() -> None:
-    for name in ("orbax.checkpoint", "probing_jax.report.page"):
-        import_module(name)

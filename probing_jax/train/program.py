@@ -49,6 +49,10 @@ class Program:
     def long(self) -> bool:
         return is_long(self.probes)
 
+    @property
+    def few_rows(self) -> bool:
+        return self.holding.rows <= 2**15
+
     def sharded(self, mesh: Mesh) -> Any:
         """`one_layer` with a leading axis of layers, over the mesh. Only shards of rows wait for one another."""
 
@@ -120,7 +124,8 @@ class Program:
         if probe.traits.tokens:
             return probe.score(fitted.weights, x, rows)
         layers = probe.as_layers(fitted.weights)
-        if layers and len(layers) == 1 and fitted.centre is None:  # Scoring every row is quicker than copying some.
+        if layers and len(layers) == 1 and fitted.centre is None and self.task.outputs < 32:
+            # Scoring every row is then quicker than copying some.
             return x.project(layers[0][0].T).T[rows] + layers[0][1][None]
 
         def some(rows: Array) -> Array:

@@ -10,11 +10,7 @@ from probing_jax.solvers.features import Dense
 
 @pytest.fixture(params=["cpu", "gpu", "tpu"], autouse=True)
 def platform(request, monkeypatch):
-    monkeypatch.setattr(linalg, "_by_platform", as_on(request.param))
-
-
-def as_on(name):
-    return lambda *given, **branches: branches.get(name, branches["default"])(*given)
+    monkeypatch.setattr(linalg, "platform", lambda: request.param)
 
 
 def run(function, *arrays):
@@ -52,7 +48,7 @@ def test_inverses_and_solves():
     matrix, right = gram(30, 60, decades=1), gram(30, 3)[:, :4] * np.float32([1, 1e-20, 1e20, 0])
 
     def solves(matrix, right):
-        shifted = linalg.shifted_solve(matrix, *linalg.eigh(matrix), 0.5, right)
+        shifted = linalg.shifted_solver(matrix)(0.5, right)
         return linalg.inverse_root(matrix), linalg.solve(matrix * matrix[0, :, None], right), shifted
 
     (root, solved, shifted), exact = run(solves, matrix, right), matrix.astype(float)

@@ -45,7 +45,6 @@ def test_near_copies_are_grouped_unless_groups_are_given(width, jitter):
     x = 1000 + noise(40, width)[SOURCE] + jitter * noise(200, width, seed=1)
     found = guarded(x, SOURCE % 2)
     assert same_sets(found.together, SOURCE) and same_sets(found.groups, SOURCE)
-    assert "They form 40 groups" in found.warnings[0]
     assert len(set(guarded(x, SOURCE % 2, groups=np.arange(200)).together)) == 200
     assert len(set(guarded(x, SOURCE % 2, near=False).together)) == 200
 

@@ -13,7 +13,6 @@ from sklearn.preprocessing import StandardScaler
 
 from probing_jax import LDA, MLP, Logistic, MassMean, Ridge, sweep
 from probing_jax.backend import compiling, linalg
-from tests.backend.test_linalg import as_on
 
 pytestmark = pytest.mark.slow
 
@@ -97,7 +96,7 @@ def test_multiclass(width, accelerator, monkeypatch):
     probes = [LDA(0.3), Ridge(1.0), Logistic(C=1.0)]
     models = [LinearDiscriminantAnalysis("lsqr", 0.3), RidgeClassifier(1.0), logistic(1.0)]
     if accelerator:
-        monkeypatch.setattr(linalg, "_by_platform", as_on("tpu"))
+        monkeypatch.setattr(linalg, "platform", lambda: "tpu")
         monkeypatch.setattr(compiling, "_programs", OrderedDict())
     else:  # Other tests have the logistic probe on a CPU, on wide layers and on many classes.
         del probes[-1], models[-1]

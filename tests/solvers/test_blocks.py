@@ -7,6 +7,7 @@ import pytest
 
 from probing_jax.solvers.blocks import Blocks, Sharded
 from probing_jax.solvers.features import Dense
+from probing_jax.solvers.preprocessing import preprocess
 
 pytestmark = pytest.mark.slow
 
@@ -17,7 +18,7 @@ REAL = (ROWS < 48).astype(jnp.float32)
 
 
 def operations(x):
-    scale = x.scaling(jnp.arange(48) % jnp.array([[2], [3]]) * 1.0 > 0)
+    scale = preprocess(x, 1.0 * (jnp.arange(48) % jnp.array([[2], [3]]) > 0), "robust").scale
     z = x.select(ROWS).mapped(lambda x, mask: jax.tree.map(lambda a: a[0], scale)(x) * mask[:, None], REAL)
     w = jnp.linspace(-1, 1, 10).reshape(2, 5)
 

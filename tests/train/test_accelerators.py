@@ -32,9 +32,11 @@ def pretend(monkeypatch, platform):
     monkeypatch.setattr(devices, "_local_devices", lambda: [SimpleNamespace(platform=platform)])
 
 
-def lowered(each, *platforms):
+def lowered(each, platform):
     function = jax.jit(each.programs[0].sharded(each.mesh))
-    return jax.export.export(function, platforms=platforms)(*each.shapes(0)).mlir_module()
+    with pytest.MonkeyPatch.context() as patch:
+        pretend(patch, "gpu" if platform == "cuda" else platform)
+        return jax.export.export(function, platforms=[platform])(*each.shapes(0)).mlir_module()
 
 
 @pytest.mark.parametrize("name", [name for name in every_probe() if name not in ("erased_mlp", "erased_logistic")])
