@@ -7,6 +7,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
+from probing_jax.activations.arrays import StoredActivations
 from probing_jax.activations.dump import Dump
 from probing_jax.activations.layers import Activations
 from probing_jax.activations.scratch import assembled
@@ -107,8 +108,9 @@ def _concatenated(parts: Sequence[Activations]) -> Activations:
 
     heads = (whole.heads,) if whole.heads else ()
     values = assembled((len(whole.layers), *heads, count, whole.width), dtype, blocks(), None)
-    stored = values if whole.offsets is None else Tokens(values, whole.offsets)
-    x = Activations(stored, numbers=whole.layers)
+    stored = StoredActivations(values, whole.layers) if whole.offsets is None else Tokens(values, whole.offsets)
+    vars(stored)["layers"] = whole.layers  # A transfer goes by the numbers that the array itself holds.
+    x = Activations(stored)
     x.depth, x.reading = first.depth, first.reading
     return x
 

@@ -4,6 +4,7 @@ import pytest
 
 import probing_jax
 from probing_jax.activations.aligned import Aligned
+from probing_jax.activations.layers import Activations
 from probing_jax.data.dataset import make_dataset
 from probing_jax.data.joining import join
 from probing_jax.errors import InputError
@@ -56,6 +57,7 @@ def test_joined_activations_are_the_parts_in_turn(tokens):
     data, found = labelled_activations(given, "both", None, [0, -1])
     assert (found.x.layers, found.x.sizes, set(data.columns["source"])) == ((0, 2), (len(data),), {"data", "data 2"})
     np.testing.assert_array_equal(found.x.read(2, pooling="none"), np.concatenate(arrays[:, 2]))
+    assert Activations.joined([found.x, found.x]).layers == (0, 2)
     with pytest.raises(InputError, match="the same layers"):
         labelled_activations([given[0], (arrays[1, :2], [0, 1] * 4)], "both", None, "all")
 

@@ -69,7 +69,7 @@ def _read_ids(table: Table, row: int) -> TokenIds | None:
         return None
     cells: Any = as_list(table["token_ids"][row])
     try:
-        ids = tuple(map(int, cells))
+        ids = tuple(int(float(cell)) for cell in cells)
         start, end = (int(float(table[name][row])) for name in ("reply_start", "reply_end"))
         sound = min(ids) >= 0 and 0 <= start <= end <= len(ids)
     except (TypeError, ValueError, OverflowError):
