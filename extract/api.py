@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from probing_jax.data.dataset import Dataset
 
 _LOADING = ("dtype", "quantize", "revision", "trust_remote_code", "device_map", "blocks", "batch_tokens", "pack")
-_OPTIONS = [name for name in vars(Extraction()) if name not in ("layers", "sites", "poolings", "may_mix")]
+_OPTIONS = [name for name in vars(Extraction()) if name not in ("layers", "sites", "poolings", "may_mix", "modules")]
 
 LayerChoice = str | int | Iterable[int]
 Pooling = str | int
@@ -71,7 +71,8 @@ def activations(
         texts: Strings; conversations, each a list of {"role": ..., "content": ...}; or a Dataset.
         tokenizer: By default the one saved with the model.
         layers: "all" or block numbers. Layer i is the output of block i before any final norm; -1 is the last.
-        site: residual, attention, mlp, heads, neurons, router, module:PATH, embeddings or final; or a list of them.
+        site: residual, attention, mlp, heads, neurons, router, module:PATH, embeddings, final, or output for the
+            embedding that a sentence-transformers model returns; or a list of them.
         pooling: last, first, mean, max, a position such as -2, or none for every token; or a list of them. By
             default it follows the model: its own if it is a sentence-transformers model, the mean for another
             encoder, and the last token for a decoder.

@@ -9,7 +9,7 @@ import numpy as np
 
 from extract.embedder import CheckedInputs, refuse_empty
 from extract.prompts import Prompt, PromptTokenizer
-from probing_jax.activations.extraction import POOLINGS
+from probing_jax.activations.extraction import AUTO, POOLINGS
 from probing_jax.activations.inputs import Input
 from probing_jax.errors import InputError
 from probing_jax.support.phrases import listing
@@ -41,7 +41,7 @@ def check_inputs(tokenizer: PromptTokenizer, inputs: Sequence[Input], poolings: 
             "No example is left to read: every span or role holds no token, or is lost when its text is truncated to "
             f"{tokenizer.max_length} tokens. Check them, raise max_length (--max_length) or change truncate."
         )
-    for position in (int(pooling) for pooling in poolings if pooling not in POOLINGS):
+    for position in (int(pooling) for pooling in poolings if pooling not in (AUTO, *POOLINGS)):
         if short := sorted(row for row, count in counts.items() if count and not -count <= position < count):
             raise InputError(
                 f"pooling (--pooling) asks for the token at position {position}, but {len(short):,} of {len(counts):,} "

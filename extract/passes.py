@@ -1,6 +1,6 @@
 """One forward pass over several prompts: as a padded batch, or packed into a prefix tree."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from functools import partial
 from typing import Any
@@ -15,11 +15,14 @@ from extract.kernels import only_at
 from extract.pooling import Pooler
 from extract.prefix_tree import grow, shared_length
 from extract.prompts import Prompt
-from probing_jax.activations.extraction import STREAM_SITES, Output
+from probing_jax.activations.extraction import STREAM_SITES
+
+Pooling = Callable[[Sequence[Sequence[int]]], Pooler]
+"""Makes the pooler of a pass from its members."""
 
 
 def padded_pass(
-    hooked: HookedModel, wanted: dict[str, set[int]], outputs: Sequence[Output], prompts: Sequence[Prompt], tokens: int
+    hooked: HookedModel, wanted: dict[str, set[int]], pooling: Pooling, prompts: Sequence[Prompt], tokens: int
 ) -> tuple[int, Vectors]:
     """Runs as many leading prompts, the longest first, as fit in `tokens`. Returns their count and vectors."""
     length, pad = len(prompts[0].ids), getattr(hooked.config, "pad_token_id", 0) or 0
@@ -35,7 +38,7 @@ def padded_pass(
     if batch[0].types and not follows_tree_mask(hooked):
         inputs["token_type_ids"] = padded([prompt.types for prompt in batch])
     members = [[row * length + i for i in each] for row, prompt in enumerate(batch) for each in prompt.selections]
-    pooler = Pooler(members, outputs, hooked.device)
+    pooler = pooling(members)
     hooked.read(inputs, wanted, lambda site, _, hidden: pooler.add(site, hidden.flatten(0, 1)))
     return len(batch), pooler.vectors()
 
@@ -43,8 +46,8 @@ def padded_pass(
 class PackedPasses:
     """Called as `padded_pass` is, on sorted prompts. It keeps what the next pass shares with this one."""
 
-    def __init__(self, hooked: HookedModel, wanted: dict[str, set[int]], outputs: Sequence[Output]) -> None:
-        self._hooked, self._wanted, self._outputs = hooked, wanted, outputs
+    def __init__(self, hooked: HookedModel, wanted: dict[str, set[int]], pooling: Pooling) -> None:
+        self._hooked, self._wanted, self._pooling = hooked, wanted, pooling
         # Nothing attends to what the deepest wanted block writes, so only the tokens that are read need its MLP.
         deepest = hooked.blocks[max(map(max, wanted.values()))]
         reads_inside = not wanted.keys() <= {*STREAM_SITES, "heads"}  # and would find its tokens out of place
@@ -60,7 +63,7 @@ class PackedPasses:
         shared = shared_length(last, prompts[count].ids) if count < len(prompts) else 0
         handed_on = tree.paths[-1][:shared]
         members = [[path[i] for i in each] for n, path in enumerate(tree.paths) for each in prompts[n].selections]
-        pooler = Pooler(members, self._outputs, self._hooked.device)
+        pooler = self._pooling(members)
         indices = partial(torch.tensor, dtype=torch.long, device=self._hooked.device)
         read = indices(sorted(node - tree.known for node in pooler.rows().union(handed_on) if node >= tree.known))
         to_keep, kept = indices(handed_on), {}

@@ -26,14 +26,18 @@ from extract.kernels import bfloat16_products, fast_products
 from extract.loading import looks_ahead
 from extract.mixed_blocks import mixed_blocks
 from extract.passes import PackedPasses, padded_pass
+from extract.pooling import Pooler, Readout
 from extract.prefix_tree import shared_length
 from extract.prompts import Prompt, PromptTokenizer
 from extract.quantized import rounds_inputs
+from extract.sentence_embedding import SentenceEmbedding
 from probing_jax.activations.extraction import Extraction, Output, position_of
 from probing_jax.activations.inputs import Input
 from probing_jax.activations.writer import rows_of
 from probing_jax.errors import InputError
 from probing_jax.models.defaults import is_encoder
+from probing_jax.models.locate import locate
+from probing_jax.models.sentence_modules import sentence_modules
 from probing_jax.support.phrases import listing
 
 _TOKENS = {"cpu": {"packed": 1024, "sorted": 512}, "accelerator": {"packed": 8192, "sorted": 16384}}
@@ -56,7 +60,12 @@ class Reader:
             "weights": weights_sample(model),
             "origin": None if is_named or settings.untrained is not None else "",
         }
-        self._layers = {site: self._measure(site) for site in settings.sites}
+        sources = {"output": "final"}
+        self._layers = {site: self._measure(sources.get(site, site)) for site in settings.sites}
+        self._readouts: dict[str, Readout] = {}
+        if "output" in settings.sites:
+            modules = sentence_modules(locate(name, settings.revision if is_named else None))
+            self._readouts["output"] = SentenceEmbedding(modules, tokenizer, hooked.widths["final"])
         self._tolerance = tolerance(torch.bfloat16 if self._mixed else hooked.dtype, rounds_inputs(model))
         self._trusted = (
             ["packed", "sorted", "single"] if settings.pack and follows_tree_mask(hooked) else ["sorted", "single"]
@@ -93,7 +102,7 @@ class Reader:
             )
         return self._common | {
             "layers": self._layers[site],
-            "width": hooked.widths[site] // (heads or 1),
+            "width": self._width(site) // (heads or 1),
             "heads": heads,
             "lacking": lacking,
             "pooled_token": token,
@@ -141,6 +150,9 @@ class Reader:
             layers = [layer for layer in layers if layer not in lacking]
         hooked.measure([site], layers)
         return layers
+
+    def _width(self, site: str) -> int:
+        return self._readouts[site].width if site in self._readouts else self._hooked.widths[site]
 
     def _choose_method(self, prompts: Sequence[Prompt]) -> str:
         if self._hardware != "cpu" and self._trusted[:2] == ["packed", "sorted"] and len(prompts) >= _MANY_TEXTS:
@@ -195,20 +207,22 @@ class Reader:
         return None
 
     def _run(self, method: str, prompts: Sequence[Prompt], outputs: Sequence[Output], progress: OnProgress) -> Vectors:
-        wanted = {site: set(self._layers[site]) for site, _ in outputs}
+        readouts = self._readouts
+        wanted = {readouts[site].site if site in readouts else site: set(self._layers[site]) for site, _ in outputs}
+        pooling_of = partial(Pooler, outputs=outputs, device=self._hooked.device, readouts=readouts)
         bounds = {pooling: _bounds(prompts, pooling) for _, pooling in outputs}
         vectors = {
-            (site, pooling): np.empty((len(wanted[site]), bounds[pooling][-1], self._hooked.widths[site]), np.float32)
+            (site, pooling): np.empty((len(self._layers[site]), bounds[pooling][-1], self._width(site)), np.float32)
             for site, pooling in outputs
         }
         for is_long in (False, True):
             order = [i for i, prompt in enumerate(prompts) if (len(prompt.ids) > self._short) == is_long]
             if method == "packed":
                 order.sort(key=lambda i: prompts[i].ids)
-                step: Any = PackedPasses(self._hooked, wanted, outputs)
+                step: Any = PackedPasses(self._hooked, wanted, pooling_of)
             else:
                 order.sort(key=lambda i: -len(prompts[i].ids))  # running out of memory comes early
-                step = partial(padded_pass, self._hooked, wanted, outputs)
+                step = partial(padded_pass, self._hooked, wanted, pooling_of)
             while order:
                 count, part = self._budgets[method].run(partial(step, [prompts[i] for i in order]))
                 for output in outputs:

@@ -146,7 +146,7 @@ def _metadata(request: Request, output: Output, source: Embedder, found: Checked
         site=site,
         pooling=pooling,
         examples=len(kept),
-        settings=request.recorded,
+        settings=request.recorded_for(site),
         untrimmed=untrimmed if is_bare and pooling == "last" else 0,
         notes=[*found.notes, *own.pop("notes", ())],
         storage=settings.storage,

@@ -8,11 +8,11 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from probing_jax.activations.extraction import END_SITES, MODULE_SITE
+from probing_jax.activations.extraction import DERIVED_SITES, END_SITES, MODULE_SITE
 from probing_jax.errors import InputError
 from probing_jax.support.phrases import listing, suggest
 
-BETWEEN_BLOCKS = ("residual", *END_SITES)
+BETWEEN_BLOCKS = ("residual", *END_SITES, *DERIVED_SITES)  # which no module within a block gives
 
 # For each site, patterns of a module's path in order of preference.
 # A sublayer's output is taken before it joins the residual stream. The families named add and normalise inside the

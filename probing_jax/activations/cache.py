@@ -28,17 +28,10 @@ API_PREFIX = "openai:"
 _OTHER_FOLDERS = ("patching", "sizes", "replies")
 
 # These choose among dumps, reach the key through the model's revision, or change only speed and what "auto" means.
-_NOT_IN_KEY = (
-    "layers",
-    "sites",
-    "poolings",
-    "revision",
-    "api_base_url",
-    "device_map",
-    "batch_tokens",
-    "pack",
-    "may_mix",
-)
+_NOT_IN_KEY = {
+    *("layers", "sites", "poolings", "revision", "api_base_url", "device_map", "batch_tokens", "pack", "may_mix"),
+    *("modules",),  # in the key of their own site alone
+}
 # Any later setting is in a key only where it is not at its default, so that adding one orphans no dump.
 _ALWAYS_IN_KEY = {
     *("template", "chat", "chat_options", "max_length", "trim", "skip_first", "skip_special"),
@@ -79,6 +72,11 @@ class Request:
         found["max_length"] = self.settings.token_limit
         return found | ({"spans": True} if self.inputs[0].spans else {})
 
+    def recorded_for(self, site: str) -> dict[str, Any]:
+        """With what decides the numbers of this site alone."""
+        own = {"output": {"modules": self.settings.modules}}.get(site, {})
+        return self.recorded | {name: value for name, value in own.items() if value}
+
     @cached_property
     def _content(self) -> str:
         return content_hash(self.inputs)
@@ -88,7 +86,8 @@ class Request:
         return ("final", "api") if self.model.startswith(API_PREFIX) else output
 
     def key(self, output: Output, version: int = _KEY_VERSION, **changes: object) -> str:
-        return digest([[version, self.revision, self._content, self.recorded | changes], self.stored_as(output)])[:24]
+        recorded = self.recorded_for(output[0]) | changes
+        return digest([[version, self.revision, self._content, recorded], self.stored_as(output)])[:24]
 
     def entry(self, output: Output, layers: Sequence[int]) -> Path:
         """The folder to write in."""

@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from functools import partial
 from numbers import Integral
 from types import UnionType
@@ -15,10 +15,11 @@ from probing_jax.errors import InputError
 from probing_jax.support.phrases import listing
 
 STREAM_SITES = ("residual", "attention", "mlp", "embeddings", "final")  # about as wide as the residual stream
-END_SITES = ("embeddings", "final")  # one layer each
+END_SITES = ("embeddings", "final", "output")  # one layer each
 BLOCK_SITES = ("residual", "attention", "mlp", "heads", "neurons", "router")
 MODULE_SITE = "module:"  # followed by a path within each block
-SITES = (*BLOCK_SITES, *END_SITES)
+SITES = (*BLOCK_SITES, *END_SITES, "sae")
+DERIVED_SITES = ("output", "sae")  # computed from another site, by modules that are not the model's
 POOLINGS = ("last", "first", "mean", "max", "none")
 _CHOICES = {
     "dtype": ("auto", "float32", "bfloat16", "mixed"),
@@ -57,6 +58,7 @@ class Extraction:
         sites, poolings: the flags `site` and `pooling`.
         untrained: the seed of random weights that replace the model's own.
         may_mix: whether dtype "auto" may be mixed. Under a paper's recipe it may not.
+        modules: the hash of the modules that make site output, which `Model.resolve` fills in.
     """
 
     layers: str | Sequence[int] = "all"
@@ -85,6 +87,7 @@ class Extraction:
     quantize: str | None = None
     untrained: int | None = None
     may_mix: bool = True
+    modules: str | None = None
 
     def __post_init__(self) -> None:
         if self.dtype == "float16":
@@ -106,6 +109,10 @@ class Extraction:
         store("poolings", _choices("pooling", self.poolings, (AUTO, *POOLINGS, "-2"), _POSITION))
         store("chat_options", dict(self.chat_options))
         check_template(self.template)
+        if self.sites == ("output",) and self.poolings != (AUTO,):
+            raise InputError(
+                "Site output is pooled as the model declares. Remove pooling (--pooling), or read site final."
+            )
         if (self.last_turn or self.skip_thinking) and self.role is None:
             raise InputError('last_turn and skip_thinking narrow a role. Give role (--role) too, such as "assistant".')
         if ("heads", "none") in self.outputs:
@@ -132,7 +139,17 @@ class Extraction:
     @property
     def outputs(self) -> list[Output]:
         """The dumps that these settings ask for."""
-        return [(site, pooling) for site in self.sites for pooling in self.poolings]
+        return [(site, pooling) for site in self.sites for pooling in ([AUTO] if site == "output" else self.poolings)]
+
+    @property
+    def has_tokens(self) -> bool:
+        """Whether the first site's vectors can be kept for every token, at a size that suits shading texts."""
+        return self.sites[0] not in ("heads", *DERIVED_SITES)
+
+    def only(self, output: Output) -> "Extraction":
+        """The settings that make one of the dumps."""
+        site, pooling = output
+        return replace(self, sites=[site], poolings=[pooling], modules=self.modules if site == "output" else None)
 
     def layers_at(self, site: str, depth: int) -> tuple[int, ...]:
         """Block numbers of a site's dump. The embeddings enter block 0, and the final state follows the last block."""

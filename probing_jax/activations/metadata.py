@@ -21,7 +21,7 @@ UNCACHED = "uncached"  # the revision of a loaded model that was not hashed
 _IDENTITY = ("model", "revision", "weights", "origin")
 _PROMPT_SETTINGS = ("template", "chat", "chat_options", "skip_first", "skip_special")
 # In a reading only where they are set, so that stored readings still match.
-_LATER_SETTINGS = ("spans", "role", "last_turn", "skip_thinking", "truncate", "quantize", "untrained")
+_LATER_SETTINGS = ("spans", "role", "last_turn", "skip_thinking", "truncate", "quantize", "untrained", "modules")
 
 
 class DamagedDumpError(InputError):

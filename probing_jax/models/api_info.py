@@ -27,7 +27,7 @@ def room_for_text(settings: Extraction) -> int:
 def check_api_can_read(model: str, settings: Extraction, unit: str = "text") -> None:
     """Refuses what needs a model's tokens, insides or weights. `unit` is that of the dataset."""
     asked = {
-        **{f"site {site} (--site)": site not in STREAM_SITES for site in settings.sites},
+        **{f"site {site} (--site)": site not in (*STREAM_SITES, "output") for site in settings.sites},
         **{f"pooling {p} (--pooling)": p not in (AUTO, "last", "first", "mean", "max") for p in settings.poolings},
         **{f"{name} (--{name})": getattr(settings, name) is not None for name in ("role", "quantize")},
         "untrained weights": settings.untrained is not None,

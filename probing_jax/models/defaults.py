@@ -27,10 +27,10 @@ def follow_model(settings: Extraction, config: Mapping[str, Any], location: Loca
     """The settings with a definite pooling and length limit. `location` has the model's files, if it has any."""
     if AUTO not in settings.poolings and settings.max_length:
         return settings
-    if location and not (location.folder / "modules.json").exists():
-        location = location.base
-    pooling, max_length = _declared(location, config) if location else (None, None)
-    pooling = pooling or ("mean" if is_encoder(config) else "last")
+    pooling, max_length = _declared(location.of_modules, config) if location else (None, None)
+    if "output" in settings.sites:  # as sentence-transformers does
+        max_length = max_length or (config.get("text_config") or config).get("max_position_embeddings")
+    pooling = AUTO if settings.sites == ("output",) else pooling or ("mean" if is_encoder(config) else "last")
     return replace(
         settings,
         poolings=[pooling if each == AUTO else each for each in settings.poolings],
@@ -60,8 +60,8 @@ def _declared(location: Location, config: Mapping[str, Any]) -> tuple[str | None
 
     def read(name: str) -> dict[str, Any]:
         file = location.folder / name
-        if location.commit and may_ask and not file.exists():
-            _download(location, name, is_likely=all(each.endswith("Model") for each in classes))
+        if may_ask:
+            fetch(location, name, is_likely=all(each.endswith("Model") for each in classes))
         return read_json(file) if file.exists() else {}
 
     if not (about := read(_POOLING_FILE)):
@@ -73,8 +73,10 @@ def _declared(location: Location, config: Mapping[str, Any]) -> tuple[str | None
     return pooling, limit if isinstance(limit, int) and 0 < limit < _NO_LIMIT else None
 
 
-def _download(location: Location, name: str, is_likely: bool) -> None:
+def fetch(location: Location, name: str, is_likely: bool = True) -> None:
     """Fetches a file that most models lack. The hub's cache remembers an absence, so it is asked once."""
+    if not location.commit or (location.folder / name).exists():
+        return
     import huggingface_hub
     from huggingface_hub.errors import HfHubHTTPError, RemoteEntryNotFoundError
 

@@ -48,6 +48,11 @@ class Location:
     def of_tokenizer(self) -> "Location":
         return self if (self.folder / "tokenizer_config.json").exists() else self.base
 
+    @property
+    def of_modules(self) -> "Location":
+        """Where sentence-transformers' files would be."""
+        return self if (self.folder / "modules.json").exists() else self.base
+
     def config(self) -> dict[str, Any]:
         config = read_json(self.base.folder / CONFIG_FILE)
         return config | self.replicated(config.get("layer_types"))

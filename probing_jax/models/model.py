@@ -34,6 +34,7 @@ from probing_jax.models.interventions import PatchResult, Steering, SteerResult,
 from probing_jax.models.locate import Location, check_loadable, find_here, locate
 from probing_jax.models.old_dumps import valid_key_versions
 from probing_jax.models.replies import Sampling, as_prompts, as_replies, stored_replies
+from probing_jax.models.sentence_modules import with_modules
 from probing_jax.models.sources import ModelSource, TokenizerSource
 from probing_jax.support.files import StrPath, cache_root
 from probing_jax.support.manifests import digest
@@ -71,16 +72,20 @@ class Model:
         """Its files, if it has any."""
         return locate(self.name, settings.revision)
 
-    def resolve(self, settings: Extraction) -> Extraction:
-        """The settings with the pooling and the length limit that suit this model, where they leave those open."""
-        return follow_model(settings, self._config(settings), self.location(settings))
+    def resolve(self, settings: Extraction, cache_dir: StrPath | None = None) -> Extraction:
+        """The settings with all that they leave to the model's files, such as the pooling and the length limit."""
+        location = self.location(settings)
+        if "output" in settings.sites and not self.name.startswith(API_PREFIX):
+            settings = with_modules(settings, location, cache_dir)
+        return follow_model(settings, self._config(settings), location)
 
     def saved_extraction(self, dump: Dump, settings: Extraction) -> dict[str, Any] | None:
         """What scoring needs to read new texts as `dump` was read; None if the model cannot be found by name."""
         if not isinstance(self._source, str) or self._tokenizer is not None:
             return None
-        name, settings = self.name, self.resolve(settings)
-        if location := self.location(settings):  # found again from another folder, and after the hub moves on
+        name, location = self.name, self.location(settings)
+        settings = follow_model(settings, self._config(settings), location)
+        if location:  # found again from another folder, and after the hub moves on
             name, settings = location.source, replace(settings, revision=location.commit, dtype=dump.metadata.dtype)
         saved = {key: value for key, value in vars(settings).items() if key not in ("layers", *MACHINE_SETTINGS)}
         return {"model": name, "revision": dump.metadata.revision, "settings": saved}
@@ -101,7 +106,7 @@ class Model:
         The model is loaded once, and only for what the cache lacks. Under torchrun every rank makes this call, the
         ranks split the texts, and each returns when the dumps are whole.
         """
-        settings, scratch = self.resolve(settings), None if self._caches(cache_dir) else _Scratch()
+        settings, scratch = self.resolve(settings, cache_dir), None if self._caches(cache_dir) else _Scratch()
         revision = UNCACHED if scratch else self.revision(settings, cache_dir)
         cache = scratch.folder if scratch else cache_root(cache_dir)
         asked = {name: self._request(revision, each, settings, cache) for name, each in datasets.items()}

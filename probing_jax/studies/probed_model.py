@@ -47,7 +47,7 @@ class ProbedModel:
                 f"Only a hub model has revisions (--revision), and {self.name} is none. List its checkpoints as models."
             )
         self.info = self.model.describe(self.settings, self._cache_dir)
-        self.settings = self.model.resolve(self.settings)
+        self.settings = self.model.resolve(self.settings, self._cache_dir)
         for data in datasets.values():
             self.model.inputs(data, self.settings)
 
@@ -71,13 +71,12 @@ class ProbedModel:
         (site, pooling), trained_on = output, dumps[plan.train.name]
         reading = {"site": site, "pooling": pooling, "revision": self.settings.revision or "main"}
         several = {"site": self._flags.site[1:], "pooling": self._flags.pooling[1:], "revision": self.revision}
-        settings = replace(self.settings, sites=[site], poolings=[pooling])
         return Origin(
             model=self.name,
             family=self.info.family,
             slots=self.slots,
             warnings=[f"{self.title} on {name}: {text}" for name, dump in dumps.items() for text in dump.warnings],
-            extraction=self.model.saved_extraction(trained_on, settings),
+            extraction=self.model.saved_extraction(trained_on, self.settings.only(output)),
             reading=reading,
             variant={name: value for name, value in reading.items() if several[name]},
             tokens=None if trained_on.offsets is None else trained_on.tokens,

@@ -24,7 +24,8 @@ class ModelSettings(Settings):
     layers: str = flag(kinds.LAYERS, "all; numbers and ranges such as 0,4-8,-1; patching; or paper.", "all", key=True)
     site: Sequence[str] = flag(
         kinds.TEXTS,
-        "What is read: residual, attention, mlp, heads, neurons, router, module:PATH, embeddings, final.",
+        "What is read: residual, attention, mlp, heads, neurons, router, module:PATH, embeddings, final, or output "
+        "(a sentence-transformers model's own embedding).",
         ("residual",),
     )
     pooling: Sequence[str] = flag(
