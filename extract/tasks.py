@@ -18,6 +18,7 @@ _TASKS = {
     "patch": "extract.patching:patch_pairs",
     "generate": "extract.sampling:write_replies",
     "self_test": "extract.self_test:read_sample",
+    "convert": "extract.pt_files:convert",
     "steer": "extract.steering:steer_texts",
 }
 

@@ -29,7 +29,7 @@ def main(descriptor: str, model: str) -> None:
     os.set_inheritable(pipe.fileno(), False)  # the parent reads until its last writer is gone
     warnings.showwarning = pass_on  # type: ignore[assignment]
     try:
-        if not model.startswith(API_PREFIX):
+        if not model.startswith(API_PREFIX) and not model.lower().endswith((".pt", ".pth")):  # which need none of it
             import_module("extract.loading")
         # The collector has been off, since these imports make millions of objects that all stay.
         gc.freeze()

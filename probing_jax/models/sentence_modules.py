@@ -45,6 +45,13 @@ def sentence_modules(location: Location | None) -> list[Module]:
             f"then any of {listing(_KINDS)}. Read site final, or save its embeddings and give those as --activations."
         )
     general = _config(location, "sentence_bert_config.json") | _config(location, "config_sentence_transformers.json")
+    ways = general.get("modality_config") or {}
+    is_plain = ways.get("text", {}).get("method_output_name", "last_hidden_state") == "last_hidden_state"
+    if "message" in ways or general.get("processing_kwargs") or not is_plain:
+        raise InputError(
+            f"{location.name} prepares or reads texts in a way of its own (modality_config or processing_kwargs in its "
+            "sentence_bert_config.json), which site output does not follow. Read site final, perhaps with --chat."
+        )
     modules = [Module("Transformer", general)]
     for kind, (_, path) in zip(kinds[1:], entries[1:], strict=True):
         has_weights = kind in ("Dense", "LayerNorm")

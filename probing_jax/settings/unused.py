@@ -1,5 +1,6 @@
 """Flags that a run will not use. A flagfile may well hold some, so they are pointed out and not refused."""
 
+import os
 from collections.abc import Iterator
 
 from probing_jax.activations.extraction import END_SITES
@@ -42,12 +43,18 @@ def _reasons(study: Study) -> Iterator[tuple[set[str], str]]:
         needed = {*FOR_TEXTS, "class_files", "keep_columns", "label_columns", "group_column", "trim", "api_base_url"}
         yield (fitting | files | reading) - needed, "scoring follows the saved run, on every text"
     if study.run.activations is not None:
-        yield reading | {*LAYOUTS, "deduplicate", "lexicon"}, "the activations are given"
+        is_pooled_here = study.data.file_column or os.path.isdir(str(study.run.activations)[:4096])
+        yield (
+            reading - ({"pooling"} if is_pooled_here else set()) | {*LAYOUTS, "deduplicate", "lexicon"},
+            "the activations are given",
+        )
         yield {"keep_groups"}, "the groups of given activations are always kept together"
         if not isinstance(study.run.labels, str):
             yield set(COLUMNS) - {"task", "positive"}, "the labels are not in a file"
     elif set(sites := study.model.site) <= set(END_SITES):
         yield {"layers"}, f"--site={sites[0]} has one layer (--site=residual has all)"
+    if study.run.activations is None:
+        yield {"layer_ids"}, "no activations are given"
     if experiments == {"patching"}:
         loading = {"dtype", "quantize", "revision", "blocks"}
         yield (

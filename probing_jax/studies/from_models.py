@@ -95,8 +95,8 @@ class _Models:
         if any(probed.dumps for probed in self.models) or self.found:  # As the first of several parts.
             return
         overlaps = self.plans and not self.loaded and is_rank_zero()  # A loaded model leaves no idle time.
-        self.models[0].study = self.study
-        with getting_ready(self.plans, self.models[0], bool(folder)) if overlaps else nullcontext():
+        compute = self.study.machine.compute(self.study.progress) if overlaps else None
+        with getting_ready(self.plans, self.models[0], bool(folder), compute) if compute else nullcontext():
             self._for_each(lambda probed: self._read(probed, folder))
 
     def run(self, folder: OutputFolder | None) -> Result:

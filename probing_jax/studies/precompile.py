@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from importlib import import_module
 
 from probing_jax.activations.extraction import MODULE_SITE
+from probing_jax.backend.compute import Compute
 from probing_jax.controls.baselines import baseline_scores
 from probing_jax.errors import InputError
 from probing_jax.results.fitting import compile_ahead
@@ -16,7 +17,7 @@ from probing_jax.train.plan import Plan
 
 
 @contextmanager
-def getting_ready(plans: Sequence[Plan], first: ProbedModel, writes: bool) -> Iterator[None]:
+def getting_ready(plans: Sequence[Plan], first: ProbedModel, writes: bool, compute: Compute) -> Iterator[None]:
     """Works in a thread for as long as the body lasts. The run itself does what is left."""
     thread = ThreadPoolExecutor(1)
     # First, so that a cache hit, which ends the body at once, compiles nothing that a resumed run may not need.
@@ -26,7 +27,6 @@ def getting_ready(plans: Sequence[Plan], first: ProbedModel, writes: bool) -> It
     tasks: list[Future] = []
     site, pooling = first.settings.outputs[0]
     (layers, heads, width), narrow = first.expected_shape(site), first.settings.storage == "bfloat16"
-    compute = first.study.machine.compute(first.study.progress)
     for plan in plans:
         if pooling != "none" and not site.startswith(MODULE_SITE):  # Whose shapes only the reading tells.
             shapes = [len(data) for data in plan.datasets], width, layers * (heads or 1)

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
 
 from probing_jax.activations.cache import API_PREFIX
 from probing_jax.activations.extraction import Output, resolve_layers
@@ -21,8 +20,6 @@ class ProbedModel:
 
     `settings` have the layers, the pooling and the length limit that this model is read with.
     """
-
-    study: Any
 
     def __init__(
         self, name: str, model: Model, revision: str, flags: ModelSettings, may_mix: bool, cache_dir: StrPath | None

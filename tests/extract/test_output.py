@@ -99,6 +99,7 @@ def test_a_saved_probe_scores_new_texts_until_a_module_changes(command, no_figur
         ({"pooling": {"pooling_mode": "mean"}}, {}, "cannot be run.*shapes"),
         ({"dense": {"activation_function": "mine.Swish"}}, {}, "not an activation of torch.nn"),
         ({"pooling": OLDER | {"include_prompt": False}}, {"template": "no: {text}"}, "leaves its prompt out"),
+        ({"modality_config": {"message": {}}}, {}, "a way of its own"),
         ({"do_lower_case": True}, {}, "lower-cases"),
     ],
 )

@@ -28,10 +28,15 @@ class ExperimentSettings(Settings):
     recipe: str = flag(kinds.choice(*RECIPES), "A named set of settings, which flags override.", "default")
     models: Sources = flag(kinds.SOURCES, "Hub names, folders, or openai:NAME.", (), key=True)
     datasets: Sources = flag(
-        kinds.SOURCES, "Built-in names or files; NAME:groups probes for identity groups.", (), key=True
+        kinds.SOURCES,
+        "Built-in names, files, or folders of train and test files; A+B joins; NAME:groups probes for identity groups.",
+        (),
+        key=True,
     )
     eval_datasets: Sources = flag(kinds.SOURCES, "What a transfer is scored on; by default --datasets.", ())
-    activations: object = flag(kinds.DATA, "An .npy, .npz or .safetensors file, in place of models and datasets.")
+    activations: object = flag(
+        kinds.DATA, "An .npy, .npz, .safetensors or .pt file, or a folder of a file per example, in place of models."
+    )
     labels: object = flag(kinds.DATA, "The labels for --activations: an array or a table.")
     runs: Sequence[str] = flag(
         kinds.TEXTS, "Output folders whose probes score new texts, or whose results are combined.", ()
