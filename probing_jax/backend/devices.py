@@ -5,6 +5,7 @@ import socket
 import sys
 from collections.abc import Callable
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -126,14 +127,12 @@ def make_mesh(shape: tuple[int, int, int]) -> Mesh:
 
 def place(like: jax.ShapeDtypeStruct, read: Callable[..., np.ndarray]) -> jax.Array:
     """`read` gets a range along each axis. A host reads only what its devices hold, and each part once."""
-    indices = like.sharding.addressable_devices_indices_map(like.shape)
-    bounds = {
-        device: tuple(range(*part.indices(size)) for part, size in zip(index, like.shape, strict=True))
-        for device, index in indices.items()
-    }
-    values = {ranges: read(*ranges) for ranges in set(bounds.values())}
-    shards = [jax.device_put(values[ranges], device) for device, ranges in bounds.items()]
-    return jax.make_array_from_single_device_arrays(like.shape, like.sharding, shards)
+    once = cache(read)
+
+    def shard(index: Any) -> np.ndarray:
+        return once(*(range(*part.indices(size)) for part, size in zip(index, like.shape, strict=True)))
+
+    return jax.make_array_from_callback(like.shape, like.sharding, shard)
 
 
 def place_all(likes: dict[str, jax.ShapeDtypeStruct], arrays: dict[str, np.ndarray]) -> dict[str, jax.Array]:

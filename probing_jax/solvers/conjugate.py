@@ -17,12 +17,13 @@ from jax import Array, lax
 from probing_jax.solvers.endings import Ending
 from probing_jax.solvers.features import Features, Scaling
 from probing_jax.solvers.fits import Task
-from probing_jax.solvers.losses import largest_logit, one_hot
+from probing_jax.solvers.losses import one_hot
 from probing_jax.solvers.ops import select
 from probing_jax.solvers.preconditioner import Spectrum, precondition, recentre, sharpen
 
 MANY_CLASSES = 16
 _LINE_SEARCH_STEPS = 40
+_NEARLY = 10  # Tolerances. From there, the last steps mostly cost less than sharpening would.
 
 
 class Problems(NamedTuple):
@@ -96,7 +97,8 @@ def solve(
     """Solves the `wanted` problems until a Newton step would move their logits by about `tolerance`.
 
     A problem that has converged or gone non-finite stands still, so no answer depends on the rest of the batch.
-    The preconditioner is sharpened after `sharpen_at` steps, and again each time their number has tripled.
+    The preconditioner is sharpened after `sharpen_at` steps, and again each time their number has tripled; up
+    to half as many steps later where all problems have nearly converged.
 
     Args:
         task: binary or multiclass.
@@ -127,7 +129,8 @@ def solve(
         decrement = _dot(gradient, descent)
         # The decrement understates the error by up to the condition number, which goes with the square of the steps.
         doubt = jnp.clip(jnp.square(state.steps.astype(jnp.float32) / 40), 1, 200)
-        converged = jnp.where(state.active, doubt * jnp.abs(decrement) <= tolerance**2 * curvature, state.converged)
+        error = doubt * jnp.abs(decrement) / (tolerance**2 * curvature)  # Squared, in tolerances.
+        converged = jnp.where(state.active, error <= 1, state.converged)
         active = state.active & ~converged & (decrement > 0) & (state.steps < max_steps) & (state.lost < 3)
 
         # Polak-Ribiere, which tolerates a changing preconditioner; restarted when it would not lead downhill.
@@ -154,13 +157,18 @@ def solve(
             decrement=decrement,
             active=active,
             converged=converged,
+            nearly=(~active | (error <= _NEARLY**2)).all(),
             steps=state.steps + active.astype(jnp.int32),
             lost=state.lost + lost.astype(jnp.int32),
         )
 
     def phase(carry: tuple[_DescentState, Array]) -> tuple[_DescentState, Array]:
         state, until = carry
-        state = lax.while_loop(lambda state: state.active.any() & (state.steps.max() < until), step, state)
+
+        def goes_on(state: _DescentState) -> Array:
+            return state.active.any() & (state.steps.max() < until + state.nearly * (until // 2))
+
+        state = lax.while_loop(goes_on, step, state)
         penalty, on = (jnp.broadcast_to(a[..., None], start.b.shape).ravel() for a in (problems.strength, state.active))
         rows = (problems.weight[..., None, :] * curvatures(state)).reshape(-1, x.shape[0])
         rough = partial(recentre, shared, rows, penalty)
@@ -179,6 +187,7 @@ def solve(
         decrement=jnp.ones(wanted.shape, jnp.float32),
         active=wanted,
         converged=jnp.zeros_like(wanted),
+        nearly=jnp.array(False),
         steps=jnp.zeros(wanted.shape, jnp.int32),
         lost=jnp.zeros(wanted.shape, jnp.int32),
         sharp=jnp.array(False),
@@ -200,6 +209,7 @@ class _DescentState(NamedTuple):
     decrement: Array
     active: Array
     converged: Array
+    nearly: Array  # Whether all problems are within `_NEARLY` tolerances.
     steps: Array
     lost: Array  # Line searches that found no step, since rounding outweighs the gradient.
     sharp: Array
@@ -251,7 +261,7 @@ def residuals(task: Task, logits: Array, y: Array) -> Array:
         sign = jnp.where(y == 1, -1.0, 1.0).astype(logits.dtype)[..., None, :]
         return sign * jax.nn.sigmoid(sign * logits)
     truth = one_hot(task, y) > 0
-    top = largest_logit(logits)
+    top = logits.max(-2, keepdims=True)
     others = jnp.where(truth, 0, jnp.exp(logits - top))
     rest = _over_classes(others)[..., None, :]
     own = jnp.exp(jnp.take_along_axis(logits, _classes(y, logits), axis=-2, mode="promise_in_bounds") - top)

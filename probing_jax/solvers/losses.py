@@ -1,10 +1,8 @@
 """Losses and example weights. Logits are [..., classes, examples], labels [..., examples] with NaN where missing."""
 
-from functools import reduce
-
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from probing_jax.solvers.fits import Task
 
@@ -26,15 +24,6 @@ def one_hot(task: Task, y: Array) -> Array:
     """[..., classes, examples], with two classes for a binary label. All zero where the label is missing."""
     classes = jnp.arange(max(task.classes, 2), dtype=jnp.float32).reshape((1,) * (y.ndim - 1) + (-1, 1))
     return (y[..., None, :] == classes).astype(jnp.float32)
-
-
-def largest_logit(logits: Array) -> Array:
-    """[..., 1, examples]. Overlapping slices keep a CPU on its vector units, where `max` over many classes does not."""
-    while (classes := logits.shape[-2]) > 8:
-        size = -(-classes // 8)
-        starts = (min(start, classes - size) for start in range(0, classes, size))
-        logits = lax.optimization_barrier(reduce(jnp.maximum, (logits[..., at : at + size, :] for at in starts)))
-    return logits.max(-2, keepdims=True)
 
 
 def example_loss(task: Task, logits: Array, y: Array) -> Array:

@@ -26,7 +26,9 @@ def rounded(count: int, on_tpu: bool) -> int:
     """The next of a few sizes in each doubling. A TPU has the fewest, since it is slow to compile."""
     sizes = 4 if on_tpu else 16 if count > 2048 else 8
     step = max(2 ** (count.bit_length() - 1) // sizes, 32)
-    return math.ceil(count / step) * step
+    # Rows whose length is a multiple of a large power of two compete for a few lines of a processor's cache.
+    odd = 16 if step > 64 and not on_tpu else 0
+    return math.ceil((count - odd) / step) * step + odd
 
 
 class Arguments(NamedTuple):
@@ -47,7 +49,7 @@ class Arguments(NamedTuple):
         pads = all(probe.traits.pads for probe in plan.probes.values())
 
         def lengthened(lists: np.ndarray, of: int, to: int, padding: int) -> np.ndarray:
-            length = math.ceil(math.ceil(_SHARES * lists.shape[1] / of) * to / _SHARES) if pads else 0
+            length = 8 * math.ceil(math.ceil(_SHARES * lists.shape[1] / of) * to / _SHARES / 8) if pads else 0
             return _padded(lists, max(length, lists.shape[1]), padding)
 
         position = np.append(np.searchsorted(rows, trained), count).astype(np.int32)
