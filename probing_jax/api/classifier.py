@@ -32,6 +32,10 @@ class ProbeClassifier(ClassifierMixin, BaseEstimator):
         recipe: what a name stands for.
         random_state: a whole number, which seeds the inner split and the training.
 
+    Attributes:
+        classes_: [classes] the sorted labels, once fitted.
+        probe_: the `FittedProbe`.
+
     >>> import numpy as np, probing_jax
     >>> x = np.random.default_rng(0).normal(size=(100, 4))
     >>> probing_jax.ProbeClassifier("lda").fit(x, x[:, 0] > 0).score(x, x[:, 0] > 0) > 0.9
@@ -53,6 +57,7 @@ class ProbeClassifier(ClassifierMixin, BaseEstimator):
         return self
 
     def fit(self, X: Any, y: Any) -> Self:
+        """Fits the probe to activations `X` [examples, width], an array or a tensor, and classes `y` [examples]."""
         X, y = validate_data(self, _from_torch(X), _from_torch(y), dtype=[np.float64, np.float32])
         check_classification_targets(y)
         classes, indices = np.unique(y, return_inverse=True)
@@ -83,14 +88,17 @@ class ProbeClassifier(ClassifierMixin, BaseEstimator):
         return self
 
     def decision_function(self, X: Any) -> np.ndarray:
+        """The logits of `X` [examples, width]: [examples] for two classes, and else [examples, classes]."""
         X = self._validate(X)
         return self.probe_.decision_function(X)
 
     def predict_proba(self, X: Any) -> np.ndarray:
+        """[examples, classes] for `X` [examples, width], in the order of `classes_`."""
         X = self._validate(X)
         return self.probe_.predict_proba(X)
 
     def predict(self, X: Any) -> np.ndarray:
+        """[examples] the likeliest of `classes_` for `X` [examples, width]."""
         X = self._validate(X)
         return self.classes_[self.probe_.predict(X)]
 

@@ -45,6 +45,9 @@ def study(
         progress: whether to print progress; by default only on a terminal.
         flags: any other flag of the command line, under its own name. A list flag also takes a single value.
 
+    Returns:
+        What all experiments found. `select` picks one model or dataset.
+
     >>> import probing_jax
     >>> result = probing_jax.study("HuggingFaceTB/SmolLM2-135M-Instruct", "demo", layers=[0, 2], probes="mass_mean")
     >>> sorted(set(result.table.layer))

@@ -13,7 +13,14 @@ from probing_jax.probes.base import Probe
 from probing_jax.results.result import Result
 from probing_jax.scores.combining import NAMELESS
 from probing_jax.settings.study import Study, refuse_folds_with_holdout
-from probing_jax.studies.from_arrays import ActivationsLike, LabelsLike, check_names, dataset_for
+from probing_jax.studies.from_arrays import (
+    ActivationsLike,
+    LabelsLike,
+    check_names,
+    dataset_for,
+    is_join,
+    labelled_activations,
+)
 from probing_jax.studies.runner import run_call
 from probing_jax.support.files import StrPath
 
@@ -21,8 +28,8 @@ _TYPES = "control_column"
 
 
 def sweep(
-    x: ActivationsLike | Mapping[str, ActivationsLike],
-    labels: LabelsLike,
+    x: ActivationsLike | Mapping[str, ActivationsLike] | Sequence[tuple],
+    labels: LabelsLike | None = None,
     probes: Sequence[str | Probe] | str | Probe | None = None,
     recipe: str = "default",
     folds: int | str | ArrayLike | None = None,
@@ -52,7 +59,7 @@ def sweep(
     Args:
         x: a dump, `Tokens`, or a NumPy, JAX or PyTorch array or memory map of shape [layers, examples, width],
             [examples, width] or [layers, heads, examples, width]. Several in a dict are probed on the same folds, and
-            their names go under `model`.
+            their names go under `model`. Without `labels`, a list of (activations, labels) to join into one dataset.
         labels: a Dataset, which brings its task, classes, groups, texts and name; or [examples] or [examples, labels],
             with NaN where one is missing.
         probes: names, which the recipe sets up, or specs such as `Logistic(C=1.0)`. By default "logistic" ("ridge"
@@ -82,6 +89,9 @@ def sweep(
             quickest that each probe tolerates on this device.
         progress: whether to show a progress bar; by default only on a terminal.
 
+    Returns:
+        The held-out scores, with their tests and figures and the fitted probes.
+
     >>> import numpy as np, probing_jax
     >>> x = np.random.default_rng(0).normal(size=(3, 200, 8))
     >>> probing_jax.sweep(x, x[1, :, 0] > 0, probes=["mass_mean"]).best_layer().layer
@@ -99,11 +109,17 @@ def sweep(
         "keep_columns": keep_columns,
     }
     study = Study(**flags, control_column=control_column if types is None else _TYPES)  # type: ignore[arg-type]
-    if isinstance(x, Mapping):
-        check_names(x, "x")
-    named: Mapping = x if isinstance(x, Mapping) else {None: x}
-    examples = dataset_for(next(iter(named.values())), labels, name, task, groups, texts)
-    models = {model: Aligned.of(values, len(examples), layers=layers) for model, values in named.items()}
+    if labels is not None:
+        named: Mapping = x if isinstance(x, Mapping) else {None: x}
+        if isinstance(x, Mapping):
+            check_names(x, "x")
+        examples = dataset_for(next(iter(named.values())), labels, name, task, groups, texts)
+        models = {model: Aligned.of(values, len(examples), layers=layers) for model, values in named.items()}
+    elif is_join(x) and groups is None and texts is None:
+        examples, joined = labelled_activations(x, name or "", task, layers)  # type: ignore[arg-type]
+        models, labels = {None: joined}, examples
+    else:
+        raise InputError("Give labels, or as x a list of (activations, labels) or (activations, labels, groups).")
     # Labels that leave out what a dump lost suit another dump only if it lost the same.
     left_out = {
         tuple(each.dump.metadata.lost) for each in models.values() if each.dump is not None and not len(each.lost)

@@ -5,10 +5,10 @@ from typing import ClassVar
 
 from probing_jax.controls.base import Control, Job, Look, unbeaten
 from probing_jax.scores.records import Evaluation, Run
-from probing_jax.stats.comparison import Comparison
+from probing_jax.stats.comparison import Comparison, evidence
 from probing_jax.stats.comparison_table import reference_probe
 from probing_jax.stats.estimates import Side
-from probing_jax.stats.phrases import METRICS, evidence
+from probing_jax.stats.phrases import METRICS
 from probing_jax.stats.sides import at_best
 from probing_jax.support.findings import Finding
 from probing_jax.train.plan import Plan

@@ -6,6 +6,7 @@ import numpy as np
 
 from probing_jax.controls.registry import CONTROLS, look_of, of_evaluation, rivals
 from probing_jax.report import causal, details
+from probing_jax.report.sentences import ROUTINE, worded
 from probing_jax.report.verdicts import how_they_compare, is_it_linear
 from probing_jax.report.words import Answers, attributed, distinctions, in_domain, plain
 from probing_jax.scores.records import Evaluation, Run, group_by
@@ -15,6 +16,7 @@ from probing_jax.stats.estimates import chance, default_metric
 from probing_jax.stats.phrases import METRICS, place_name
 from probing_jax.stats.places import decoding_probe, is_reversed
 from probing_jax.stats.selection import best_layer
+from probing_jax.support.findings import as_finding
 from probing_jax.support.phrases import listing
 
 DECODABLE, WHERE, LINEAR = "Is the concept decodable?", "Where?", "Is it linear?"
@@ -44,6 +46,7 @@ def further_answers(run: Run, in_full: bool = True) -> dict[str, list[str]]:
         own += [*_of_controls(run, evaluations), *details.of_examples(evaluations)]
         found += [(question, f"In the {name}: {text}" if len(experiments) > 1 else text) for question, text in own]
     found += [*causal.interventions(run), *causal.patching(run)]
+    found += [(ROUTINE[note.kind], worded(note)) for note in map(as_finding, run.notes) if note.kind in ROUTINE]
     return {question: [text for _, text in pairs] for question, pairs in group_by(found, lambda pair: pair[0]).items()}
 
 

@@ -7,18 +7,18 @@ import numpy as np
 
 from probing_jax.controls.registry import of_evaluation
 from probing_jax.data.dataset import Dataset
-from probing_jax.report.sentences import worded
+from probing_jax.report.sentences import ROUTINE, worded
 from probing_jax.report.words import dataset_names, sources, titles
 from probing_jax.scores.records import Evaluation, Run
 from probing_jax.solvers.endings import Ending
-from probing_jax.stats.comparison import failure_note, training_note
+from probing_jax.stats.comparison import failed_to_fit, not_converged
 from probing_jax.stats.comparison_table import probe_pairs, reference_probe
 from probing_jax.stats.estimates import has_scores, ranking_metric, varies
 from probing_jax.stats.places import decoding_probe, is_reversed
 from probing_jax.support.findings import Finding, as_finding
-from probing_jax.support.phrases import listed
 
 FEW_EXAMPLES, FEW_GROUPS, FEW_OF_A_CLASS = 200, 30, 20
+SMALLEST_GAP = 0.5  # Between the logit differences of the two prompts that are patched.
 
 
 def caveats(run: Run) -> list[str]:
@@ -29,7 +29,7 @@ def caveats(run: Run) -> list[str]:
 def findings(run: Run) -> list[Finding]:
     at_chance = [e for e in run.real if not decoding_probe(e) and not is_reversed(e)]
     probes = dict.fromkeys(probe for e in run.real for probe in e.probes)
-    unconverged = {probe: _unconverged([e for e in run.real if probe in e.probes], probe) for probe in probes}
+    unconverged = {probe: not_converged([e for e in run.real if probe in e.probes], probe) for probe in probes}
 
     def causes(e: Evaluation) -> list[Finding]:
         found = [*map(as_finding, e.notes), *_small_data(e), *_unscored(e)]
@@ -38,12 +38,14 @@ def findings(run: Run) -> list[Finding]:
     of_each = {e: [*_unfitted(e), *_of_controls(run, e), *causes(e)] for e in run.real}
     placed = {each: replace(each, where=tuple(who)) for each, who in sources(of_each, titles(run.real)).items()}
     likely = [placed[cause] for e in at_chance for cause in causes(e)]
-    likely += [each for e in at_chance for probe in e.probes if _unconverged([e], probe) for each in unconverged[probe]]
+    likely += [
+        each for e in at_chance for probe in e.probes if not_converged([e], probe) for each in unconverged[probe]
+    ]
     found = [_at_chance(run, at_chance, len(set(likely))), *likely] if at_chance else []
     found += _reversals(run)
     found += [Finding("skipped", {"name": failure.name, "reason": failure.reason}) for failure in run.failures]
-    found += map(as_finding, run.notes)
-    found += [Finding("patching", {"model": grid.model, "text": grid.warning}) for grid in run.patching if grid.warning]
+    found += (finding for finding in map(as_finding, run.notes) if finding.kind not in ROUTINE)
+    found += _of_patching(run)
     found += [each for own in unconverged.values() for each in own]
     return list(dict.fromkeys([*found, *placed.values()]))
 
@@ -55,19 +57,15 @@ def columns_taken(datasets: Mapping[str, object]) -> dict[str, str]:
 
 
 def _at_chance(run: Run, evaluations: Sequence[Evaluation], causes: int) -> Finding:
-    labels = list(dict.fromkeys(name for e in evaluations for name in e.label_names))
-    read = f"The label{'s were' if len(labels) > 1 else ' was'} {listed(labels, 4)}"
-    if len({tuple(e.classes) for e in evaluations}) == 1 and evaluations[0].classes:
-        read += f" (classes {listed(evaluations[0].classes, 4)})"
-    columns = dict.fromkeys(filter(None, (run.settings.get(f"columns of {e.eval}") for e in evaluations)))
-    outlooks = {
-        0: "This run saw no likely cause: the activations may not hold the concept.",
-        1: "The likely cause follows.",
-    }
+    classes = {tuple(e.classes) for e in evaluations}
+    columns = (run.settings.get(f"columns of {e.eval}") for e in evaluations)
     facts = {
-        "among": f" in {len(evaluations)} of {len(run.real)} evaluations" if len(run.real) > 1 else "",
-        "read": " ".join([f"{read}.", *list(columns)[:3]]),
-        "outlook": outlooks.get(causes, f"The {causes} likely causes that this run saw follow."),
+        "count": len(evaluations),
+        "evaluations": len(run.real),
+        "labels": list(dict.fromkeys(name for e in evaluations for name in e.label_names)),
+        "classes": list(*classes) if len(classes) == 1 else [],
+        "columns": list(dict.fromkeys(filter(None, columns))),
+        "causes": causes,
     }
     return Finding("at_chance", facts)
 
@@ -79,7 +77,7 @@ def _rare_classes(e: Evaluation) -> list[Finding]:
     elif e.task != "regression":
         values, sizes = np.unique(e.labels[~np.isnan(e.labels)].astype(int), return_counts=True)
         counts = {e.classes[k] if e.classes else str(k): size for k, size in zip(values, sizes, strict=True)}
-    rare = [repr(name[:40]) for name, count in counts.items() if count < FEW_OF_A_CLASS]
+    rare = [name for name, count in counts.items() if count < FEW_OF_A_CLASS]
     return [Finding("rare_class", {"least": FEW_OF_A_CLASS, "classes": rare})] if rare else []
 
 
@@ -93,15 +91,16 @@ def _small_data(e: Evaluation) -> Iterator[Finding]:
         yield Finding("one_class_folds")
 
 
-def _unconverged(evaluations: Sequence[Evaluation], probe: str) -> list[Finding]:
-    text = training_note(evaluations, probe)
-    return [Finding("not_converged", {"probe": probe, "text": text})] if text else []
+def _unfitted(e: Evaluation) -> list[Finding]:
+    return [finding for pair in probe_pairs(e) for finding in failed_to_fit([e], *pair)]
 
 
-def _unfitted(e: Evaluation) -> Iterator[Finding]:
-    for a, b in probe_pairs(e):
-        if text := failure_note([e], a, b):
-            yield Finding("failed_to_fit", {"probe": a, "text": text})
+def _of_patching(run: Run) -> Iterator[Finding]:
+    for grid in run.patching:
+        if (gap := grid.clean - grid.corrupted) < SMALLEST_GAP:
+            yield Finding("patching", {"model": grid.model, "gap": gap})
+        if grid.warning:
+            yield Finding("note", {"text": grid.warning}, (grid.model,))
 
 
 def _reversals(run: Run) -> Iterator[Finding]:
@@ -131,7 +130,4 @@ def _unscored(e: Evaluation) -> Iterator[Finding]:
         yield Finding("partly_scored", {"labels": partly})
     for probe, scores in e.probes.items():
         if count := int((possible & ~has_scores(e, probe)).sum()):
-            cause = "diverged" if scores.ended.any() else "diverged or had one class to train on"
-            yield Finding(
-                "diverged", {"probe": probe, "count": count, "fits": "fit" + "s" * (count > 1), "cause": cause}
-            )
+            yield Finding("diverged", {"probe": probe, "count": count, "certain": bool(scores.ended.any())})

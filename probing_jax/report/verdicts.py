@@ -8,8 +8,16 @@ import numpy as np
 from probing_jax.controls.registry import compare_probes, is_blind
 from probing_jax.report.words import place_names, unit_of
 from probing_jax.scores.records import Evaluation, Run, group_by
-from probing_jax.stats.comparison import Comparison, compare, could_copy, fitting_note, mixed_note, unfitted_layers
-from probing_jax.stats.phrases import METRICS, evidence
+from probing_jax.stats.comparison import (
+    Comparison,
+    below_its_best,
+    compare,
+    could_copy,
+    evidence,
+    mixed_note,
+    unfitted_layers,
+)
+from probing_jax.stats.phrases import METRICS
 from probing_jax.stats.places import decoding_probe
 from probing_jax.stats.selection import at_best_layers, best_layer
 from probing_jax.support.phrases import listing
@@ -43,7 +51,7 @@ def _conclusion(run: Run, evaluations: Sequence[Evaluation], c: Comparison) -> s
     if c.verdict == "mixed":
         return "Mixed: no one answer holds"
     if c.verdict == "better" or len(better_at):
-        if fitting_note(evaluations, b):
+        if below_its_best(evaluations, b):
             return f"This run cannot tell: the {a} probe scores higher, but the {b} probe is not solved to its optimum"
         if c.verdict == "better":
             return f"No: the {a} probe beats the {b} probe"

@@ -7,6 +7,7 @@ from typing import TypeVar
 
 import numpy as np
 
+from probing_jax.errors import InputError
 from probing_jax.scores.records import Evaluation, Run, group_by
 from probing_jax.stats.estimates import default_metric
 from probing_jax.stats.phrases import place_name
@@ -103,6 +104,17 @@ def subject(evaluations: Sequence[Evaluation]) -> str:
 
 def unit_of(e: Evaluation) -> str:
     return "layer" if e.heads is None else "head"
+
+
+def position_of(e: Evaluation, layer: int, head: int | None) -> int:
+    """Of a layer that a user asks for, on the layers axis. Negative ones count from the end."""
+    number = layer + max(e.depth, max(e.layers) + 1) if isinstance(layer, int) and layer < 0 else layer
+    if (number, head) not in e.places:
+        heads = f", each with heads 0 to {max(e.heads)}. Give a layer and a head" if e.heads else ", and no heads"
+        raise InputError(
+            f"There is no {place_name(layer, head)} here. It has layers {listing(dict.fromkeys(e.layers), 40)}{heads}."
+        )
+    return e.places.index((number, head))
 
 
 def place_names(e: Evaluation, positions: Iterable[int]) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from functools import cached_property, partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
@@ -13,9 +13,13 @@ from jaxtyping import Float
 
 from probing_jax.controls import registry
 from probing_jax.errors import InputError
+from probing_jax.probes.base import Probe
+from probing_jax.probes.custom import Builder
+from probing_jax.probes.fitted import FittedProbe
 from probing_jax.report.caveats import caveats, findings
-from probing_jax.report.figures.charts import charts
+from probing_jax.report.figures.charts import AT_A_LAYER, charts
 from probing_jax.report.summary import closing_table
+from probing_jax.results.saved import load_probe
 from probing_jax.scores import tables
 from probing_jax.scores.columns import ColumnsLike, lined_up
 from probing_jax.scores.combining import load_runs, narrowed
@@ -123,16 +127,21 @@ class Result:
     @property
     def examples(self) -> pd.DataFrame:
         """The source row, group and fold of each example, in the order of `scores`, and the columns that were kept."""
-        e = self._only()
+        e = _only(self._evaluations())
         return tables.beside({"row": e.rows, "group": e.groups, "fold": e.folds}, e.columns)
 
     def scores(self, probe: str, seed: int | None = None) -> Float[np.ndarray, "layers examples *outputs"]:
-        """Held-out logits (predictions, for regression) of the first seed, or of the one given.
+        """Each example's logit (its prediction, for regression) from the fit that held it out.
 
-        The shape is [layers, examples], or [layers, examples, labels or classes] where there are several. Heads add
-        an axis after the layers.
+        Args:
+            probe: its name in `table`.
+            seed: by default the first.
+
+        Returns:
+            [layers, examples], or [layers, examples, labels or classes] where there are several. Heads add an axis
+            after the layers. `examples` says which example each is.
         """
-        e = self._only()
+        e = _only(self._evaluations())
         check_request(e, probe)
         if seed is not None and seed not in e.seeds:
             raise InputError(f"There is no seed {seed} in this result. It has {listing(e.seeds)}.")
@@ -160,6 +169,9 @@ class Result:
             metric: a metric of results.csv, such as "accuracy".
             margin: a difference that does not matter: by default 0.01, or for mse and mae 1% of a guess's error.
 
+        Returns:
+            The `difference` with its `interval`, `pvalue` and `verdict`, and the same `by_layer`.
+
         >>> import numpy as np, probing_jax
         >>> x = np.random.default_rng(0).normal(size=(3, 200, 8))
         >>> result = probing_jax.sweep(x, x[1, :, 0] > 0, probes=["mass_mean"])
@@ -174,8 +186,16 @@ class Result:
     def slices(self, columns: ColumnsLike | None = None, *, probe: str | None = None) -> pd.DataFrame:
         """Each probe's scores within each value of each column, tested against the rest.
 
-        `columns` is a table with a row for each example, or names columns that the run kept. By default they are the
-        run's `slice_columns` and the label, as in slices.csv.
+        Args:
+            columns: a table or dict of [examples] values, or the names of columns that the run kept. By default the
+                run's `slice_columns` and the label, as in slices.csv.
+            probe: by default all.
+
+        >>> import numpy as np, probing_jax
+        >>> x = np.random.default_rng(0).normal(size=(3, 200, 8))
+        >>> result = probing_jax.sweep(x, x[1, :, 0] > 0, probes=["mass_mean"])
+        >>> result.slices({"early": np.arange(200) < 50})["n"].tolist()
+        [150, 50]
         """
 
         def table(e: Evaluation) -> pd.DataFrame:
@@ -187,7 +207,11 @@ class Result:
         return tables.by_evaluation(self._evaluations(), table)
 
     def suspects(self, probe: str | None = None) -> pd.DataFrame:
-        """The examples whose label the probe confidently disputes, as in suspects.csv; by default the best probe."""
+        """The examples whose label the probe confidently disputes, as in suspects.csv: the most confident first.
+
+        Args:
+            probe: by default the one that scores best.
+        """
         if not any(map(suspects.can_dispute, self._evaluations())):
             raise InputError("Suspect labels need classes, and probes that were scored on their own dataset.")
         return tables.by_evaluation(self._run.real, lambda e: suspects.suspects(e, probe))
@@ -199,13 +223,16 @@ class Result:
             probe: by default the linear one.
             metric: of the score, by default the run's. It does not change the choice.
 
+        Returns:
+            The `layer` and `head`, with the `score` of choosing them this way and its 95% `interval`.
+
         >>> import numpy as np, probing_jax
         >>> x = np.random.default_rng(0).normal(size=(3, 200, 8))
         >>> best = probing_jax.sweep(x, x[1, :, 0] > 0, probes=["mass_mean"]).best_layer()
         >>> best.layer, best.metric, best.score > 0.9
         (1, 'auroc', True)
         """
-        e = self._only()
+        e = _only(self._evaluations())
         return selection.best_layer(e, probe or reference_probe(e), metric)
 
     def select(
@@ -219,16 +246,71 @@ class Result:
         pooling: str | int | None = None,
         revision: str | None = None,
     ) -> "Result":
-        """The evaluations of one experiment, model, training set, evaluation set, site, pooling or revision."""
+        """The evaluations of one experiment, model, training set, evaluation set, site, pooling or revision.
+
+        Each argument is a value of the column of that name in `table`.
+
+        >>> import numpy as np, probing_jax
+        >>> x = np.random.default_rng(0).normal(size=(3, 200, 8))
+        >>> result = probing_jax.sweep({"a": x, "b": x[::-1]}, x[0, :, 0] > 0, probes=["mass_mean"])
+        >>> result.select(model="b").best_layer().layer
+        2
+        """
         wanted = {"experiment": experiment, "model": model, "train": train, "eval": eval}
         wanted |= {"site": site, "pooling": None if pooling is None else str(pooling), "revision": revision}
         return Result(narrowed(self._run, wanted))
 
-    def plot(self, name: str = "layers", *, metric: str | None = None) -> "Figure":
-        """One of the report's figures, by its name in figures/. `metric` changes what "layers" shows."""
+    def probe(
+        self,
+        probe: str | Probe | Builder | None = None,
+        layer: int | str = "best",
+        *,
+        fold: int | None = None,
+        head: int | None = None,
+        builder: Builder | Probe | None = None,
+    ) -> FittedProbe:
+        """A fitted probe, as `load_probe` gives it, whether or not the run had an output folder.
+
+        Args:
+            probe: its name in `table`, or the spec that was fitted; by default the linear one.
+            layer: a block number, or "best".
+            fold: take the probe that held out this fold, and not the mean logit of all.
+            head: of that layer, where heads were probed.
+            builder: that of a `Custom` probe.
+
+        >>> import numpy as np, probing_jax
+        >>> x = np.random.default_rng(0).normal(size=(3, 200, 8))
+        >>> probe = probing_jax.sweep(x, x[1, :, 0] > 0, probes=["mass_mean"]).probe("mass_mean", layer=1)
+        >>> probe.predict_proba(x[1]).shape
+        (200, 2)
+        """
+        e = _only(list({(e.experiment, e.title, e.train): e for e in self._evaluations()}.values()), "eval")
+        whose: dict[str, Any] = {"model": e.model, "dataset": e.train, "experiment": e.experiment, **e.variant}
+        probe = probe or (None if builder else reference_probe(e))
+        return load_probe(e.probes_in, layer, probe, fold=fold, head=head, builder=builder, **whose)
+
+    def plot(
+        self, name: str = "layers", *, metric: str | None = None, layer: int | None = None, head: int | None = None
+    ) -> "Figure":
+        """One of the report's figures, as a Matplotlib figure with the table that it shows in `numbers`.
+
+        Args:
+            name: as in figures/, such as "layers", "pca" or "confusion". Of several of a kind, that gives the first.
+            metric: for a figure of scores; by default the run's.
+            layer, head: for "pca" and "confusion"; by default the best.
+
+        >>> import numpy as np, probing_jax
+        >>> x = np.random.default_rng(0).normal(size=(3, 200, 8))
+        >>> result = probing_jax.sweep(x, x[1, :, 0] > 0, probes=["mass_mean"])
+        >>> int(result.plot("confusion", layer=0).numbers["n"].sum())
+        200
+        """
         from probing_jax.report.figures.forms import draw
 
-        for found in charts(self._run, metric, only=name.partition("-")[0]):
+        kind = name.partition("-")[0]
+        if (layer is not None and kind not in AT_A_LAYER) or (layer is None and head is not None):
+            raise InputError(f"Only {' and '.join(map(repr, AT_A_LAYER))} take a layer, and a head only with one.")
+        for found in charts(self._run, metric, kind, layer=layer, head=head):
             if name in (found.name, found.kind):
                 return draw(found.chart)
         known = listing((found.name for found in charts(self._run)), 30)
@@ -277,19 +359,22 @@ class Result:
             raise InputError("This result holds no probe scores. Run a sweep or a transfer to get some.")
         return self._run.real
 
-    def _only(self) -> Evaluation:
-        evaluations = self._evaluations()
-        if len(evaluations) > 1:
-            origins = tables.stacked([pd.DataFrame(map(tables.origin_columns, evaluations))])
-            choice = ", ".join(f"{name}=..." for name in origins if origins[name].nunique() > 1)
-            raise InputError(
-                f"This result holds {len(evaluations)} evaluations. Pick one with .select({choice}); .table lists them."
-            )
-        return evaluations[0]
+
+def _only(evaluations: Sequence[Evaluation], *ignored: str) -> Evaluation:
+    if len(evaluations) > 1:
+        origins = tables.stacked([pd.DataFrame(map(tables.origin_columns, evaluations))]).drop(columns=list(ignored))
+        choice = ", ".join(f"{name}=..." for name in origins if origins[name].nunique() > 1)
+        raise InputError(
+            f"This result holds {len(evaluations)} evaluations. Pick one with .select({choice}); .table lists them."
+        )
+    return evaluations[0]
 
 
 def load_results(*folders: StrPath) -> Result:
     """The result in an output folder, or those of several folders as one analysis.
+
+    Args:
+        folders: each the `output_dir` of a finished run, of this release or an earlier one.
 
     >>> import numpy as np, probing_jax
     >>> x = np.random.default_rng(0).normal(size=(3, 200, 8))

@@ -10,6 +10,7 @@ from probing_jax.errors import InputError
 from probing_jax.scores.records import RECORDS, VARIANTS, Evaluation, Run, group_by
 from probing_jax.scores.storage import load_run
 from probing_jax.support.files import StrPath
+from probing_jax.support.findings import Finding
 from probing_jax.support.phrases import listing
 
 NAMELESS = "data"  # What examples are called that come without a name.
@@ -41,7 +42,7 @@ def load_runs(folders: Sequence[StrPath]) -> Run:
                     "examples differ, give each sweep a name; if their activations do, name those: sweep({'a': x}, y)."
                 )
     if len(recipes := dict.fromkeys(run.recipe for run in runs if run.real)) > 1:
-        runs.append(Run(notes=[f"The combined runs used different recipes: {', '.join(recipes)}."]))
+        runs.append(Run(notes=[Finding("recipes_differ", {"recipes": list(recipes)})]))
     whole = joined(runs)
     # Runs that choose layers by patching each hold the model's grid, which no test counts.
     grids = {(grid.model, tuple(grid.tokens), grid.grid.round(2).tobytes()): grid for grid in whole.patching}

@@ -1,19 +1,20 @@
 """From the trainer's outcomes to records: which fit scored which example of which dataset."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 import numpy as np
-from scipy.sparse.linalg import svds
+from threadpoolctl import threadpool_limits
 
 from probing_jax.activations.layers import Activations, Place
-from probing_jax.activations.sample import Sample
-from probing_jax.data.dataset import Rows
-from probing_jax.scores.records import PER_FIT, Evaluation, ProbeScores, Projection
+from probing_jax.probes.base import Probe
+from probing_jax.scores.records import PER_FIT, Evaluation, ProbeScores
 from probing_jax.support.findings import Finding
 from probing_jax.train.outcomes import LayerOutcome
 from probing_jax.train.plan import Plan, View
+
+_MOST_SHOWN = 600  # Of each dataset, in a figure of principal components.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,8 +73,12 @@ def _scores(plan: Plan, name: str, grid: np.ndarray, layers: list[dict[str, Any]
         np.stack([layer[item] for layer in layers]) if real and item in layers[0] else None
         for item in ("direction", "support")
     )
+    twins = [other for other, each in plan.probes.items() if _but_for_pooling(each) == _but_for_pooling(probe)]
     return ProbeScores(
         logits=logits,
+        kind=probe.kind,
+        pooling=probe.pooling,
+        unpooled=min(twins, key=lambda other: plan.probes[other].pooling != "mean"),
         linear=probe.traits.linear,
         fixed_steps=probe.traits.fixed_steps,
         approximate=probe.traits.linear and not probe.traits.optimal,
@@ -83,6 +88,10 @@ def _scores(plan: Plan, name: str, grid: np.ndarray, layers: list[dict[str, Any]
         support=support,
         **per_fit,
     )
+
+
+def _but_for_pooling(probe: Probe) -> tuple[object, ...]:
+    return type(probe), *(getattr(probe, f.name) for f in fields(probe) if f.compare and f.name != "pooling")
 
 
 def evaluation(
@@ -134,10 +143,35 @@ def evaluation(
     )
 
 
-def first_components(x: Activations, place: Place, rows: Rows) -> Projection | None:
-    sample = Sample(x, place, rows)
-    if min(sample.values.shape) < 3 or not sample.values.any():
-        return None
-    start = np.random.default_rng(0).normal(size=min(sample.values.shape))
-    axes = svds(sample.values, k=2, tol=1e-2, v0=start)[2][::-1].T
-    return Projection(place.layer, sample.project(rows, axes), place.head)
+def with_components(evaluations: Sequence[Evaluation], plan: Plan, x: Activations) -> list[Evaluation]:
+    """Gives the evaluation of each view a sample of its examples on the training set's principal components."""
+    rng = np.random.default_rng(0)
+    shown = [np.sort(rng.permutation(len(view.rows))[:_MOST_SHOWN]) for view in plan.views]
+    starts = np.cumsum([0, *map(len, plan.datasets)])
+    parts = [view.rows[own] + starts[view.dataset] for view, own in zip(plan.views, shown, strict=True)]
+    fitted_on = parts[0] if len(plan.views[0].rows) == len(plan.train) else rng.permutation(starts[1])[:_MOST_SHOWN]
+    rows = np.unique(np.concatenate([fitted_on, *parts]))
+    basis = np.searchsorted(rows, fitted_on) if len(fitted_on) < len(rows) else slice(None)
+    with threadpool_limits(1):  # The products are too small to share.
+        points = np.stack([_components(x.read(*place, rows=rows, less_origin=True), basis) for place in x.places])
+    return [
+        replace(e, components=points[:, np.searchsorted(rows, part)], component_rows=own)
+        for e, part, own in zip(evaluations, parts, shown, strict=True)
+    ]
+
+
+def _components(values: np.ndarray, basis: np.ndarray | slice) -> np.ndarray:
+    """[rows, 2] on the axes of the rows `basis`, standardised so that no massive feature is all that they show."""
+    mean = values[basis].mean(0)
+    values = values - mean
+    sample = values[basis]
+    spread = np.sqrt(np.einsum("ij,ij->j", sample, sample) / len(sample))
+    scale = (1 / np.where(spread > 1e-5 * np.abs(mean) + 1e-18, spread, np.inf))[:, None]
+    if min(sample.shape) < 2 or not scale.any():
+        return np.full((len(values), 2), np.nan, np.float32)
+    # Subspace iteration, which is several times quicker than a library's SVD where only two axes are wanted.
+    span = np.random.default_rng(0).standard_normal((len(sample), 8), np.float32)
+    for _ in range(4):
+        span = np.linalg.qr(sample @ (scale * (scale * (sample.T @ span))))[0]
+    axes = np.linalg.svd(scale * (sample.T @ span), full_matrices=False)[0][:, :2]
+    return values @ (scale * axes)

@@ -26,6 +26,8 @@ class ProbeScores:
             or classes for a multiclass task; for regression these are predictions. NaN where a fit diverged or its
             label had one class in training.
         linear: whether the probe is linear in the activations.
+        kind, pooling: the probe's own, as in `Probe`.
+        unpooled: the name of a probe that is this one but for its pooling; the same for all such.
         converged, steps: [seeds, layers, folds, labels]; anything that broadcasts to that is accepted.
         inner_loss: the same shape; validation loss on the inner split, NaN where the recipe has none. For
             regression it is in the target's squared units if the probe takes no steps, and else in its variance.
@@ -42,6 +44,9 @@ class ProbeScores:
 
     logits: np.ndarray
     linear: bool
+    kind: str = ""
+    pooling: str = "mean"
+    unpooled: str = ""
     converged: np.ndarray = field(default_factory=lambda: np.array(True))
     steps: np.ndarray = field(default_factory=lambda: np.array(0))
     inner_loss: np.ndarray = field(default_factory=lambda: np.array(np.nan))
@@ -54,15 +59,6 @@ class ProbeScores:
     directions: np.ndarray | None = None
     support: np.ndarray | None = None
     choice_variance: np.ndarray | float = 0.0
-
-
-@dataclass(frozen=True, eq=False)
-class Projection:
-    """The examples on the first two principal components of one layer: `points` is [examples, 2]."""
-
-    layer: int
-    points: np.ndarray
-    head: int | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -122,6 +118,8 @@ class Evaluation(OfModel):
         latents, reconstructed: of a sparse autoencoder, the texts that excite the chosen latents most; and by layer,
             the share of variance that it reconstructs.
         slots: layer -> "a".."d", where layers were chosen by patching.
+        components: [layers, shown, 2] some examples on the training set's first two principal components, or NaN.
+        component_rows: [shown] their positions among the examples.
         notes: findings or whole sentences on what weakens the answer, such as truncation.
         source: where `eval` is another dataset, the same probes' evaluation on their own. A `Run` fills it in.
         probes_in: where the fitted probes are kept: their checkpoints, or an output folder.
@@ -156,7 +154,8 @@ class Evaluation(OfModel):
     latents: Sequence[ShadedText] = ()
     reconstructed: Sequence[float] = ()
     slots: Mapping[int, str] = field(default_factory=dict)
-    projection: Projection | None = None
+    components: np.ndarray | None = None
+    component_rows: np.ndarray | None = None
     notes: Sequence[Finding | str] = ()
     source: "Evaluation | None" = field(default=None, repr=False)
     probes_in: Any = field(default=None, repr=False)

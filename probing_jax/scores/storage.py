@@ -8,10 +8,11 @@ pickled. Version 1 lacks `ProbeScores.ended`, and holds regression targets and p
 
 import json
 import os
+import re
 import zipfile
 import zlib
 from collections.abc import Mapping, Sequence
-from dataclasses import fields, is_dataclass
+from dataclasses import fields, is_dataclass, replace
 from pathlib import Path
 from types import UnionType
 from typing import Any, get_args, get_origin
@@ -20,7 +21,7 @@ import numpy as np
 import pandas as pd
 
 from probing_jax.errors import InputError
-from probing_jax.scores.records import DERIVED, Run
+from probing_jax.scores.records import DERIVED, Evaluation, Run
 from probing_jax.support.files import StrPath, replacing
 from probing_jax.support.findings import Finding
 from probing_jax.support.manifests import refuse_newer
@@ -70,7 +71,7 @@ def load_run(folder: StrPath) -> Run:
                 raise zipfile.BadZipFile("wrong checksum")
             index = json.loads(archive["index"].tobytes())
             refuse_newer(path, index["format_version"], FORMAT_VERSION)
-            return _decode(index, archive)
+            run = _decode(index, archive)
     except InputError:
         raise
     except OSError as error:
@@ -79,6 +80,9 @@ def load_run(folder: StrPath) -> Run:
         raise InputError(
             f"{path} is truncated or damaged. Copy it again, or repeat the run with the run.flags beside it."
         ) from error
+    return replace(
+        run, evaluations=[replace(e, source=None, probes_in=path.parent.absolute()) for e in run.evaluations]
+    )
 
 
 def _decode(index: dict[str, Any], archive: Mapping[str, np.ndarray]) -> Run:
@@ -98,6 +102,21 @@ def _decode(index: dict[str, Any], archive: Mapping[str, np.ndarray]) -> Run:
         if kind is Finding:
             return Finding(**value)
         kinds = {f.name: f.type for f in fields(kind)}
-        return kind(**{name: decode(item, kinds[name]) for name, item in value.items() if name in kinds})
+        record = kind(**{name: decode(item, kinds[name]) for name, item in value.items() if name in kinds})
+        return _migrated(record, value["projection"], archive) if "projection" in value else record
 
     return decode(index["run"], Run)
+
+
+def _migrated(e: Evaluation, projection: dict[str, Any] | None, archive: Mapping[str, np.ndarray]) -> Evaluation:
+    """Before version 3 only its name says what a probe is, and only one place has principal components."""
+    probes = {}
+    for name, scores in e.probes.items():
+        pooling = found[1] if (found := re.search(r"@(\w+)", name)) else "mean"
+        kind = re.split("[@(]", name)[0].lower()
+        probes[name] = replace(scores, kind=kind, pooling=pooling, unpooled=name.replace(f"@{pooling}", ""))
+    if not projection:
+        return replace(e, probes=probes)
+    components = np.full((len(e.layers), len(e.rows), 2), np.nan, np.float32)
+    components[e.places.index((projection["layer"], projection.get("head")))] = archive[projection["points"]["array"]]
+    return replace(e, probes=probes, components=components, component_rows=np.arange(len(e.rows)))

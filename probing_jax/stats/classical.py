@@ -24,10 +24,18 @@ class PairedTest:
 
 
 def paired(a: ArrayLike, b: ArrayLike, test: str = "wilcoxon", alternative: str = "two-sided") -> PairedTest:
-    """Tests a - b against zero; "greater" asks whether `a` is larger. Pairs with a NaN are left out.
+    """Tests a - b against zero.
 
     Scores of layers, folds or seeds over the same examples are not independent, and this test then rejects far too
     often. `Result.compare` does not.
+
+    Args:
+        a, b: [pairs], or any one shape. Pairs with a NaN are left out.
+        test: "wilcoxon" for the signed-rank test, or "t".
+        alternative: "two-sided", "greater" (whether `a` is larger) or "less".
+
+    Returns:
+        The `statistic`, `pvalue`, `effect_size`, mean `difference` and number of pairs `n`.
 
     >>> import probing_jax
     >>> probing_jax.stats.paired([0.9, 0.8, 0.7, 0.9], [0.8, 0.6, 0.4, 0.5], alternative="greater").pvalue

@@ -23,7 +23,9 @@ from probing_jax.stats.estimates import (
     unit,
 )
 from probing_jax.stats.influence import Estimate, pool
+from probing_jax.stats.phrases import SENTENCES, p_value, with_interval
 from probing_jax.stats.verdicts import ALPHA, MARGIN, judge, sits_on_margin
+from probing_jax.support.findings import Finding
 from probing_jax.support.phrases import listing
 
 DEFICIT = 0.02  # A non-linear probe that lies further than this below a linear one has failed to fit.
@@ -91,8 +93,8 @@ def compare(
     pairs = [(Side(e, a), Side(e, b)) for e in evaluations]
     missed = sum(blind(e, a, b) for e in evaluations) if blind else 0
     c = compare_pairs(pairs, a, b, metric, margin, blind=2 * missed > len(evaluations))
-    failures = failure_note(evaluations, a, b), failure_note(evaluations, b, a)
-    return replace(c, failed_to_fit=any(failures)).noting(*failures)
+    failures = [*failed_to_fit(evaluations, a, b), *failed_to_fit(evaluations, b, a)]
+    return replace(c, failed_to_fit=bool(failures)).noting(*(finding.worded(SENTENCES) for finding in failures))
 
 
 def compare_pairs(
@@ -198,6 +200,14 @@ def _differing(names: Sequence[str], verdicts: Sequence[str]) -> dict[str, list[
     return {word: [name for name, own in named if own == word] for word in ("better", "worse") if word in verdicts}
 
 
+def evidence(c: Comparison) -> str:
+    """The two scores that a verdict rests on, and their difference."""
+    if np.isnan(c.difference):
+        return "not scored"
+    test = ", ".join(filter(None, (with_interval(c.difference, c.interval, "+"), p_value(c.pvalue))))
+    return f"{c.scores[0]:.3f} against {c.scores[1]:.3f}, a difference of {test}"
+
+
 def mixed_note(c: Comparison) -> str:
     """A sentence on the parts that differ, or nothing."""
     said = "; it is ".join(f"{word} in {listing(names)}" for word, names in c.parts.items())
@@ -217,7 +227,8 @@ def _notes(c: Comparison, pairs: Sequence[Pair]) -> Iterator[str]:
         yield f"This verdict sits on the margin of {c.margin:.3g}: another run may well fall on its other side."
     sides = [side for pair in pairs for side in pair]
     for probe in dict.fromkeys(side.probe for side in sides):
-        yield fitting_note([side.e for side in dict.fromkeys(sides) if side.probe == probe], probe)
+        evaluations = [side.e for side in dict.fromkeys(sides) if side.probe == probe]
+        yield from (finding.worded(SENTENCES) for finding in below_its_best(evaluations, probe))
     if c.metric in IN_UNITS and (len(sides[0].e.label_names) > 1 or len({side.e.eval for side in sides}) > 1):
         yield f"The mean {c.metric} is led by the targets with the largest units. On r2 all count alike."
     if np.isnan(c.interval[0]):
@@ -227,7 +238,7 @@ def _notes(c: Comparison, pairs: Sequence[Pair]) -> Iterator[str]:
 def could_copy(e: Evaluation, a: str, b: str) -> bool:
     """Whether probe `a` is non-linear, and reads the same vectors as the linear `b`."""
     first, second = e.probes[a], e.probes[b]
-    same_pooling = (a.partition("@")[2] or "mean") == (b.partition("@")[2] or "mean")
+    same_pooling = first.pooling == second.pooling
     return not first.linear and second.linear and same_pooling and not (first.reads_tokens or second.reads_tokens)
 
 
@@ -256,20 +267,13 @@ def unfitted_layers(e: Evaluation, a: str, b: str) -> tuple[int, ...]:
     return tuple(np.array(e.layers)[skilled & (verdicts == "worse")].tolist())
 
 
-def failure_note(evaluations: Sequence[Evaluation], a: str, b: str) -> str:
-    """Two sentences on where `a` failed to fit, or nothing."""
-    if not (failed := [e for e in evaluations if unfitted_layers(e, a, b)]):
-        return ""
-    e, where = failed[0], ""
-    if len(evaluations) > 1:
-        where = f" in {len(failed)} of {len(evaluations)} evaluations"
-    elif len(layers := unfitted_layers(e, a, b)) < len(e.layers):
-        distinct = dict.fromkeys(layers)
-        where = f" at {'heads of ' * (e.heads is not None)}layer{'s' * (len(distinct) > 1)} {listing(distinct)}"
-    return (
-        f"The {a} probe failed to fit{where}: it scores more than {DEFICIT} below the {b} probe, which it could have "
-        f"matched. So this run cannot tell whether the concept is linear{' there' * bool(where)}."
-    )
+def failed_to_fit(evaluations: Sequence[Evaluation], a: str, b: str) -> Iterator[Finding]:
+    """Its `layers` are those of the first evaluation in which `a` failed, and none if it failed at all of them."""
+    if failed := [e for e in evaluations if unfitted_layers(e, a, b)]:
+        e, layers = failed[0], unfitted_layers(failed[0], a, b)
+        where = {"layers": list(dict.fromkeys(layers)) if len(layers) < len(e.layers) else [], "heads": bool(e.heads)}
+        counts = {"count": len(failed), "evaluations": len(evaluations)}
+        yield Finding("failed_to_fit", {"probe": a, "reference": b, "deficit": DEFICIT, **where, **counts})
 
 
 @remembered
@@ -279,21 +283,17 @@ def fits_converged(e: Evaluation, probe: str) -> tuple[np.ndarray, np.ndarray]:
     return (e.per_fit(probe, "converged").astype(bool) & fitted).sum(axis=(0, 2, 3)), fitted.sum(axis=(0, 2, 3))
 
 
-def training_note(evaluations: Sequence[Evaluation], probe: str) -> str:
-    """A sentence on the probe's unconverged fits, or nothing."""
-    converged, fits = np.sum([np.sum(fits_converged(e, probe), axis=1) for e in evaluations], axis=0)
-    if converged == fits:
-        return ""
-    if any(e.probes[probe].fixed_steps for e in evaluations):
-        return f"The {probe} probe was trained for a fixed number of steps, not to convergence."
-    return f"{fits - converged:,} of {fits:,} {probe} fits did not converge."
+def not_converged(evaluations: Sequence[Evaluation], probe: str) -> list[Finding]:
+    converged, fits = np.sum([np.sum(fits_converged(e, probe), axis=1) for e in evaluations], axis=0).tolist()
+    fixed_steps = any(e.probes[probe].fixed_steps for e in evaluations)
+    facts = {"probe": probe, "count": fits - converged, "fits": fits, "fixed_steps": fixed_steps}
+    return [Finding("not_converged", facts)] if converged < fits else []
 
 
-def fitting_note(evaluations: Sequence[Evaluation], probe: str) -> str:
-    """A sentence on why the probe may score below the best of its shape, or nothing."""
-    if (note := training_note(evaluations, probe)) or not any(e.probes[probe].approximate for e in evaluations):
-        return note
-    return f"The {probe} probe is not solved to an optimum, so a better linear probe may exist."
+def below_its_best(evaluations: Sequence[Evaluation], probe: str) -> list[Finding]:
+    """Why the probe may score below the best of its shape."""
+    approximate = any(e.probes[probe].approximate for e in evaluations)
+    return not_converged(evaluations, probe) or [Finding("not_optimal", {"probe": probe})] * approximate
 
 
 def _stalled(e: Evaluation, probe: str) -> np.ndarray:

@@ -30,9 +30,10 @@ def reference_probe(e: Evaluation) -> str:
     """The probe that stands for "linear": logistic or ridge where there is one, and a restricted one last."""
 
     def rank(name: str) -> tuple[bool, ...]:
-        scores, kind = e.probes[name], name.lower()
-        restricted = scores.support is not None or kind.startswith(("sparse", "ccs", "pca"))
-        return scores.reads_tokens, not scores.linear, restricted, not kind.startswith(("logistic", "ridge"))
+        scores = e.probes[name]
+        restricted = scores.support is not None or scores.kind in ("sparse", "ccs", "pca")
+        usual = name == "logistic" or scores.kind in ("logistic", "ridge")  # A paper's logistic probe is a `Linear`.
+        return scores.reads_tokens, not scores.linear, restricted, not usual, scores.kind != "linear"
 
     return min(e.probes, key=rank)
 

@@ -1,8 +1,9 @@
-"""How metrics, layers, intervals and comparisons are written in sentences, tables and figures."""
+"""How metrics, layers, intervals and failed fits are written in sentences, tables and figures."""
 
 import numpy as np
 
-from probing_jax.stats.comparison import Comparison
+from probing_jax.support.findings import Sentences
+from probing_jax.support.phrases import listing
 
 METRICS = {
     "accuracy": "accuracy",
@@ -35,9 +36,26 @@ def with_interval(value: float, interval: tuple[float, float] = (np.nan, np.nan)
     return f"{value:{sign}.3f} ({interval[0]:{sign}.3f} to {interval[1]:{sign}.3f})"
 
 
-def evidence(c: Comparison) -> str:
-    """The two scores that a verdict rests on, and their difference."""
-    if np.isnan(c.difference):
-        return "not scored"
-    test = ", ".join(filter(None, (with_interval(c.difference, c.interval, "+"), p_value(c.pvalue))))
-    return f"{c.scores[0]:.3f} against {c.scores[1]:.3f}, a difference of {test}"
+def _not_converged(probe: str, count: int, fits: int, fixed_steps: bool) -> str:
+    if fixed_steps:
+        return f"The {probe} probe was trained for a fixed number of steps, not to convergence."
+    return f"{count:,} of {fits:,} {probe} fits did not converge."
+
+
+def _failed_to_fit(
+    probe: str, reference: str, deficit: float, layers: list[int], heads: bool, count: int, evaluations: int
+) -> str:
+    where = f" at {'heads of ' * heads}layer{'s' * (len(layers) > 1)} {listing(layers)}" if layers else ""
+    where = f" in {count} of {evaluations} evaluations" if evaluations > 1 else where
+    return (
+        f"The {probe} probe failed to fit{where}: it scores more than {deficit} below the {reference} probe, which it "
+        f"could have matched. So this run cannot tell whether the concept is linear{' there' * bool(where)}."
+    )
+
+
+# Of the findings that a comparison's note shares with the report.
+SENTENCES: Sentences = {
+    "not_converged": _not_converged,
+    "failed_to_fit": _failed_to_fit,
+    "not_optimal": "The {probe} probe is not solved to an optimum, so a better linear probe may exist.",
+}

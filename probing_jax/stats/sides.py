@@ -85,7 +85,8 @@ def _find(evaluations: Sequence[Evaluation], by: str, name: Name, probe: str | N
         hint = f" For the {others[0]} of that name, add by={others[0]!r}." if others else ""
         raise InputError(f"There is no {by} {name!r} in this result. It has {known or 'none to tell apart'}.{hint}")
     probe = probe or reference_probe(evaluations[0])
-    sides = [Side(e, _pooled(e, probe, str(name)) if by == "pooling" else probe) for e in found]
+    unpooled = next((e.probes[probe].unpooled for e in evaluations if probe in e.probes), probe)
+    sides = [Side(e, _pooled(e, probe, unpooled, str(name)) if by == "pooling" else probe) for e in found]
     if not (fitted := [side for side in sides if side.probe in side.e.probes]):
         check_request(*sides[0])
     return [at_places(side, choices[side.e][key]) for side in fitted] if by in ("layer", "head") else fitted
@@ -100,17 +101,17 @@ def _choices(e: Evaluation, by: str) -> dict[object, list[int]]:
         names = [place for place in enumerate(e.places) if e.heads is not None]
         return {name: [i] for i, place in names for name in ([place, place[1]] if alone else [place])}
     values = list(e.probes) if by == "probe" else [getattr(e, by)]
-    if by == "pooling" and any("@" in probe for probe in e.probes):
-        values += [probe.partition("@")[2] or "mean" for probe in e.probes if not e.probes[probe].reads_tokens]
+    if by == "pooling" and any(scores.pooling != "mean" for scores in e.probes.values()):
+        values += [scores.pooling for scores in e.probes.values() if not scores.reads_tokens]
     return {value: [] for value in values if value}
 
 
-def _pooled(e: Evaluation, probe: str, pooling: str) -> str:
-    """On a dump of every token, a probe does its own pooling, and is named as in "logistic@last"."""
-    kind = probe.partition("@")[0]
+def _pooled(e: Evaluation, probe: str, unpooled: str, pooling: str) -> str:
+    """The probe that reads this pooling: that of the activations, or on a dump of every token its own."""
     if e.pooling == pooling:
-        return probe if probe in e.probes else kind
-    return kind if pooling == "mean" and kind in e.probes else f"{kind}@{pooling}"
+        return probe if probe in e.probes else unpooled
+    twins = (name for name, scores in e.probes.items() if (scores.unpooled, scores.pooling) == (unpooled, pooling))
+    return next(twins, f"{unpooled}@{pooling}")
 
 
 def _paired(first: list[Side], second: list[Side], a: str, b: str) -> tuple[list[Pair], list[str]]:

@@ -9,16 +9,19 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import numpy as np
+import pandas as pd
 
 from probing_jax.activations.aligned import Aligned
 from probing_jax.activations.layers import Activations
+from probing_jax.backend.compute import Compute
 from probing_jax.copies.guard import LeakGuard, copies_across
 from probing_jax.data.dataset import Dataset
+from probing_jax.probes.base import Probe
 from probing_jax.results.folder import OutputFolder
 from probing_jax.scores.combining import joined
 from probing_jax.scores.readout import Origin
 from probing_jax.scores.records import Evaluation, Run
-from probing_jax.settings.stages import DataSettings
+from probing_jax.settings.stages import ControlSettings, DataSettings, SplitSettings
 from probing_jax.settings.study import Study
 from probing_jax.studies.execution import execute
 from probing_jax.studies.experiments.sweep import split_for_sweep
@@ -57,35 +60,42 @@ class Driver:
     guards the activations, and plans again if those hold further copies.
 
     Args:
-        study: the settings.
         datasets: by name, with the rows that take part.
         trained_on, scored_on: names; by default all. A sweep scores only what it trains on.
         relabelled: datasets whose labels take the place of their namesakes' in a transfer.
+        experiments: of which "sweep", "intervene" and "transfer" have fits.
+        probes_for: the probes for a kind of labels.
+        splits, controls, columns, compute: the settings of the stages.
     """
 
     def __init__(
         self,
-        study: Study,
         datasets: Mapping[str, Dataset],
         trained_on: Sequence[str] | None = None,
         scored_on: Sequence[str] | None = None,
         relabelled: Sequence[Dataset] = (),
+        *,
+        experiments: Sequence[str],
+        probes_for: Callable[[str], Mapping[str, Probe]],
+        splits: SplitSettings,
+        controls: ControlSettings,
+        columns: DataSettings,
+        compute: Compute,
     ) -> None:
-        self._study = study
+        self._experiments = dict.fromkeys("sweep" if name == "intervene" else name for name in experiments)
+        self._probes_for = probes_for
+        self._splits = splits
+        self._controls = controls
+        self._columns = columns
+        self._compute = compute
         self._trained_on = list(datasets) if trained_on is None else trained_on
         self._scored_on = self._trained_on if scored_on is None else scored_on
         self._relabelled = {data.name: data for data in relabelled}
-        self._copies = study.splits.group_copies
-        folds = study.splits.folds if isinstance(study.splits.folds, int) and study.splits.holdout is None else 0
+        self._copies = splits.group_copies
+        folds = splits.folds if isinstance(splits.folds, int) and splits.holdout is None else 0
         share = 1 / max(folds, _FEWEST_GROUPS)
-        self._guards = {
-            name: LeakGuard(
-                replace(data, pairs=pairs_of(data, study.probes_for(data.task))),
-                share,
-                not study.controls.control_column,
-            )
-            for name, data in datasets.items()
-        }
+        paired = {name: replace(data, pairs=pairs_of(data, probes_for(data.task))) for name, data in datasets.items()}
+        self._guards = {name: LeakGuard(data, share, not controls.control_column) for name, data in paired.items()}
         self._shared: dict[str, np.ndarray] = {}
         self._lost_by_any: Lost = {name: np.zeros(0, int) for name in datasets}
         self._planned_for = ""
@@ -95,7 +105,16 @@ class Driver:
     @classmethod
     def for_study(cls, study: Study, datasets: Mapping[str, Dataset], *further: Any) -> Self:
         """With the settings of the stages that it runs. `further` are the arguments after `datasets`."""
-        return cls(study, datasets, *further)
+        return cls(
+            datasets,
+            *further,
+            experiments=study.run.experiment,
+            probes_for=study.probes_for,
+            splits=study.splits,
+            controls=study.controls,
+            columns=study.data,
+            compute=study.machine.compute(study.progress),
+        )
 
     @property
     def warnings(self) -> list[Finding | str]:
@@ -110,7 +129,7 @@ class Driver:
             self._lost_by_any = {**self._lost_by_any, name: np.concatenate([each.lost for each in found])}
             for each in found if self._copies != "none" else ():
                 guard.observe(each)
-        if "transfer" in self._study.run.experiment and self._copies != "none" and len(self._guards) > 1:
+        if "transfer" in self._experiments and self._copies != "none" and len(self._guards) > 1:
             datasets = [guard.data for guard in self._guards.values()]
             ids = copies_across(datasets, [[each.activations[name] for name in self._guards] for each in models])
             bounds = np.cumsum(list(map(len, datasets)))[:-1]
@@ -128,29 +147,30 @@ class Driver:
         """Fits every plan with its controls. With a folder, what is finished there is only read."""
         if folder:
             folder.keep_fits_of(self._planned_for)
-        study, found = self._study, []
+        found = []
         for plan, x in self.jobs(reading):
             origin = reading.origin(plan)
             untrained = _joined(reading.untrained, plan) if reading.untrained else None
             say(f"{plan.experiment.capitalize()}: {origin.title} on {plan.train.name}")
-            run = execute(plan, x, origin, study.machine.compute(study.progress), folder, untrained)
-            found.append(replace(run, evaluations=_with_columns(run.evaluations, plan, study.data)))
-        return joined(found)
+            run = execute(plan, x, origin, self._compute, folder, untrained)
+            found.append(replace(run, evaluations=_with_columns(run.evaluations, plan, self._columns)))
+        datasets = (data for plan in self.plans for data in plan.datasets)
+        notes = [finding for data in datasets for finding in _grouped(self._guards[data.name].data, data)]
+        return joined([*found, Run(notes=notes)])
 
     def _plan(self) -> None:
-        study, near = self._study, self._copies == "near"
-        experiments = dict.fromkeys("sweep" if name == "intervene" else name for name in study.run.experiment)
+        splits, experiments, near = self._splits, self._experiments, self._copies == "near"
         swept, transferred = {}, {}
         if "sweep" in experiments:
-            drawn = study.splits.holdout is not None or isinstance(study.splits.folds, int)
-            regroup = drawn or isinstance(study.splits.folds, str)
+            drawn = splits.holdout is not None or isinstance(splits.folds, int)
+            regroup = drawn or isinstance(splits.folds, str)
             swept = {
                 name: self._guards[name].guarded(near=near and drawn, regroup=regroup) for name in self._trained_on
             }
         if "transfer" in experiments:
             for name in dict.fromkeys([*self._trained_on, *self._scored_on]):
                 guard = self._guards[name]
-                data = guard.guarded(near=near and not uses_own_split(guard.data, study.splits))
+                data = guard.guarded(near=near and not uses_own_split(guard.data, splits))
                 labelled = self._relabelled.get(name, data)
                 transferred[name] = replace(data, **{each: getattr(labelled, each) for each in _LABELS})
 
@@ -161,33 +181,36 @@ class Driver:
         self._planned_for, self.plans = found, []
         for experiment, name in itertools.product(experiments, self._trained_on):
             if experiment == "sweep":
-                design = split_for_sweep(swept[name], study.splits)
+                design = split_for_sweep(swept[name], splits)
             elif experiment == "transfer":
                 others = [transferred[other] for other in self._scored_on if other != name]
-                design = split_for_transfer(transferred[name], others, study.splits, self._shared)
+                design = split_for_transfer(transferred[name], others, splits, self._shared)
             else:
                 continue
-            probes = study.probes_for(design.datasets[0].task)
-            self.plans.append(write_plan(design, probes, study.splits, study.controls))
+            probes = self._probes_for(design.datasets[0].task)
+            self.plans.append(write_plan(design, probes, splits, self._controls))
 
 
 def _joined(activations: Mapping[str, Aligned], plan: Plan) -> Activations:
     return Activations.joined([activations[data.name].x for data in plan.datasets])
 
 
+def _grouped(given: Dataset, guarded: Dataset) -> Iterator[Finding]:
+    """What the leak guard has put together."""
+    before, after = (pd.Series(data.together).groupby(data.together).transform("size") for data in (given, guarded))
+    if (grown := (after > before).to_numpy()).any():
+        counts = {"count": int(grown.sum()), "examples": len(given), "groups": len(set(guarded.together[grown]))}
+        yield Finding("copies_grouped", {"dataset": given.name, **counts})
+
+
 def _with_columns(evaluations: Sequence[Evaluation], plan: Plan, settings: DataSettings) -> list[Evaluation]:
     """Gives the real ones the columns that were asked for, as far as their datasets have them."""
     found = list(evaluations)
     for i, view in enumerate(plan.views):
-        held = plan.datasets[view.dataset].columns
-        columns = {
-            name: held[name][view.rows] for name in (*settings.keep_columns, *settings.slice_columns) if name in held
-        }
-        notes = [
-            f"{found[i].eval} has no column {name!r} to slice by."
-            for name in settings.slice_columns
-            if name not in held
-        ]
-        sliced = [name for name in dict.fromkeys(settings.slice_columns) if name in held]
+        data = plan.datasets[view.dataset]
+        held, asked = data.columns, dict.fromkeys([*settings.slice_columns, *data.slices])
+        columns = {name: held[name][view.rows] for name in (*settings.keep_columns, *asked) if name in held}
+        notes = [Finding("no_column", {"dataset": data.name, "column": name}) for name in asked if name not in held]
+        sliced = [name for name in asked if name in held]
         found[i] = replace(found[i], columns=columns, sliced=sliced, notes=(*found[i].notes, *notes))
     return found

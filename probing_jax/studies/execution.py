@@ -14,7 +14,7 @@ from probing_jax.results.checkpoints import Checkpoints, TemporaryCheckpoints
 from probing_jax.results.fitting import fit_or_resume
 from probing_jax.results.folder import OutputFolder
 from probing_jax.scores.combining import joined
-from probing_jax.scores.readout import Origin, first_components, read_evaluations
+from probing_jax.scores.readout import Origin, read_evaluations, with_components
 from probing_jax.scores.records import Failure, Run
 from probing_jax.stats.selection import best_layer
 from probing_jax.studies.shading import shaded_texts
@@ -42,11 +42,10 @@ def execute(
 
     store = store_for("probes") or TemporaryCheckpoints()
     outcomes = fit_or_resume(x, plan, compute, store, _about(plan, origin, x), f"Fitting {plan.train.name}")
-    own, *others = read_evaluations(plan, outcomes, x, origin)
+    own, *others = with_components(list(read_evaluations(plan, outcomes, x, origin)), plan, x)
     best = [best_layer(own, name) for name in plan.probes]
     top = max(best, key=lambda each: np.nan_to_num(each.score, nan=-np.inf))
     place = Place(top.layer, top.head)
-    own = replace(own, projection=first_components(x, place, plan.views[0].rows))
     heads = {"best_heads": {each.probe: each.head for each in best}} if x.heads else {}
     store.annotate(best_layers={each.probe: each.layer for each in best}, **heads)
     if isinstance(store, TemporaryCheckpoints):

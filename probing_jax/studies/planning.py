@@ -90,12 +90,12 @@ def pairs_of(data: Dataset, probes: Mapping[str, Probe]) -> Rows | None:
 
 
 def needs_tokens(probe: Probe) -> bool:
-    return probe.traits.tokens or probe.pooling != "mean" or (probe.name or "").endswith("@mean")
+    return probe.needs_tokens
 
 
 def for_pooling(plan: Plan, pooling: str) -> Plan:
     """With only the probes that can read activations of this pooling."""
-    probes = {name: probe for name, probe in plan.probes.items() if pooling == "none" or not needs_tokens(probe)}
+    probes = {name: probe for name, probe in plan.probes.items() if pooling == "none" or not probe.needs_tokens}
     if not probes:
         raise InputError(
             f"No probe is left for pooling {pooling}, since {listing(plan.probes)} can only read activations that keep "

@@ -1,8 +1,13 @@
 """Something that a run noticed, as a value. The report words it."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
+
+from probing_jax.support.phrases import listing
+
+Sentences = Mapping[str, str | Callable[..., str]]
+"""The wording of each kind: a function of its facts, or a format string in which a list shows its first items."""
 
 
 @dataclass(frozen=True)
@@ -18,6 +23,12 @@ class Finding:
     kind: str
     facts: Mapping[str, Any] = field(default_factory=dict, hash=False)
     where: tuple[str, ...] = ()
+
+    def worded(self, sentences: Sentences) -> str:
+        sentence = sentences[self.kind]
+        if callable(sentence):
+            return sentence(**self.facts)
+        return sentence.format(**{name: listing(x) if isinstance(x, list) else x for name, x in self.facts.items()})
 
 
 def as_finding(note: Finding | str) -> Finding:

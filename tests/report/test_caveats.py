@@ -96,6 +96,14 @@ def test_findings_are_values_and_stored_sentences_pass_through():
     assert result.warnings[::2] == [CUT, "Only 120 examples were scored."]
 
 
+def test_no_finding_but_a_note_holds_a_sentence():
+    failed = with_scores(evaluation(n=1000, skill={"logistic": 2, "mlp": [1, 2, 4]}), "mlp", converged=np.array(False))
+    found = {each.kind: each.facts for each in Result(Run(evaluations=[failed, noise(model="b")])).findings}
+    assert found["failed_to_fit"]["layers"] == [0] and found["at_chance"]["labels"] == ["is_test"]
+    assert found["not_converged"] == {"probe": "mlp", "count": 9, "fits": 18, "fixed_steps": False}
+    assert not any(" " in fact for facts in found.values() for fact in facts.values() if isinstance(fact, str))
+
+
 def test_a_cause_is_tied_to_the_evaluation_that_is_at_chance():
     said = caveats(Run(evaluations=[evaluation(model="a", notes=["Other."]), noise(model="b", notes=[CUT])]))
     assert "in 1 of 2 evaluations" in said[0] and said[1:] == [f"{CUT} [“b, data”]", "Other. [“a, data”]"]

@@ -1,4 +1,5 @@
 import doctest
+import pickle
 import subprocess
 import sys
 from dataclasses import replace
@@ -6,10 +7,16 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 import pytest
+from sklearn.decomposition import PCA
+from sklearn.metrics import confusion_matrix
+from sklearn.preprocessing import StandardScaler
 
+from probing_jax import load_probe, sweep, transfer
 from probing_jax.errors import InputError
+from probing_jax.report.figures.charts import charts
 from probing_jax.results.result import Result, load_results
-from probing_jax.scores.records import Run
+from probing_jax.scores.records import ProbeScores, Run
+from tests.helpers import signal
 from tests.scores.examples import evaluation, full_run, transfer_run, with_scores
 
 
@@ -51,6 +58,69 @@ def test_saving_and_loading_keep_the_table_and_overwrite_nothing(tmp_path, no_fi
         result.save(tmp_path)
 
 
+def test_a_probe_needs_no_folder_and_is_the_one_that_a_folder_holds(tmp_path, no_figures):
+    x, y = signal()
+    result = pickle.loads(pickle.dumps(sweep(x, y, "mass_mean")))
+    held = (result.examples["fold"] == 1).to_numpy()
+    scores = result.probe(layer=1, fold=1).decision_function(x[1, held])
+    np.testing.assert_allclose(scores, result.scores("mass_mean")[1, held], atol=1e-4)
+    sweep(x, y, "mass_mean", output_dir=tmp_path)
+    saved = load_probe(tmp_path, probe="mass_mean")
+    for probe in (result.probe("mass_mean"), load_results(tmp_path).probe()):
+        assert (probe.layer, probe.threshold(0.1)) == (2, saved.threshold(0.1))
+        np.testing.assert_array_equal(probe.decision_function(x[2]), saved.decision_function(x[2]))
+    with pytest.raises(InputError, match="no layer 7"):
+        result.probe(layer=7)
+
+
+def test_principal_components_of_any_layer_overlay_a_transfers_datasets():
+    (a, y), (b, _) = signal(), signal(seed=1)
+    a[0, :, 1:5] += 3 * a[0, :, :1]
+    a[0, :, 6:8] += 2 * a[0, :, 5:6]
+    result = transfer({"a": (a, y), "b": (b, y)}, "mass_mean", eval_rows="all")
+    with pytest.raises(InputError, match=r"select\(train="):
+        result.probe()
+    shown = result.select(train="a").plot("pca", layer=-3).numbers
+    assert set(shown["series"]) == {"0, a", "1, a", "0, b", "1, b"} and shown["panel"].iloc[0].endswith("layer 0")
+    scaler = StandardScaler().fit(a[0])
+    expected = PCA(2).fit(scaler.transform(a[0])).transform(scaler.transform(b[0]))
+    ours = shown.query("dataset == 'b'")[["first component", "second component"]].to_numpy()
+    np.testing.assert_allclose(ours * np.sign(ours[0] * expected[0]), expected, atol=0.02)
+    for options, message in [({"layer": 3}, "layers 0, 1, 2"), ({"layer": 0, "head": 0}, "no heads")]:
+        with pytest.raises(InputError, match=message):
+            result.plot("pca", **options)
+    with pytest.raises(InputError, match="take a layer"):
+        result.plot("layers", layer=1)
+
+
+def test_joined_datasets_are_sliced_by_source_and_their_copies_weaken_nothing():
+    (a, y), (b, _) = signal(), signal(seed=1)
+    b[:, :10] = a[:, :10]
+    result = sweep({"a": (a, y), "b": (b, y)}, probes="mass_mean")
+    assert set(result.slices().query("column == 'source'")["value"]) == set(result.plot("pca").numbers["dataset"])
+    assert "kept together? Yes: 20 of 360 examples of a+b" in repr(result) and "copies_grouped" not in str(
+        result.findings
+    )
+    with pytest.raises(InputError, match="Give labels"):
+        sweep(a)
+
+
+def test_the_confusion_matrix_is_scikit_learns_and_many_classes_show_their_worst_pairs():
+    e = evaluation("multiclass", classes=["c", "a", "b"])
+    result = Result(Run(evaluations=[e]))
+    expected = confusion_matrix(e.labels, e.probes["logistic"].logits[0, 1].argmax(1), normalize="true")
+    np.testing.assert_allclose(result.plot("confusion", layer=1).axes[0].images[0].get_array(), expected)
+    assert "confusion" in [each.name for each in charts(result._run)]
+    assert "confusion" not in [each.name for each in charts(Run(evaluations=[evaluation()]))]
+
+    y = np.arange(300) % 30
+    logits = np.eye(30)[np.where(y == 7, 9, y)][None, None]
+    many = replace(
+        e, layers=[0], classes=[], labels=y[:, None] * 1.0, probes={"p": ProbeScores(logits=logits, linear=True)}
+    )
+    assert list(Result(Run(evaluations=[many])).plot("confusion").numbers["row"]) == ["7 → 9 (10)"]
+
+
 def test_the_layer_plot_shows_the_table_with_its_controls():
     result = Result(full_run())
     figure = result.plot(metric="auroc")
@@ -63,7 +133,9 @@ def test_the_layer_plot_shows_the_table_with_its_controls():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("method", [Result.compare, Result.best_layer])
+@pytest.mark.parametrize(
+    "method", [Result.compare, Result.best_layer, Result.probe, Result.plot, Result.slices, Result.select]
+)
 def test_the_methods_examples_run(method):
     [example] = doctest.DocTestFinder().find(method, globs={})
     failed, tried = doctest.DocTestRunner().run(example)

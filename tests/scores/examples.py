@@ -12,7 +12,6 @@ from probing_jax.scores.records import (
     OnlineBlock,
     PatchingGrid,
     ProbeScores,
-    Projection,
     Run,
 )
 
@@ -42,6 +41,9 @@ def evaluation(task="binary", n=300, layers=3, labels=1, folds=3, seeds=1, skill
         probes[name] = ProbeScores(
             logits=logits.astype(np.float32),
             linear=linear,
+            kind=name.split("@")[0],
+            pooling=name.partition("@")[2] or "mean",
+            unpooled=name.split("@")[0],
             inner_loss=1 / (1 + gap) + 0.005 * rng.normal(size=(seeds, len(layers), folds, y.shape[1])),
             directions=rng.normal(size=(len(layers), signal.shape[1], 16)).cumsum(axis=0) if linear else None,
         )
@@ -90,7 +92,8 @@ def full_run(layers=4, n=300, name="toxic", model="org/model", words=1.0, **opti
         label_names=[name, *real.label_names[1:]],
         classes=["civil", name] if real.task == "binary" else [],
         texts=[f"text {i} about {name}" for i in range(n)],
-        projection=Projection(layers // 2, rng.normal(size=(n, 2)) + 2 * real.labels[:, :1]),
+        components=rng.normal(size=(layers, n, 2)) + 2 * real.labels[:, :1],
+        component_rows=np.arange(n),
         notes=["3 texts were cut at 512 tokens."],
     )
     controls = [

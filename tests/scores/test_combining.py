@@ -16,7 +16,7 @@ def test_folders_combine_unless_they_clash(tmp_path):
         storage.save_run(replace(full_run(model=model, n=20), settings=settings), tmp_path / name)
     run = load_runs([tmp_path / "a", tmp_path / "b"])
     assert [e.model for e in run.real] == ["one", "two"]
-    assert "different recipes: default, toxicity" in run.notes[0]
+    assert run.notes[0].facts == {"recipes": ["default", "toxicity"]}
     for second in "ac":
         with pytest.raises(InputError, match="both hold the sweep of one"):
             load_runs([tmp_path / "a", tmp_path / second])

@@ -29,7 +29,11 @@ def test_a_run_comes_back_as_it_was(tmp_path):
     storage.save_run(run, tmp_path)
 
     def listed(items):
-        return {name: list(value) if isinstance(value, range | tuple) else value for name, value in items}
+        return {
+            name: list(value) if isinstance(value, range | tuple) else value
+            for name, value in items
+            if name != "probes_in"
+        }
 
     np.testing.assert_equal(asdict(storage.load_run(tmp_path), dict_factory=listed), asdict(run, dict_factory=listed))
 
@@ -38,7 +42,7 @@ def test_format_1_stays_readable():
     run = storage.load_run(Path(__file__).parent / "format_1")
     row = results_table(run.real).iloc[0]
     assert (row["model"], row["layer"], row["slot"], row["accuracy"], row["auroc"]) == ("m", 3, "a", 0.5, 0.75)
-    assert run.real[0].texts == ["a", "b", "c", "é"] and run.real[0].projection.layer == 3
+    assert run.real[0].texts == ["a", "b", "c", "é"] and run.real[0].components.shape == (1, 4, 2)
     assert (run.online[0].bits, run.patching[0].chosen, run.interventions[0].share) == (1.5, {"a": 0}, 0.5)
     assert (run.failures[0].name, run.settings) == ("gated", {"recipe": "default"})
     assert row["ended"] == ""

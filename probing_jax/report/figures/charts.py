@@ -9,11 +9,13 @@ from typing import NamedTuple
 from probing_jax.controls.registry import CONTROLS
 from probing_jax.report import causal
 from probing_jax.report.figures import direction_plots, layer_plots, matrix_plots, row_plots
+from probing_jax.report.figures.confusion import confusion
 from probing_jax.report.figures.series import Evaluations, probe_styles
 from probing_jax.scores.charts import Chart
 from probing_jax.scores.records import Run, group_by
 
 Maker = Callable[[Run], Iterable[Chart]]
+AT_A_LAYER = ("pca", "confusion")
 
 
 class Named(NamedTuple):
@@ -26,7 +28,12 @@ class Named(NamedTuple):
     png: str = ""
 
 
-def sections(metric: str | None = None) -> dict[str, dict[str, Maker]]:
+def sections(
+    metric: str | None = None, asked: bool = False, layer: int | None = None, head: int | None = None
+) -> dict[str, dict[str, Maker]]:
+    """`layer` and `head` are for the kinds in `AT_A_LAYER`. Two classes get a confusion matrix only if `asked`."""
+    tasks = ("multiclass", "binary") if asked else ("multiclass",)
+
     def each(maker: Callable[[Run, Evaluations, str | None], Iterable[Chart]]) -> Maker:
         return partial(_of_each_experiment, maker, metric)
 
@@ -46,6 +53,7 @@ def sections(metric: str | None = None) -> dict[str, dict[str, Maker]]:
         },
         "Transfer": {"transfer": each(matrix_plots.transfer), "transfer_layers": each(matrix_plots.transfer_layers)},
         "Slices and labels": {
+            "confusion": partial(confusion, tasks=tasks, layer=layer, head=head),
             "slices": each(row_plots.by_slice),
             "gains": each(row_plots.gains),
             "labels": each(row_plots.labels),
@@ -54,14 +62,14 @@ def sections(metric: str | None = None) -> dict[str, dict[str, Maker]]:
         "As a monitor": {},
         "Controls": of_controls,
         "Causes": {"intervention": causal.intervention_charts, "patching": causal.patching_charts},
-        "Geometry": {"pca": direction_plots.pca, "cosines": direction_plots.cosines},
+        "Geometry": {"pca": partial(direction_plots.pca, layer=layer, head=head), "cosines": direction_plots.cosines},
     }
 
 
-def charts(run: Run, metric: str | None = None, only: str | None = None) -> Iterator[Named]:
+def charts(run: Run, metric: str | None = None, only: str | None = None, **place: int | None) -> Iterator[Named]:
     """Those of `only` one kind, or all. `metric` replaces the run's own in figures of scores."""
     styles = probe_styles(run)
-    for makers in sections(metric).values():
+    for makers in sections(metric, only is not None, **place).values():
         for kind in (kind for kind in makers if only in (None, kind)):
             found = [chart for chart in makers[kind](run) if len(chart.numbers)]
             for number, chart in enumerate(found, 1):

@@ -5,36 +5,79 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import pandas as pd
 
+from probing_jax.errors import InputError
 from probing_jax.report.figures.series import Evaluations, pages
-from probing_jax.report.words import class_name, plain, short_names, shown_label, subject, titles
+from probing_jax.report.words import (
+    class_name,
+    dataset_names,
+    model_names,
+    plain,
+    position_of,
+    short_names,
+    shown_label,
+    subject,
+)
 from probing_jax.scores.charts import COLOURS, MARKERS, Chart, HeatMaps, Scale, Scatter, Style
-from probing_jax.scores.records import Run, group_by
+from probing_jax.scores.records import Evaluation, Run, group_by
+from probing_jax.stats.choice import choose
+from probing_jax.stats.comparison_table import reference_probe
 from probing_jax.stats.phrases import place_name
 from probing_jax.stats.selection import best_layer
 
-_MOST_POINTS, _MOST_VECTORS, _MOST_CLASSES, _MOST_MODELS = 4000, 200, 20, 4
+_MOST_VECTORS, _MOST_CLASSES, _MOST_MODELS = 200, 20, 4
 _X, _Y = "first component", "second component"
 _OWN_AXES = ("heads", "neurons", "router", "module:")  # Sites at which no two layers share a space.
 
 
-def pca(run: Run) -> Iterator[Chart]:
-    """A figure is of one dataset, so that its panels can share a legend."""
-    projected = [e for e in run.real if e.projection][: 3 * _MOST_MODELS]
-    for page in (page for members in group_by(projected, lambda e: e.eval).values() for page in pages(members)):
-        parts, styles = [], {}
-        for e, title in titles(page).items():
-            assert e.projection
-            y, (first, second) = e.labels[:, shown_label(e)], e.projection.points.T
-            if e.task != "regression" and np.nanmax(y, initial=0) < _MOST_CLASSES:
-                for value in np.unique(y[~np.isnan(y)]).astype(int):
-                    styles[class_name(e, value)] = Style(COLOURS[value % 8], MARKERS[value // 8])
-            panel = f"{title}, {place_name(e.projection.layer, e.projection.head)}"
-            part = pd.DataFrame({"panel": panel, "row": e.rows, "value": y, _X: first, _Y: second}).dropna()
-            part = part.iloc[:: 1 + len(part) // _MOST_POINTS]
-            parts.append(part.assign(series=[class_name(e, int(value)) if styles else "" for value in part["value"]]))
-        title = "principal components of the activations"
-        caption = "The two directions of most variance, which need not be those that a probe uses."
-        yield Scatter(title=title, numbers=pd.concat(parts), x=_X, y=_Y, styles=styles, caption=caption)
+def pca(run: Run, layer: int | None = None, head: int | None = None) -> Iterator[Chart]:
+    """A figure for each training set, with a panel for each model. The datasets of a transfer are overlaid."""
+    projected = [e for e in run.real if e.components is not None]
+    for members in group_by(projected, lambda e: (e.experiment, e.train)).values():
+        for page in pages(list(group_by(members, lambda e: e.title).values())[: 2 * _MOST_MODELS], _MOST_MODELS):
+            models, datasets = model_names(members), dataset_names(members)
+            points = pd.concat(_points(e, own[0], models[e.title], datasets, layer, head) for own in page for e in own)
+            overlaid = points["dataset"].nunique() > 1
+            points["series"] = points["class"] + ", " + points["dataset"] if overlaid else points["class"]
+            kinds = points.drop_duplicates("series").sort_values(["dataset", "value"])
+            named = members[0].task != "regression" and len(kinds) <= _MOST_CLASSES
+            styles = {
+                name: Style(COLOURS[i % len(COLOURS)], MARKERS[(source + i // len(COLOURS)) % len(MARKERS)])
+                for i, (name, source) in enumerate(zip(kinds["series"], kinds["dataset"].factorize()[0], strict=True))
+            }
+            yield Scatter(
+                title=f"principal components of {datasets[members[0].train]}",
+                numbers=points,
+                x=_X,
+                y=_Y,
+                styles=styles if named else {},
+                caption="The training set's two directions of most variance, which a probe need not use.",
+            )
+
+
+def _points(
+    e: Evaluation, first: Evaluation, model: str, datasets: dict[str, str], layer: int | None, head: int | None
+) -> pd.DataFrame:
+    """By default at the best place of the panel's `first` evaluation."""
+    assert e.components is not None and e.component_rows is not None
+    known = np.isfinite(e.components).any(axis=(1, 2))
+    if layer is None:
+        position = choose(first.source or first, reference_probe(first)).best
+        position = position if known[position] else int(known.argmax())
+    elif not known[position := position_of(e, layer, head)]:
+        raise InputError(
+            f"There are no principal components at {place_name(layer, head)}: all examples have one vector there, or "
+            "the result is of an earlier release, which kept those of one layer. Choose another, or run again."
+        )
+    rows = e.component_rows
+    y = e.labels[rows, shown_label(e)]
+    columns = {
+        "panel": f"{model}, {place_name(*e.places[position])}",
+        "dataset": e.columns["source"][rows].astype(str) if "source" in e.sliced else datasets[e.eval],
+        "row": e.rows[rows],
+        "class": ["" if e.task == "regression" or np.isnan(value) else class_name(e, int(value)) for value in y],
+        "value": y,
+    }
+    return pd.DataFrame(columns | dict(zip((_X, _Y), e.components[position].T, strict=True))).dropna()
 
 
 def cosines(run: Run) -> Iterator[Chart]:

@@ -9,7 +9,6 @@ from probing_jax.models.interventions import PatchResult
 from probing_jax.scores.records import PatchingGrid
 
 SLOTS = "abcd"
-_SMALLEST_GAP = 0.5  # Between the two prompts' logit differences.
 _TIE = 0.02  # Shares of the gap that are this close count as equal.
 _ROUNDING = 1e-3  # Of a logit difference, at least.
 _FALLBACK_DEPTHS = (0.1, 0.25, 0.6)
@@ -67,7 +66,7 @@ def choose_layers(model: str, patched: PatchResult) -> PatchingGrid:
         clean=patched.clean_logit_diff,
         corrupted=patched.corrupted_logit_diff,
         chosen=_distinct([a, b, c, depth - 1], depth),
-        warning=" ".join([*_weak_gap(model, gap), *patched.warnings]),
+        warning=" ".join(patched.warnings),
     )
 
 
@@ -83,13 +82,3 @@ def _distinct(layers: list[int], depth: int) -> dict[str, int]:
     for i in (2, 1, 0):
         layers[i] = min(layers[i], layers[i + 1] - 1)
     return {slot: layer for slot, layer in zip(SLOTS, layers, strict=True) if 0 <= layer < depth}
-
-
-def _weak_gap(model: str, gap: float) -> list[str]:
-    if gap >= _SMALLEST_GAP:
-        return []
-    how = "barely move the logits" if gap > -_SMALLEST_GAP else "move the logits the wrong way"
-    return [
-        f"The two patching prompts {how} of {model} (by {gap:+.2f}), so layers chosen from them are noise. "
-        "Give prompts that the model tells apart (--patch_pairs), or list the layers (--layers)."
-    ]

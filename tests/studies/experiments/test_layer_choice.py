@@ -6,6 +6,8 @@ import pytest
 
 from probing_jax import InputError
 from probing_jax.models.interventions import PatchResult
+from probing_jax.results.result import Result
+from probing_jax.scores.records import Run
 from probing_jax.studies.experiments.layer_choice import choose_layers, paper_layers
 
 
@@ -42,7 +44,8 @@ def test_c_falls_back_where_only_the_last_layer_recovers():
 
 @pytest.mark.parametrize(("gap", "words"), [(0.0, "barely"), (0.1, "barely"), (-2.0, "wrong way")])
 def test_prompts_that_do_not_move_the_logits_are_warned_about(gap, words):
-    assert words in choose([1, 1, 0, 0, 0], [0, 0, 0, 1, 1], gap).warning
+    result = Result(Run(patching=[choose([1, 1, 0, 0, 0], [0, 0, 0, 1, 1], gap)]))
+    assert words in result.warnings[0] and result.findings[0].facts["gap"] == pytest.approx(gap)
 
 
 def test_prompts_that_favour_the_same_answer_are_warned_about():
