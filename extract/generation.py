@@ -5,10 +5,10 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from numbers import Integral, Real
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from probing_jax.errors import InputError
-from probing_jax.models.plain_probe import SavedProbe
+from probing_jax.models.export import SEQUENCES
 from probing_jax.support.phrases import listing
 
 if TYPE_CHECKING:
@@ -20,7 +20,7 @@ _NARROWING = ("role", "spans", "skip_first", "skip_special")  # the parts of a r
 
 
 @contextmanager
-def monitor(model: "Module", probe: SavedProbe, *, start: int = 0, blocks: str | None = None) -> Iterator["Monitor"]:
+def monitor(model: "Module", probe: Any, *, start: int = 0, blocks: str | None = None) -> Iterator["Monitor"]:
     """Scores each token that a loaded model reads inside the block, in `generate` or in a plain forward pass.
 
     `watch.scores` is a tensor of logits [batch, tokens], with a further axis for several labels or classes. It covers
@@ -50,7 +50,8 @@ def monitor(model: "Module", probe: SavedProbe, *, start: int = 0, blocks: str |
     if not isinstance(start, Integral) or start < 0:
         raise InputError(f"start is the position of the first token to score, such as 0, not {start!r}.")
     site = ProbeSite(model, probe, blocks)
-    if site.probe.pooling and not start and (used := [name for name in _NARROWING if site.probe.reading.get(name)]):
+    used = [name for name in _NARROWING if site.probe.reading.get(name)]
+    if site.probe.network in SEQUENCES and not start and used:
         warnings.warn(
             f"This sequence probe was fitted on a part of each text ({listing(used)}), but the monitor gives it all. "
             "Set start to where that part begins, such as the length of the prompt.",
@@ -62,7 +63,7 @@ def monitor(model: "Module", probe: SavedProbe, *, start: int = 0, blocks: str |
 
 @contextmanager
 def steer(
-    model: "Module", probe: SavedProbe, strength: float = 1.0, *, label: object = None, blocks: str | None = None
+    model: "Module", probe: Any, strength: float = 1.0, *, label: object = None, blocks: str | None = None
 ) -> Iterator[None]:
     """Shifts each token that a loaded model reads inside the block, prompt included, along a probe's direction.
 
@@ -84,7 +85,6 @@ def steer(
     ...     ids = model.generate(max_new_tokens=3)
     """
     from extract.probe_hooks import ProbeSite
-    from extract.probe_steering import shifted
 
     if not isinstance(strength, Real) or not math.isfinite(strength):
         raise InputError(f"strength must be a finite number, such as 2.0, not {strength!r}.")
@@ -92,5 +92,5 @@ def steer(
     contrast, spread = probe._contrast(label)
     if not spread > 0:
         raise InputError("This probe gave all held-out examples one score, so it has no direction. Take another.")
-    with shifted(site, contrast, float(strength) * spread):
+    with site.shifted(contrast, float(strength) * spread):
         yield

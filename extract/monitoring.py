@@ -1,6 +1,6 @@
 """Scoring each token as a model computes it.
 
-A step of generation only copies its vectors. They are scored many at a time, or when scores are asked for.
+A step of generation only copies its vectors. They are scored when scores are asked for.
 """
 
 import inspect
@@ -11,32 +11,22 @@ from functools import partial, wraps
 from typing import Any
 
 import torch
-from jaxtyping import Bool, Float
+from jaxtyping import Float
 from torch import Tensor, nn
 from transformers import Cache
 
-from extract.probe_hooks import ProbeSite, TorchProbe
+from extract.probe_hooks import ProbeSite
+from extract.torch_probe import TorchProbe
 from probing_jax.errors import InputError
-from probing_jax.support.phrases import listing
-
-_Heads = Float[Tensor, "batch tokens networks heads outputs"]
-_STEPS_AT_ONCE = 64
-_POOLINGS = ("attention", "multimax", "rolling")
+from probing_jax.models.export import SEQUENCES
 
 
 class Monitor:
     """What `extract.monitor` yields."""
 
     def __init__(self, site: ProbeSite, start: int) -> None:
-        if site.probe.pooling not in (None, *_POOLINGS):
-            raise InputError(
-                f"The monitor cannot pool tokens as the {site.probe.pooling} probe does, only as {listing(_POOLINGS)}. "
-                'Score the text afterwards, with extract.activations(..., pooling="none").'
-            )
         self._site, self._probe, self._start, self._network = site, site.probe, start, TorchProbe(site.probe)
-        self._waiting: list[tuple[Tensor, Tensor | None]] = []  # vectors [batch, tokens, width], with their pass's mask
-        self._outputs: list[Tensor] = []  # [batch, tokens, networks, outputs]
-        self._real: list[Tensor] = []  # [batch, tokens]
+        self._vectors: list[Tensor] = []  # [batch, tokens, width]; NaN where no token was seen
         self._batch = self._length = 0  # of all those
         self._lock = threading.Lock()  # with a streamer, `generate` runs in another thread than the reader
         self._rows, self._first = 1, 0  # of the pass under way: its batch, and the position of its first token
@@ -49,9 +39,11 @@ class Monitor:
             if not self._length:
                 return torch.empty(0, 0)
             self._keep(self._length)
-            [outputs], real = self._outputs, self._real[0].clone()
+            [x] = self._vectors
+        real = ~x[..., 0].isnan()
         real[:, : self._start] = False
-        scores = self._pooled(outputs, real) if self._probe.pooling else outputs[:, :, 0]
+        outputs = self._network.outputs(x.nan_to_num())
+        scores = self._network.pooled(outputs, real) if self._probe.network in SEQUENCES else outputs
         scores = scores.masked_fill(~real[..., None], torch.nan)
         return scores if self._probe.has_axis else scores[..., 0]
 
@@ -87,41 +79,26 @@ class Monitor:
     def _record(self, hidden: Tensor) -> None:
         hidden = hidden.detach().transpose(0, 1) if self._site.tokens_first else hidden.detach()
         hidden = hidden.reshape(self._rows, -1, hidden.shape[-1])[..., self._site.columns]
+        if self._mask is not None and self._mask.shape[1] >= (end := self._first + hidden.shape[1]):
+            real = self._mask[:, self._first : end, None].repeat_interleave(self._rows // len(self._mask), 0)
+            hidden = hidden.masked_fill(real.to(hidden.device) == 0, torch.nan)
         with self._lock:
             if self._rows != self._batch:
                 self._keep(0)
             if self._first != self._length:  # a new text, no cache, or one that was cut back or filled elsewhere
                 self._keep(min(self._first, self._length))
-            if (unseen := self._first - self._length) and self._probe.pooling and self._first > self._start:
+            if (unseen := self._first - self._length) and self._probe.network in SEQUENCES and self._first > self._start:
                 raise InputError(
                     f"The cache holds {unseen} tokens that the monitor has not seen, and a sequence probe reads them "
                     f"all. Fill the cache inside the with block, or leave them out with start={self._first}."
                 )
-            self._waiting.append((hidden.to(torch.float32, copy=True), self._mask))
+            self._vectors.append(nn.functional.pad(hidden.float(), (0, 0, unseen, 0), value=torch.nan))
             self._batch, self._length = self._rows, self._first + hidden.shape[1]
-            if unseen or hidden.shape[1] > 1 or len(self._waiting) == _STEPS_AT_ONCE:
-                self._score_waiting(unseen)
-
-    def _score_waiting(self, unseen: int = 0) -> None:
-        """The latest mask covers them all. The `unseen` tokens before them get no score."""
-        (vectors, masks), self._waiting = zip(*self._waiting, strict=True), []
-        hidden = torch.cat(vectors, 1)
-        outputs = self._network(hidden.flatten(0, 1)).transpose(0, 1).unflatten(0, hidden.shape[:2])
-        real = torch.ones(hidden.shape[:2], dtype=torch.bool, device=hidden.device)
-        if masks[-1] is not None:
-            given = masks[-1][:, self._length - real.shape[1] : self._length]
-            real[:, : given.shape[1]] = given.repeat_interleave(len(real) // len(given), 0)
-        self._outputs.append(nn.functional.pad(outputs, (0, 0, 0, 0, unseen, 0)))
-        self._real.append(nn.functional.pad(real, (unseen, 0)))
 
     def _keep(self, length: int) -> None:
         """Joins the passes, and drops the tokens from this position on."""
-        if length and self._waiting:
-            self._score_waiting()
-        self._outputs, self._real = (
-            [torch.cat(x, 1)[:, :length]] if length else [] for x in (self._outputs, self._real)
-        )
-        self._waiting, self._length = [], length
+        self._vectors = [torch.cat(self._vectors, 1)[:, :length]] if length else []
+        self._length = length
 
     def _generate(self, generate: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Only `generate` knows whether it searches, which drafted tokens it kept, and where each row ended."""
@@ -151,45 +128,13 @@ class Monitor:
                 is_end = torch.isin(ids[:, : self._length], torch.as_tensor(ends, device=ids.device))
                 is_end[:, : prompt.shape[1]] = False
                 has_ended = is_end.cumsum(1) > is_end  # the end itself is still a token of the text
-                self._real[0] = self._real[0] & ~has_ended.to(self._real[0].device)
+                self._vectors[0] = self._vectors[0].masked_fill(has_ended[..., None], torch.nan)
         return result
-
-    def _pooled(self, outputs: Tensor, real: Bool[Tensor, "batch tokens"]) -> Float[Tensor, "batch tokens outputs"]:
-        """A sequence probe's logit of the text up to each token."""
-        bias = outputs.new_tensor(self._probe.bias)
-        real = real[..., None, None, None]
-        queries, values = outputs.unflatten(-1, (2, -1, len(bias))).unbind(-3)
-        queries = queries.masked_fill(~real, -torch.inf)
-        if self._probe.pooling == "multimax":
-            heads = values.masked_fill(~real, -torch.inf).cummax(1).values
-        elif self._probe.pooling == "attention":
-            heads = _running_means(queries, values.masked_fill(~real, 0))
-        else:
-            means = _window_means(queries, values.masked_fill(~real, 0), self._probe.window)
-            is_whole = real.cumsum(1) >= self._probe.window  # a shorter text is one window
-            heads = means.masked_fill(~is_whole | ~real, -torch.inf).cummax(1).values.where(is_whole, means)
-        return heads.sum((2, 3)) + bias
 
 
 def _keep_all_tokens(module: nn.Module, args: Any, kwargs: Any) -> Any:
     """Under `generate`, Gemma 4 would run its later blocks on only the prompt's last token."""
     return (args, {**kwargs, "logits_to_keep": 0}) if isinstance(kwargs.get("logits_to_keep"), int) else None
-
-
-def _running_means(queries: _Heads, values: _Heads) -> _Heads:
-    """Under the softmax of the queries so far. Sums of logarithms cannot overflow, but need each sign apart."""
-    above, below = ((queries + part.relu().log()).logcumsumexp(1) for part in (values, -values))
-    total = queries.logcumsumexp(1)
-    return (above - total).exp() - (below - total).exp()
-
-
-def _window_means(queries: _Heads, values: _Heads, window: int) -> _Heads:
-    """Of the window that ends at each token."""
-
-    def windows(x: Tensor, filler: float) -> Tensor:
-        return torch.cat([x.new_full((len(x), window - 1, *x.shape[2:]), filler), x], 1).unfold(1, window, 1)
-
-    return (windows(queries, -torch.inf).softmax(-1) * windows(values, 0)).sum(-1)
 
 
 def _cache_among(given: dict[str, Any]) -> Cache | None:

@@ -15,7 +15,7 @@ from extract.hashing import weights_sample
 from extract.hooked_model import HookedModel
 from extract.sites import Tap
 from probing_jax.errors import InputError
-from probing_jax.models.plain_probe import PlainProbe, SavedProbe
+from probing_jax.models.export import Export
 
 
 class _SiteLocation(NamedTuple):
@@ -43,15 +43,15 @@ class ProbeSite:
         callers: the modules through which a forward pass reaches the first block, outermost first.
     """
 
-    def __init__(self, model: Any, saved: SavedProbe, blocks: str | None) -> None:
+    def __init__(self, model: Any, saved: Any, blocks: str | None) -> None:
         if not isinstance(model, nn.Module) or not hasattr(model, "config"):
             raise InputError(f"model must be the loaded transformers model that you will run, not {model!r:.80}.")
         if not hasattr(saved, "_contrast"):
             raise InputError(f"probe must be what probing_jax.load_probe returns, not {type(saved).__name__}.")
         self.model = model = unwrapped(model)
-        self.probe = probe = saved._plain
+        self.probe = probe = saved._export
         known = _LOCATIONS.setdefault(model, {})
-        if (key := (probe.site, probe.layer, probe.head, probe.centre.shape[-1], blocks)) not in known:
+        if (key := (probe.site, probe.layer, probe.head, probe.width, blocks)) not in known:
             known[key] = _find(model, probe, blocks)
         found = known[key]
         if probe.reading and probe.depth not in (None, found.depth):
@@ -98,40 +98,29 @@ class ProbeSite:
             return tap.module.register_forward_pre_hook(before, with_kwargs=True, prepend=first)
         return tap.module.register_forward_hook(after, prepend=first)
 
+    def shifted(self, contrast: Any, rise: float) -> AbstractContextManager[Any]:
+        """Adds the shortest vector that raises the score by `rise`, going by its gradient at each token."""
+        if self.probe.network not in ("linear", "mlp"):
+            raise InputError("A sequence probe has no direction, nor has a network of your own. Steer with another.")
+        if self.probe.site == "router":
+            raise InputError("A router has chosen its experts before its logits can be shifted. Steer at another site.")
 
-class TorchProbe:
-    """A probe's layers in float32. They go to the device of what they are given, and stay there."""
+        def shift(x: Tensor) -> Tensor:
+            w = {name: torch.as_tensor(array, device=x.device) for name, array in self.probe.tensors.items()}
+            with torch.autocast(x.device.type, enabled=False):
+                slope = torch.tensor(contrast, device=x.device).float() @ w.get("weight", w.get("2.weight"))
+                if self.probe.network == "mlp":
+                    is_on = x.detach()[..., self.columns].float() @ w["0.weight"].T + w["0.bias"] > 0
+                    slope = (is_on * slope) @ w["0.weight"]
+            moved = x.clone()
+            moved[..., self.columns] += rise * slope / slope.square().sum(-1, keepdim=True).clamp(min=1e-30)
+            return moved
 
-    def __init__(self, probe: PlainProbe) -> None:
-        self._probe, self._device = probe, None
-
-    def on(self, device: torch.device) -> "TorchProbe":
-        def moved(array: Any) -> Any:
-            return None if array is None else torch.tensor(array, dtype=torch.float32, device=device)
-
-        if device != self._device:
-            probe, self._device = self._probe, device  # type: ignore[assignment]
-            with torch.inference_mode(False):
-                self.centre, self.inverse, self.far = map(moved, (probe.centre, probe.inverse, probe.far))
-                self.layers = [(moved(kernel), moved(bias)) for kernel, bias in probe.layers]
-        return self
-
-    def __call__(self, x: Tensor) -> Tensor:
-        """From [tokens, width] to [networks, tokens, outputs]."""
-        if self._probe.own:
-            return x.new_tensor(self._probe.own(x.cpu().numpy()))[None]
-        x = x - self.on(x.device).centre
-        if self.inverse is not None:
-            x = x * self.inverse
-            x = x * (self.far / x.square().mean(-1, keepdim=True).sqrt()).clamp(max=1)
-        with torch.autocast(x.device.type, enabled=False):
-            for i, (kernel, bias) in enumerate(self.layers):
-                x = torch.baddbmm(bias, x.relu() if i else x, kernel)
-        return x
+        return self.hooked(shift, first=True)  # so that a monitor of the same site sees it
 
 
-def _find(model: nn.Module, probe: PlainProbe, blocks: str | None) -> _SiteLocation:
-    site, layer, width = probe.site, probe.layer, probe.centre.shape[-1]
+def _find(model: nn.Module, probe: Export, blocks: str | None) -> _SiteLocation:
+    site, layer, width = probe.site, probe.layer, probe.width
     with torch.no_grad(), torch.random.fork_rng(devices=[]):  # a model in training mode draws its dropout
         hooked = HookedModel(model, blocks)
         if layer >= hooked.depth:

@@ -18,16 +18,18 @@ from scipy.special import expit, softmax
 from probing_jax.activations.dump import Dump
 from probing_jax.activations.tokens import Tokens
 from probing_jax.errors import InputError
-from probing_jax.models.plain_probe import PlainProbe
+from probing_jax.models.export import SEQUENCES, Export
 from probing_jax.probes import inputs
 from probing_jax.probes.base import Layers, Probe
 from probing_jax.probes.flax_module import as_module
-from probing_jax.probes.members import Member, merged_layers, plain_network, run_layers
+from probing_jax.probes.members import Member, merged_layers, run_layers
 from probing_jax.probes.sequence import SequenceProbe
 from probing_jax.probes.thresholds import threshold_at
 from probing_jax.solvers.features import Dense
 from probing_jax.solvers.fits import Weights
+from probing_jax.solvers.pooling import WINDOW
 from probing_jax.solvers.ragged import Ragged
+from probing_jax.solvers.token_scale import FAR
 from probing_jax.support.files import StrPath, write_atomically
 from probing_jax.support.phrases import listing
 
@@ -177,10 +179,7 @@ class FittedProbe:
                 f"The {self.name} probe has no PyTorch form as a stack of linear layers. Keep the run's folder for "
                 "load_probe, which also needs the builder of a network of your own."
             )
-        prefixes, tensors = [""] if len(self._layers) == 1 else ["0.", "2."], {}
-        for prefix, (kernel, bias) in zip(prefixes, self._layers, strict=True):
-            tensors[f"{prefix}weight"] = np.ascontiguousarray(kernel.T, np.float32)
-            tensors[f"{prefix}bias"] = bias.astype(np.float32)
+        tensors = dict(self._export.tensors)
         file = Path(path).expanduser()
         if file.exists():
             raise InputError(f"{file} already exists, and would be overwritten. Give a new name.")
@@ -205,16 +204,30 @@ class FittedProbe:
         return "none" if self._probe.traits.tokens else self._probe.pooling
 
     @cached_property
-    def _plain(self) -> PlainProbe:
-        network = plain_network(self._probe, self._fits)
-        if not network and self._probe.traits.tokens:
-            raise InputError(
-                f"The {self.name} probe is a network of your own over whole texts, which cannot follow a growing one. "
-                'Use a built-in probe, or score the text afterwards, with extract.activations(..., pooling="none").'
-            )
-        network = network or {"own": self._score_rows, "centre": np.zeros((1, 1, self._width)), "layers": []}
-        place: dict[str, Any] = {"layer": self.layer, "head": self.head, "depth": self._depth}
-        return PlainProbe(**place, **network, reading=self._reading or {}, has_axis=self._has_axis)
+    def _export(self) -> Export:
+        network, tensors = "own", {}
+        if self._layers:
+            network = "mlp" if self._layers[1:] else "linear"
+            for prefix, (kernel, bias) in zip(["0.", "2."] if self._layers[1:] else [""], self._layers, strict=True):
+                tensors |= {f"{prefix}weight": kernel.T, f"{prefix}bias": bias}
+        elif self._probe.traits.tokens:
+            if (network := self._probe.kind) not in SEQUENCES:
+                raise InputError(
+                    f"The {self.name} probe is a network of your own over whole texts, which cannot follow a growing "
+                    'one. Use a built-in probe, or score the text afterwards, with pooling="none".'
+                )
+            tensors = jax.tree.map(lambda *a: np.stack(a), *map(_folded, self._fits)) | {"far": FAR, "window": WINDOW}
+        return Export(
+            network=network,
+            tensors={name: np.ascontiguousarray(array, np.float32) for name, array in tensors.items()},
+            layer=self.layer,
+            head=self.head,
+            width=self._width,
+            depth=self._depth,
+            reading=self._reading or {},
+            has_axis=self._has_axis,
+            own=None if tensors else self._score_rows,
+        )
 
     def _contrast(self, label: object) -> tuple[np.ndarray, float]:
         names = list(self.classes if self.task == "multiclass" else self.label_names)
@@ -267,6 +280,13 @@ class FittedProbe:
 
     def _mean(self, forward: Callable[..., Any], rows: np.ndarray) -> np.ndarray:
         return np.sum([f.share * _call(forward, f.weights, rows - f.centre) + f.offset for f in self._fits], axis=0)
+
+
+def _folded(fit: Member) -> Weights:
+    """A sequence probe's weights, with the fit's centre, share and offset taken into them."""
+    network = fit.weights["network"]
+    scaled = {"values": network["values"] * fit.share, "bias": network["bias"] * fit.share + fit.offset}
+    return network | scaled | {"mean": fit.centre + fit.weights["mean"], "inverse": fit.weights["inverse"]}
 
 
 def _call(forward: Callable[..., Any], weights: Weights, rows: np.ndarray) -> np.ndarray:

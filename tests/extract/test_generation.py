@@ -149,8 +149,7 @@ def test_a_cache_that_was_filled_earlier(sequence_probe):
         model(ids[:, 5:], past_key_values=caches[1])
 
 
-def test_scores_can_be_read_at_each_step_and_after_many(monkeypatch):
-    monkeypatch.setattr("extract.monitoring._STEPS_AT_ONCE", 2)
+def test_scores_can_be_read_at_each_step_and_after_many():
     model, inputs, seen = tiny_model(), batch(), []
 
     def look(ids, _):

@@ -170,9 +170,9 @@ import numpy as np, probing_jax
 x = np.ones((6, 10))
 for name in ("logistic", "mlp"):
     probe = probing_jax.load_probe({str(saved[0])!r}, probe=name)
-    probe.predict_proba(x), probe.gradient(x), probe.threshold(0.2), probe._plain
+    probe.predict_proba(x), probe.gradient(x), probe.threshold(0.2), probe._export
 probe = probing_jax.load_probe({str(tmp_path)!r}, probe="rolling")
-probe.predict(probing_jax.Tokens(x, [0, 2, 6])), probe.token_scores(x), probe._plain
+probe.predict(probing_jax.Tokens(x, [0, 2, 6])), probe.token_scores(x), probe._export
 """
     subprocess.run([sys.executable, "-c", code], env=os.environ | {"JAX_PLATFORMS": "absent"}, check=True)
 
