@@ -1,6 +1,6 @@
 """Everything that runs a model: activations, patching, monitoring and steering. Importing it loads no PyTorch."""
 
-from extract.api import activations, patch
-from extract.generation import monitor, steer
+from extract.api import activations, generate, patch
+from extract.generation import load_monitor, monitor, steer
 
-__all__ = ["activations", "monitor", "patch", "steer"]
+__all__ = ["activations", "generate", "load_monitor", "monitor", "patch", "steer"]

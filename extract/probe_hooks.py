@@ -1,29 +1,30 @@
 """Reading and changing one site of the caller's model, pass after pass, as it generates."""
 
-import warnings
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from contextvars import ContextVar
 from functools import partial
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
 
 from extract.adapters import unwrapped
-from extract.hashing import weights_sample
-from extract.hooked_model import HookedModel
+from extract.hooked_model import HookedModel, text_stack
 from extract.sites import Tap
+from extract.torch_probe import Vectors
 from probing_jax.errors import InputError
-from probing_jax.models.export import Export
+
+# Set during `ProbeSite.read`, whose pass no monitor may record and no steering may shift.
+IS_REREADING = ContextVar("is_rereading", default=False)
 
 
-class _SiteLocation(NamedTuple):
+class _Location(NamedTuple):
     """Paths and not modules, which would keep the model alive."""
 
-    path: str
-    is_input: bool
-    item: int
+    taps: list[tuple[str, bool, int]]
     first_block: str
     tokens_first: bool
     columns: slice
@@ -31,112 +32,138 @@ class _SiteLocation(NamedTuple):
     stream: int | None
 
 
+class _StopForward(Exception):
+    """Ends a forward pass after the last layer that is wanted."""
+
+
 # Finding a site takes two forward passes, which would be much of a short generation.
-_LOCATIONS: WeakKeyDictionary[nn.Module, dict[object, _SiteLocation]] = WeakKeyDictionary()
+_LOCATIONS: WeakKeyDictionary[nn.Module, dict[object, _Location]] = WeakKeyDictionary()
 
 
 class ProbeSite:
-    """Where a probe reads in a model, once it is known to fit.
+    """Where a probe reads in a model. One that does not fit the model is refused.
 
     Attributes:
+        taps: one for each layer.
         columns: those of the site's vectors that the probe reads: all, or one head's.
-        callers: the modules through which a forward pass reaches the first block, outermost first.
+        callers: the modules through which a forward pass reaches the `first_block`, outermost first.
     """
 
-    def __init__(self, model: Any, saved: Any, blocks: str | None) -> None:
+    def __init__(
+        self, model: Any, site: str, layers: Sequence[int], head: int | None, width: int, blocks: str | None
+    ) -> None:
         if not isinstance(model, nn.Module) or not hasattr(model, "config"):
             raise InputError(f"model must be the loaded transformers model that you will run, not {model!r:.80}.")
-        if not hasattr(saved, "_contrast"):
-            raise InputError(f"probe must be what probing_jax.load_probe returns, not {type(saved).__name__}.")
         self.model = model = unwrapped(model)
-        self.probe = probe = saved._export
         known = _LOCATIONS.setdefault(model, {})
-        if (key := (probe.site, probe.layer, probe.head, probe.width, blocks)) not in known:
-            known[key] = _find(model, probe, blocks)
+        if (key := (site, tuple(layers), head, width, blocks)) not in known:
+            known[key] = _find(model, *key)
         found = known[key]
-        if probe.reading and probe.depth not in (None, found.depth):
-            raise _misfit(f"layer {probe.layer} of {probe.depth}", f"this model has {found.depth} layers")
+        self.taps = [Tap(model.get_submodule(path), is_input, item) for path, is_input, item in found.taps]
+        self.tokens_first, self.columns, self.depth = found.tokens_first, found.columns, found.depth
         self._stream = found.stream
-        self._tap = Tap(model.get_submodule(found.path), found.is_input, found.item)
-        self.tokens_first, self.columns, parts = found.tokens_first, found.columns, found.first_block.split(".")
+        self._deepest = list(layers).index(max(layers))
+        parts = found.first_block.split(".")
+        self.first_block = model.get_submodule(found.first_block)
         self.callers = [model.get_submodule(".".join(parts[:count])) for count in range(len(parts) - 1)]
-        if (weights := probe.reading.get("weights")) and weights_sample(model) not in (weights, None):
-            warnings.warn(
-                f"This model's weights are not those of {probe.reading['model']} as the probe was fitted on it, so the "
-                "scores may mean nothing. Load that model and revision, or fit the probe on this one.",
-                stacklevel=4,
-            )
-        if probe.depth not in (None, found.depth):
-            warnings.warn(
-                f"The probe was fitted on an array of {probe.depth} layers, and this model has {found.depth}. Its "
-                f"layer {probe.layer} is taken for block {probe.layer}, which may be the wrong one. Fit it on the dump "
-                "that extract.activations returns, or on an array with one layer for each block.",
-                stacklevel=4,
-            )
 
-    def hooked(self, hook: Callable[[Tensor], Tensor | None], first: bool = False) -> AbstractContextManager[Any]:
-        """Calls `hook` with the site's tensor in every pass, `first` or after other hooks. It may return another."""
-        tap = self._tap
-        if self._stream is not None:
-            hook = partial(_in_stream, hook, self._stream)
+    @contextmanager
+    def hooked(self, hook: Callable[[int, Tensor], Tensor | None], first: bool = False) -> Iterator[None]:
+        """Calls `hook` with each tap's number and tensor, `first` or after other hooks. It may return another."""
+        is_ours = IS_REREADING.get()
 
-        def before(module: nn.Module, args: Any, kwargs: Any) -> Any:
-            if (new := hook(args[0] if args else kwargs["hidden_states"])) is None:
+        def call(number: int, tensor: Tensor) -> Tensor | None:
+            if IS_REREADING.get() != is_ours:
                 return None
-            return ((new, *args[1:]), kwargs) if args else (args, {**kwargs, "hidden_states": new})
+            if self._stream is None:
+                return hook(number, tensor)
+            if (new := hook(number, tensor[self._stream])) is None:  # one of several stacked residual streams
+                return None
+            return torch.cat([tensor[: self._stream], new[None], tensor[self._stream + 1 :]])
 
-        def after(module: nn.Module, args: Any, output: Any) -> Any:
-            new = hook(output if isinstance(output, Tensor) else output[tap.index])
-            if new is None or isinstance(output, Tensor):
-                return new
-            if isinstance(output, dict):  # the stack's own output, of which the first field is the last state
-                output[next(iter(output))] = new
-                return output
-            return (*output[: tap.index], new, *output[tap.index + 1 :])
+        with ExitStack() as hooks:
+            for number, tap in enumerate(self.taps):
+                hooks.enter_context(_register(tap, partial(call, number), first))
+            yield
 
-        if tap.is_input:
-            return tap.module.register_forward_pre_hook(before, with_kwargs=True, prepend=first)
-        return tap.module.register_forward_hook(after, prepend=first)
+    @contextmanager
+    def watched(self, record: Callable[[Vectors], None], rows: Callable[[], int]) -> Iterator[None]:
+        """Hands over a copy of all layers' vectors, once in each pass. `rows` gives its batch size."""
+        layers: dict[int, Tensor] = {}
 
-    def shifted(self, contrast: Any, rise: float) -> AbstractContextManager[Any]:
-        """Adds the shortest vector that raises the score by `rise`, going by its gradient at each token."""
-        if self.probe.network not in ("linear", "mlp"):
-            raise InputError("A sequence probe has no direction, nor has a network of your own. Steer with another.")
-        if self.probe.site == "router":
-            raise InputError("A router has chosen its experts before its logits can be shifted. Steer at another site.")
+        def keep(number: int, hidden: Tensor) -> None:
+            hidden = hidden.detach().transpose(0, 1) if self.tokens_first else hidden.detach()
+            # A copy, since some blocks add to it in place.
+            layers[number] = hidden.reshape(rows(), -1, hidden.shape[-1])[..., self.columns].clone()
+            if number == self._deepest:
+                record(torch.stack([layers.pop(i).to(hidden.device) for i in range(len(self.taps))], 2))
 
-        def shift(x: Tensor) -> Tensor:
-            w = {name: torch.as_tensor(array, device=x.device) for name, array in self.probe.tensors.items()}
-            with torch.autocast(x.device.type, enabled=False):
-                slope = torch.tensor(contrast, device=x.device).float() @ w.get("weight", w.get("2.weight"))
-                if self.probe.network == "mlp":
-                    is_on = x.detach()[..., self.columns].float() @ w["0.weight"].T + w["0.bias"] > 0
-                    slope = (is_on * slope) @ w["0.weight"]
-            moved = x.clone()
-            moved[..., self.columns] += rise * slope / slope.square().sum(-1, keepdim=True).clamp(min=1e-30)
-            return moved
+        with self.hooked(keep):
+            yield
 
-        return self.hooked(shift, first=True)  # so that a monitor of the same site sees it
+    def read(self, texts: Sequence[Sequence[int]]) -> Vectors:
+        """Runs token ids as extraction does: padded on the right, without a cache, and only as deep as needed."""
+        stack, found = text_stack(self.model), []
+        device = stack.get_input_embeddings().weight.device
+        ids = pad_sequence([torch.tensor(text) for text in texts], batch_first=True, padding_value=-1)
+        ids = ids.to("cpu" if device.type == "meta" else device)
+        no_cache = {"use_cache": False} if getattr(stack.config, "use_cache", False) else {}
+
+        def stop(vectors: Vectors) -> None:
+            found.append(vectors)
+            raise _StopForward
+
+        with ExitStack() as undo:
+            undo.callback(IS_REREADING.reset, IS_REREADING.set(True))
+            with self.watched(stop, lambda: len(ids)), torch.no_grad(), suppress(_StopForward):
+                stack(input_ids=ids.clamp(min=0), attention_mask=(ids >= 0).long(), **no_cache)
+        return found[0]
 
 
-def _find(model: nn.Module, probe: Export, blocks: str | None) -> _SiteLocation:
-    site, layer, width = probe.site, probe.layer, probe.width
+def _register(tap: Tap, hook: Callable[[Tensor], Tensor | None], first: bool) -> Any:
+    def before(module: nn.Module, args: Any, kwargs: Any) -> Any:
+        if (new := hook(args[0] if args else kwargs["hidden_states"])) is None:
+            return None
+        return ((new, *args[1:]), kwargs) if args else (args, {**kwargs, "hidden_states": new})
+
+    def after(module: nn.Module, args: Any, output: Any) -> Any:
+        new = hook(output if isinstance(output, Tensor) else output[tap.index])
+        if new is None or isinstance(output, Tensor):
+            return new
+        if isinstance(output, dict):  # the stack's own output, of which the first field is the last state
+            output[next(iter(output))] = new
+            return output
+        return (*output[: tap.index], new, *output[tap.index + 1 :])
+
+    if tap.is_input:
+        return tap.module.register_forward_pre_hook(before, with_kwargs=True, prepend=first)
+    return tap.module.register_forward_hook(after, prepend=first)
+
+
+def _find(
+    model: nn.Module, site: str, layers: Sequence[int], head: int | None, width: int, blocks: str | None
+) -> _Location:
     with torch.no_grad(), torch.random.fork_rng(devices=[]):  # a model in training mode draws its dropout
         hooked = HookedModel(model, blocks)
-        if layer >= hooked.depth:
-            raise _misfit(f"layer {layer}", f"{hooked.name} has {hooked.depth} layers")
-        hooked.measure([site], [layer])
+        if beyond := [layer for layer in layers if not -hooked.depth <= layer < hooked.depth]:
+            raise misfit(f"layer {beyond[0]}", f"{hooked.name} has {hooked.depth} layers")
+        layers = [layer % hooked.depth for layer in layers]
+        hooked.measure([site], layers)
     if len(set(hooked.blocks)) < hooked.depth:
         raise InputError(f"{hooked.name} runs one block for several layers. Read it with extract.activations.")
-    heads, head = (1, 0) if probe.head is None else (hooked.heads, probe.head)
-    if hooked.widths[site] != heads * width or head >= heads:
+    heads, head = (1, 0) if head is None else (hooked.heads, head)
+    if hooked.widths[site] != heads * width or head not in range(heads):
         has = f"{hooked.widths[site] // heads}" + (f" in each of {heads} heads" if heads > 1 else "")
-        raise _misfit(f"{width} numbers at site {site}", f"{hooked.name} has {has}")
-    tap, paths = _tap(hooked, site, layer), {module: path for path, module in model.named_modules()}
-    layout = hooked.tokens_first[site], slice(head * width, (head + 1) * width)
-    stream = hooked.active_stream if site in ("residual", "embeddings") else None
-    return _SiteLocation(
-        paths[tap.module], tap.is_input, tap.index, paths[hooked.blocks[0]], *layout, hooked.depth, stream
+        raise misfit(f"{width} numbers at site {site}", f"{hooked.name} has {has}")
+    paths = {module: path for path, module in model.named_modules()}
+    taps = (_tap(hooked, site, layer) for layer in layers)
+    return _Location(
+        taps=[(paths[tap.module], tap.is_input, tap.index) for tap in taps],
+        first_block=paths[hooked.blocks[0]],
+        tokens_first=hooked.tokens_first[site],
+        columns=slice(head * width, (head + 1) * width),
+        depth=hooked.depth,
+        stream=hooked.active_stream if site in ("residual", "embeddings") else None,
     )
 
 
@@ -152,12 +179,5 @@ def _tap(hooked: HookedModel, site: str, layer: int) -> Tap:
     return Tap(hooked.blocks[1], is_input=True) if is_convolved else Tap(hooked.blocks[layer])
 
 
-def _in_stream(hook: Callable[[Tensor], Tensor | None], stream: int, stacked: Tensor) -> Tensor | None:
-    """Applies a hook to one of several stacked residual streams."""
-    if (new := hook(stacked[stream])) is None:
-        return None
-    return torch.cat([stacked[:stream], new[None], stacked[stream + 1 :]])
-
-
-def _misfit(reads: str, has: str) -> InputError:
-    return InputError(f"The probe reads {reads}, but {has}. Use the model that it was fitted on.")
+def misfit(reads: str, has: str) -> InputError:
+    return InputError(f"The probe or vector is for {reads}, but {has}. Use the model that it came from.")

@@ -13,7 +13,8 @@ from tqdm.auto import tqdm
 
 from extract.language_model import Edit, LanguageModel
 from extract.loading import opened
-from extract.replay import Branches, Recording, in_rows
+from extract.prefix_tree import in_rows
+from extract.replay import Branches, Recording
 from probing_jax.activations.extraction import PLACEHOLDER, Extraction, resolve_layers
 from probing_jax.errors import InputError
 from probing_jax.models.interventions import Steering, SteerResult

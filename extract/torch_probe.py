@@ -1,54 +1,112 @@
-"""An export as a PyTorch module."""
+"""An export as a PyTorch module. This file needs no other library."""
+
+from collections.abc import Sequence
 
 import torch
 from jaxtyping import Bool, Float
 from torch import Tensor, nn
 
+from probing_jax.activations.extraction import position_of
+from probing_jax.errors import InputError
 from probing_jax.models.export import SEQUENCES, Export
 
+Vectors = Float[Tensor, "batch tokens layers width"]
 _Heads = Float[Tensor, "batch tokens networks heads outputs"]
 
 
 class TorchProbe(nn.Module):
+    """What `extract.load_monitor` returns. It computes in float32, on the device of what it is given.
+
+    Attributes:
+        threshold, running_threshold: those that it was exported with, or None.
+        layers, classes, label_names: the blocks that it reads, and what it predicts.
+    """
+
     def __init__(self, export: Export) -> None:
         super().__init__()
-        self._export = export
+        self._export, self._spreads = export, export.spreads
+        self.threshold, self.running_threshold = export.threshold, export.running_threshold
+        self.layers, self.classes, self.label_names = export.layers, export.classes, export.label_names
         for name, array in export.tensors.items():
             self.register_buffer(name.replace(".", "_"), torch.from_numpy(array))
 
-    def outputs(self, x: Float[Tensor, "batch tokens width"]) -> Tensor:
-        """Of each token alone: its logits; or for a sequence probe its query and values, for each network and head."""
-        w = dict(self.to(x.device).named_buffers())
+    def forward(self, x: Tensor | Sequence[Tensor], mask: Tensor | None = None) -> Float[Tensor, "batch ..."]:
+        """What `decision_function` gives.
+
+        Args:
+            x: pooled vectors [batch, width]; or tokens [batch, tokens, width], which it pools as the probe was fitted.
+                A probe of several layers takes a list or a further first axis of them.
+            mask: [batch, tokens], true on the tokens to read. A row without any gets NaN.
+        """
+        export, is_sequence = self._export, self._export.network in SEQUENCES
+        x = torch.stack([x] if len(self.layers) == 1 else list(x), -2)  # type: ignore[arg-type,list-item]
+        if x.shape[-2:] != (len(self.layers), export.width) or x.ndim not in (4, 3 + is_sequence):
+            shapes = f"[batch, tokens, {export.width}]" + ("" if is_sequence else f" or [batch, {export.width}]")
+            raise InputError(f"This probe takes {shapes} of each of the layers {self.layers}, not {[*x.shape[:-2]]}.")
+        if x.ndim == 3:
+            scores = self.per_token(x[:, None])
+        else:
+            read = x.new_ones(x.shape[:2]) if mask is None else mask.to(x.device)
+            scores = self.running(self.per_token(x) if is_sequence else x, read.bool(), x.shape[1] - 1)
+        return scores[:, 0] if export.has_axis else scores[:, 0, 0]
+
+    def per_token(self, x: Vectors) -> Tensor:
+        """Each token's logits; or for a sequence probe its query and its values, for each network and head."""
+        x, network = x.float().flatten(2), self._export.network
         if self._export.own:
             return x.new_tensor(self._export.own(x.flatten(0, 1).cpu().numpy())).unflatten(0, x.shape[:2])
+        with torch.inference_mode(False):
+            w = dict(self.to(x.device).named_buffers())
         with torch.autocast(x.device.type, enabled=False):
-            if self._export.network == "linear":
+            if network == "linear":
                 return x @ w["weight"].T + w["bias"]
-            if self._export.network not in SEQUENCES:
+            if network == "mlp":
                 return (x @ w["0_weight"].T + w["0_bias"]).relu() @ w["2_weight"].T + w["2_bias"]
             x = (x[:, :, None] - w["mean"]) * w["inverse"]
-            x = x * (w["far"] / x.square().mean(-1, keepdim=True).sqrt()).clamp(max=1)
-            units = (torch.einsum("btnw,nwu->btnu", x, w["kernel"]) + w["hidden_bias"]).relu()
-            return torch.einsum("btnu,nuho->btnho", units, torch.cat([w["queries"][..., None], w["values"]], -1))
+            x = x * w["far"] / x.square().mean(-1, keepdim=True).sqrt().maximum(w["far"])
+            units = torch.einsum("btnw,nwu->btnu", x, w["kernel"]) + w["hidden_bias"]
+            return torch.einsum("btnu,nuho->btnho", units.relu(), torch.cat([w["queries"][..., None], w["values"]], -1))
 
-    def pooled(self, outputs: _Heads, real: Bool[Tensor, "batch tokens"]) -> Float[Tensor, "batch tokens outputs"]:
-        """A sequence probe's logit of the text up to each token."""
-        real, window = real[..., None, None, None], int(self.get_buffer("window"))
-        queries, values = outputs[..., :1].masked_fill(~real, -torch.inf), outputs[..., 1:]
-        if self._export.network == "multimax":
-            heads = values.masked_fill(~real, -torch.inf).cummax(1).values
-        elif self._export.network == "attention":
-            heads = _running_means(queries, values.masked_fill(~real, 0))
+    def running(
+        self, x: Tensor, read: Bool[Tensor, "batch tokens"], since: int = 0
+    ) -> Float[Tensor, "batch _ outputs"]:
+        """The score of the tokens that are `read`, up to each position from `since` on; NaN while they are too few.
+
+        `x` holds the vectors, or for a sequence probe what `per_token` gives.
+        """
+        rows = torch.arange(len(x), device=x.device)[:, None]
+        last = read.cumsum(1)[:, since:] - 1
+        # With each row's tokens moved to its front, every pooling is a cumulative one that needs no mask.
+        order = (~read).byte().argsort(dim=1, stable=True)[:, : max(int(last.max()), 0) + 1]
+        x = x[rows, order].float()
+        if self._export.network in SEQUENCES:
+            scores = self._pooled_heads(x)[rows, last]
+        elif (position := position_of(self._export.pooling)) is not None:
+            last = last + 1 + position if position < 0 else torch.where(last >= position, position, -1)
+            scores = self.per_token(x[rows, last.clamp(min=0)])
+        elif self._export.pooling == "max":
+            scores = self.per_token(x.cummax(1).values[rows, last])
         else:
-            means = _window_means(queries, values.masked_fill(~real, 0), window)
-            is_whole = real.cumsum(1) >= window  # a shorter text is one window
-            heads = means.masked_fill(~is_whole | ~real, -torch.inf).cummax(1).values.where(is_whole, means)
+            scores = self.per_token(x.cumsum(1)[rows, last] / (last + 1).clamp(min=1)[..., None, None])
+        return scores.masked_fill(last[..., None] < 0, torch.nan)
+
+    def _pooled_heads(self, outputs: _Heads) -> Float[Tensor, "batch tokens outputs"]:
+        queries, values = outputs[..., :1], outputs[..., 1:]
+        if self._export.network == "multimax":
+            heads = values.cummax(1).values
+        elif self._export.network == "attention":
+            heads = _running_means(queries, values)
+        else:
+            window = int(self.get_buffer("window"))
+            heads = _window_means(queries, values, window)
+            if heads.shape[1] > window:  # A shorter text is one window.
+                heads = torch.cat([heads[:, : window - 1], heads[:, window - 1 :].cummax(1).values], 1)
         return heads.sum((2, 3)) + self.get_buffer("bias").sum(0)
 
 
 def _running_means(queries: _Heads, values: _Heads) -> _Heads:
     """Under the softmax of the queries so far. Sums of logarithms cannot overflow, but need each sign apart."""
-    above, below = ((queries + part.relu().log()).logcumsumexp(1) for part in (values, -values))
+    above, below = ((queries + part.clamp(min=1e-30).log()).logcumsumexp(1) for part in (values, -values))
     total = queries.logcumsumexp(1)
     return (above - total).exp() - (below - total).exp()
 

@@ -1,49 +1,60 @@
 """A probe that has been fitted, ready to score raw activations."""
 
-import itertools
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from functools import cached_property, partial
+from contextlib import suppress
+from dataclasses import KW_ONLY, dataclass, replace
+from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
-import jax
 import numpy as np
+import pandas as pd
 from flax import nnx
 from jaxtyping import Float, Int
 from numpy.typing import ArrayLike
-from scipy.special import expit, softmax
+from scipy.special import expit, log_softmax, softmax
 
 from probing_jax.activations.dump import Dump
 from probing_jax.activations.tokens import Tokens
+from probing_jax.data.dataset import Dataset
 from probing_jax.errors import InputError
-from probing_jax.models.export import SEQUENCES, Export
-from probing_jax.probes import inputs
-from probing_jax.probes.base import Layers, Probe
-from probing_jax.probes.flax_module import as_module
-from probing_jax.probes.members import Member, merged_layers, run_layers
-from probing_jax.probes.sequence import SequenceProbe
+from probing_jax.models.export import SEQUENCES, Export, contrasts
+from probing_jax.models.sources import ModelSource, TokenizerSource
+from probing_jax.probes import evaluation, exporting, inputs
+from probing_jax.probes.base import Probe
+from probing_jax.probes.ensemble import Ensemble
+from probing_jax.probes.flax_module import OnSeveralLayers, as_module
+from probing_jax.probes.members import Member
+from probing_jax.probes.shift import Shift, Sketch
 from probing_jax.probes.thresholds import threshold_at
-from probing_jax.solvers.features import Dense
-from probing_jax.solvers.fits import Weights
-from probing_jax.solvers.pooling import WINDOW
-from probing_jax.solvers.ragged import Ragged
-from probing_jax.solvers.token_scale import FAR
-from probing_jax.support.files import StrPath, write_atomically
-from probing_jax.support.phrases import listing
+from probing_jax.support.files import StrPath
+from probing_jax.support.progress import warn
 
-_NUMBERS_AT_ONCE = 2**25  # Of the tokens that a sequence probe scores.
+_ROUNDING = 1e-3  # Of scores, as a share of their spread.
 Scored = ArrayLike | Dump | Tokens
+Threshold = float | Float[np.ndarray, " labels"]
 
 
 class HeldOut(NamedTuple):
+    """The training set's scores, each from the probe of the fold that held the example out.
+
+    Attributes:
+        positions, rows: where the examples stand in their dataset, and in its source.
+        probe_of: gives a fold's probe.
+    """
+
     scores: Float[np.ndarray, "examples outputs"]
     labels: Float[np.ndarray, "examples labels"]
+    groups: Int[np.ndarray, " examples"]
+    folds: Int[np.ndarray, " examples"]
+    positions: Int[np.ndarray, " examples"]
+    rows: Int[np.ndarray, " examples"]
+    probe_of: Callable[[int], "FittedProbe"]
 
 
 def _nothing_held_out() -> HeldOut:
-    raise InputError("This probe was fitted on all rows, and has no held-out scores. Load one from a sweep's folder.")
+    raise InputError("This probe has no held-out scores. Give it new negatives, or load it from a sweep's folder.")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -51,7 +62,8 @@ class FittedProbe:
     """What `load_probe` returns. It takes raw activations; the built-in kinds score them with NumPy, in float64.
 
     Of a dump or `Tokens` it takes its own `layer` and `head`. Where those keep every token, a probe of single vectors
-    pools them as it was fitted, or by their mean if it was fitted on a plain array.
+    pools them as it was fitted, or by their mean if it was fitted on a plain array. A probe of
+    several `layers` has a name as its `layer`, and takes [layers, examples, width].
 
     >>> import numpy as np, probing_jax
     >>> x = np.random.default_rng(0).normal(size=(100, 4))
@@ -64,7 +76,7 @@ class FittedProbe:
     """
 
     name: str
-    layer: int
+    layer: int | str
     task: str
     label_names: tuple[str, ...]
     classes: tuple[Any, ...]
@@ -72,61 +84,97 @@ class FittedProbe:
     _probe: Probe
     _fits: Sequence[Member]
     _reading: Mapping[str, Any] | None = None  # Of the dump that it was fitted on.
+    _: KW_ONLY
+    head: int | None = None
     _held_out: Callable[[], HeldOut] = _nothing_held_out
     _depth: int | None = None  # Of that dump's model, or of the array.
     _is_refit: bool = False
-    head: int | None = None
+    _sketch: Sketch | None = None
+    _several: tuple[int, ...] = ()  # The blocks, if it reads several. Its fits then take their vectors side by side.
+    _opened: Export | None = None  # The file that it came from.
 
     def __repr__(self) -> str:
         head = "" if self.head is None else f", head={self.head}"
-        return f"FittedProbe({self.name!r}, layer={self.layer}{head}, task={self.task!r})"
+        return f"FittedProbe({self.name!r}, layer={self.layer!r}{head}, task={self.task!r})"
+
+    @property
+    def layers(self) -> tuple[int, ...]:
+        """The blocks that it reads."""
+        return self._several or (int(self.layer),)
 
     @property
     def features(self) -> Int[np.ndarray, " features"]:
         """The indices of the activations that it reads, rising. A mean of folds reads what any of them does."""
-        return np.flatnonzero(self._layers[0][0].any(1)) if self._layers else np.arange(self._width)
+        return (
+            np.flatnonzero(dense[0][0].any(1)) if (dense := self._ensemble.dense) else np.arange(self._ensemble.width)
+        )
 
     @cached_property
     def module(self) -> nnx.Module:
         """The probe as a Flax module, from raw activations [batch, width] to what `decision_function` gives.
 
         It computes in float32, and works under `nnx.jit` and `grad`. That of a probe that reads tokens also takes
-        [batch, tokens, width], with a mask [batch, tokens] that is True on the real tokens, which come first.
+        [batch, tokens, width], with a mask [batch, tokens] that is True on the real tokens, which come first. That of
+        several layers takes a further first axis of them.
         """
-        return as_module(self._probe, self._fits, self._has_axis)
+        module = as_module(self._probe, self._fits, self._has_axis)
+        return OnSeveralLayers(module) if self._several else module
 
     def decision_function(self, x: Scored) -> Float[np.ndarray, "examples ..."]:
         """Logits, or predictions for regression. There is an axis of labels or classes only if there are several."""
-        if self._probe.traits.tokens:
-            logits = self._score_texts(*self._select(x))
-        else:
-            values = self._vectors(*self._select(x))
-            logits = self._score_rows(np.atleast_2d(values))
-            logits = logits[0] if values.ndim == 1 else logits
+        logits = self._ensemble.score(*self._select(x))
         return logits if self._has_axis else logits[..., 0]
 
     def token_scores(self, x: ArrayLike) -> Float[np.ndarray, "tokens outputs"]:
         """What each token of one text, [tokens, width], says. This is what shades it in a report."""
-        rows = np.atleast_2d(inputs.checked(x, self.layer, self._width))
-        if not self._probe.traits.tokens:
-            return self._score_rows(rows)
-        return self._mean(self._probe.token_scores, rows)
+        rows = np.atleast_2d(self._ensemble.vectors(self._select(x)[0] if self._several else x, None))
+        if self._probe.traits.tokens:
+            return self._ensemble.mean(self._probe.token_scores, rows)
+        return self._ensemble.score_rows(rows)
 
-    def threshold(self, fpr: float = 0.01, negatives: Scored | None = None) -> float | Float[np.ndarray, " labels"]:
+    def threshold(
+        self,
+        fpr: float = 0.01,
+        negatives: Scored | None = None,
+        *,
+        confidence: float | None = None,
+        groups: ArrayLike | None = None,
+        running: bool = False,
+        tokens: Dump | Tokens | None = None,
+    ) -> Threshold:
         """The logit that at most this share of negatives exceeds; one for each label where there are several.
 
         It is read off the run's held-out scores, which come from each fold's own probe. So it is exact for a probe
-        loaded with `fold=`, and tends to err on the safe side for their mean, which scatters less. For any probe it is
-        exact on `negatives`: the activations of examples that it was not fitted on. Too few negatives are refused, and
-        a number that leaves the rate uncertain is warned of.
+        loaded with `fold=`, and tends to err on the safe side for their mean, which scatters less. Too few negatives
+        are refused, with the number that it takes.
+
+        Args:
+            fpr: The false-positive rate.
+            negatives: The activations of negatives that it was not fitted on, in place of the held-out ones.
+            confidence: Keeps the true rate below `fpr` with this probability, and not only on average.
+            groups: An id for each of `negatives` that those of one prompt or source share. The run knows its own.
+            running: The threshold is for the highest score that a text has at any of its tokens, as stopping it needs.
+            tokens: For `running` without `negatives`: the run's own examples again, read with pooling="none".
         """
         if self.task not in ("binary", "multilabel"):
             raise InputError(f"A false-positive rate needs yes/no labels, but this probe's task is {self.task}.")
+        if (tokens is not None) != bool(running and negatives is None) or (negatives is None and groups is not None):
+            raise InputError(
+                'running=True needs every token (pooling="none"): of the run\'s own examples as tokens=, or of new '
+                "negatives as negatives=. Nothing else takes tokens=, and groups= is for new negatives."
+            )
         if negatives is not None:
-            scores = self.decision_function(negatives).reshape(-1, len(self.label_names))
-            labels = np.zeros_like(scores)
+            values, offsets = self._select(negatives)
+            scores = (
+                self._ensemble.highest(values, offsets)
+                if running
+                else np.atleast_2d(self._ensemble.score(values, offsets))
+            )
+            labels, ids = np.zeros_like(scores), inputs.group_ids(groups, negatives, len(scores))
         else:
-            scores, labels = self._held_out()
+            held = self._held_out()
+            scores = held.scores if tokens is None else self._highest_held_out(held, tokens)
+            labels, ids = held.labels, held.groups
             if self._is_refit:
                 warnings.warn(
                     "The held-out scores are those of the folds' probes, and this one was refitted on all rows, so its "
@@ -135,9 +183,55 @@ class FittedProbe:
                 )
         found = np.empty(len(self.label_names))
         for i, name in enumerate(self.label_names):
-            what = f"{'held out' if negatives is None else 'given'} for {name}"
-            found[i] = threshold_at(scores[labels[:, i] == 0, i], fpr, what)
+            own, what = labels[:, i] == 0, f"{'held out' if negatives is None else 'given'} for {name}"
+            found[i] = threshold_at(scores[own, i], fpr, what, confidence, ids[own])
+            if running:  # Texts that begin alike can share their highest score, and rounding must not lift them all.
+                found[i] += _ROUNDING * (np.nanstd(scores[own, i]) + abs(found[i]))
         return found if self._has_axis else float(found[0])
+
+    def evaluate(
+        self,
+        x: Scored,
+        labels: Dataset | ArrayLike | None = None,
+        threshold: Threshold | None = None,
+        *,
+        groups: ArrayLike | None = None,
+    ) -> pd.DataFrame:
+        """How the probe does on new examples, and whether they are like those that it was trained on.
+
+        Args:
+            x: Their activations.
+            labels: [examples] or [examples, labels], written as the probe's own; or a Dataset, which has groups too.
+            threshold: Of an alarm; by default the one that it was exported with, or else a logit of zero.
+            groups: An id that examples of one prompt or source share.
+
+        Returns:
+            A row for each label or class: `auroc`, `fpr` and `recall` with 95% intervals (`fpr_low`, `fpr_high`), and
+            `alarm_rate`; or `r2` and `mae` for regression. `outside` is the share of examples that lie further from
+            the training set than 95% of its own do, and `shift` whether that is significant. Shift is warned of.
+        """
+        values, offsets = self._select(x)
+        scores = np.atleast_2d(self._ensemble.score(values, offsets))
+        if isinstance(labels, Dataset):
+            groups = labels.groups if groups is None else groups
+            labels = labels if labels.label_names else None
+        ids = inputs.group_ids(groups, x, len(scores))
+        y = np.full((len(scores), len(self.label_names)), np.nan)
+        if labels is not None:
+            y = evaluation.label_matrix(labels, self.task, self.label_names, self.classes)
+            y = inputs.of_kept(y, x, len(scores), "labels")
+        if threshold is not None and self.task not in ("binary", "multilabel"):
+            raise InputError(f"A threshold needs yes/no labels, but this probe's task is {self.task}.")
+        given = self._described.checked_threshold(self._described.threshold if threshold is None else threshold)
+        if self.task == "multiclass" and self.has_probabilities:
+            scores = log_softmax(np.nan_to_num(scores, nan=-np.inf), axis=1)
+        thresholds = np.broadcast_to(given or 0.0, scores.shape[1])
+        table = pd.DataFrame(evaluation.measures(scores, y, ids, self.task, thresholds))
+        table.insert(0, "label", self.label_names * (len(table) // len(self.label_names)))
+        if self.task == "multiclass":
+            table.insert(1, "class", self.classes)
+        outside, is_shifted = self._shift(values, offsets, ids) or (np.nan, None)
+        return table.assign(outside=outside, shift=pd.array([is_shifted] * len(table), "boolean"))
 
     def predict_proba(self, x: Scored) -> Float[np.ndarray, "examples outputs"]:
         """As in scikit-learn: a column for each class, so two for a binary task; or one for each label."""
@@ -156,42 +250,166 @@ class FittedProbe:
         return logits if self.task == "regression" else np.heaviside(logits, 0)
 
     def gradient(self, x: Scored) -> Float[np.ndarray, "examples outputs width"]:
-        """Of each logit with respect to the activations. It is the same at every example for a linear probe."""
+        """Of each logit with respect to the activations. It is the same at every example for a linear probe.
+
+        Several layers stand side by side along the last axis.
+        """
         if self._probe.traits.tokens:
             raise InputError(f"The {self.name} probe reads whole texts, and has no gradient at a single vector.")
-        values = self._vectors(*self._select(x))
-        if self._layers:
-            (kernel, bias), *rest = self._layers
-            if not rest:
-                return np.broadcast_to(kernel.T, (*values.shape[:-1], *kernel.T.shape))
-            return ((values @ kernel + bias > 0)[..., None, :] * rest[0][0].T) @ kernel.T
-        jacobian = jax.vmap(jax.jacrev(lambda weights, row: self._probe.apply(weights, row[None])[0], 1), (None, 0))
-        rows = np.atleast_2d(values)
-        total = sum(f.share[:, None] * _call(jacobian, f.weights, rows - f.centre) for f in self._fits)
-        return np.reshape(total, (*values.shape[:-1], -1, values.shape[-1]))
+        return self._ensemble.gradient(self._ensemble.vectors(*self._select(x)))
 
-    def export(self, path: StrPath) -> None:
-        """Writes a safetensors file: the state dict of `nn.Linear`, or of `nn.Sequential(Linear, ReLU, Linear)`."""
-        from safetensors.numpy import save
+    def export(
+        self,
+        path: StrPath,
+        threshold: Threshold | None = None,
+        *,
+        running_threshold: Threshold | None = None,
+        model: "ModelSource | None" = None,
+        tokenizer: TokenizerSource = None,
+        **options: Any,
+    ) -> None:
+        """Writes a new safetensors file with all that serving needs, for `extract.load_monitor` or `load_probe`.
 
-        if not self._layers:
+        The tensors of a linear probe are the state dict of `nn.Linear`, and an MLP's that of `nn.Sequential(Linear,
+        ReLU, Linear)`. The metadata says what to read and how to pool it, and has a self-test: one input and its score.
+
+        Args:
+            path: The file.
+            threshold, running_threshold: Those of an alarm and of stopping a generation.
+            model: What the self-test is recorded on. By default the model that the probe was fitted on is loaded by
+                its name, in a child process. A probe that was fitted on an array names none.
+            tokenizer, **options: As in `extract.activations`, such as `blocks` or `trust_remote_code`.
+        """
+        if (export := self._described).own:
             raise InputError(
-                f"The {self.name} probe has no PyTorch form as a stack of linear layers. Keep the run's folder for "
-                "load_probe, which also needs the builder of a network of your own."
+                f"The {self.name} probe has no PyTorch form. Keep the run's folder for load_probe, which also needs "
+                "the builder of a network of your own."
             )
-        tensors = dict(self._export.tensors)
-        file = Path(path).expanduser()
-        if file.exists():
+        if (file := Path(path).expanduser()).exists():
             raise InputError(f"{file} already exists, and would be overwritten. Give a new name.")
-        write_atomically(file, save(tensors, {"probe": self.name, "layer": str(self.layer), "task": self.task}), "path")
+        given = {"threshold": threshold, "running_threshold": running_threshold}
+        fields = {name: export.checked_threshold(value) for name, value in given.items() if value is not None}
+        if model is not None:
+            fields |= self._self_test(model, tokenizer, options)
+        elif self._reading and export.can_be_hooked and not export.self_test:
+            try:
+                fields |= self._self_test(None, tokenizer, options)
+            except InputError as error:
+                warn(f"{file} gets no self-test: {error} To record one, give export the loaded model as model=.")
+        sketch = None if self._sketch is None else exporting.written_sketch(self._sketch)
+        replace(export, **fields, spreads=self._spreads, sketch=sketch).write(file)
+
+    @classmethod
+    def _from_export(cls, export: Export) -> Self:
+        probe, fits = exporting.as_fits(export)
+        layer = int(export.layer) if export.layer.isdigit() else export.layer
+        names = tuple(export.label_names), tuple(export.classes)
+        return cls(
+            *(export.probe, layer, export.task, *names, export.has_probabilities, probe, fits, export.reading),
+            head=export.head,
+            _depth=export.depth,
+            _sketch=Sketch(**{name: np.array(each) for name, each in export.sketch.items()}) if export.sketch else None,
+            _several=() if isinstance(layer, int) else tuple(export.layers),
+            _opened=export,
+        )
 
     @cached_property
-    def _layers(self) -> Layers | None:
-        return merged_layers(self._probe, self._fits)
+    def _described(self) -> Export:
+        """Without what only a file needs."""
+        if self._opened:
+            return self._opened
+        network, tensors = exporting.as_tensors(self._probe, self._fits, self._ensemble.dense)
+        return Export(
+            tensors=tensors,
+            probe=self.name,
+            task=self.task,
+            network=network,
+            layer=str(self.layer),
+            layers=self.layers,
+            width=self._ensemble.width // len(self.layers),
+            label_names=self.label_names,
+            classes=self.classes,
+            has_probabilities=self.has_probabilities,
+            head=self.head,
+            depth=self._depth,
+            pooling=self._pooling,
+            reading=self._reading or {},
+            revision=exporting.commit_of(self._reading or {}),
+            own=None if tensors else self._ensemble.score_rows,
+        )
 
     @property
-    def _width(self) -> int:
-        return len(self._fits[0].centre)
+    def _export(self) -> Export:
+        """What a monitor runs."""
+        if self._probe.traits.tokens and self._described.network not in SEQUENCES:
+            raise InputError(
+                f"The {self.name} probe is a network of your own over whole texts, which cannot follow a growing one. "
+                'Use a built-in probe, or score the text afterwards, with extract.activations(..., pooling="none").'
+            )
+        return self._described
+
+    @cached_property
+    def _spreads(self) -> Sequence[float] | None:
+        """The standard deviation of each output's held-out scores."""
+        with suppress(InputError):
+            scores = pd.DataFrame(self._held_out().scores)
+            weights = contrasts(self.task, scores.shape[1])
+            return (scores @ weights if self.task == "multiclass" else scores).std(ddof=0).fillna(0).tolist()
+        return self._described.spreads
+
+    def _self_test(self, model: "ModelSource | None", tokenizer: TokenizerSource, options: Any) -> dict[str, Any]:
+        """The model gives the vectors, and the scores are those of offline scoring."""
+        sample = exporting.read_sample(self._described, model, tokenizer, options)
+        if (self._reading or {}).get("weights") not in (sample["weights"], None):
+            warn("The self-test is recorded on a model whose weights are not those that the probe was fitted on.")
+        rows, count = np.concatenate(sample["vectors"], axis=1), sample["vectors"].shape[1]
+        whole = self._ensemble.score(rows, np.array([0, count]))[0]
+        alone = self._ensemble.score(rows, np.arange(count + 1) if self._probe.traits.tokens else None)
+        outputs: Any = slice(None) if self._has_axis else 0
+        return {
+            "self_test": sample["test"]
+            | {"score": whole[outputs].tolist(), "token_scores": alone[:, outputs].tolist()},
+            "module": sample["module"],
+            "module_tensor": sample["module_tensor"],
+            "revision": sample["commit"] or self._described.revision,
+        }
+
+    def _shift(self, values: Any, offsets: np.ndarray | None, groups: np.ndarray) -> Shift | None:
+        vectors = self._ensemble.vectors(values, offsets).reshape(len(groups), len(self.layers), -1)
+        if (found := self._sketch and self._sketch.judge(vectors, self.layers, groups)) is None:
+            why = "it was trained on too few groups" if self._sketch else "it was saved without training statistics"
+            warn(f"The {self.name} probe cannot judge shift, since {why}. Fit it again for that.")
+        elif found.is_shifted:
+            warn(
+                f"These activations are unlike those that the {self.name} probe of layer {self.layer} was trained on: "
+                f"{found.outside:.0%} lie outside them, where 5% would. Its scores and thresholds may not hold. Label "
+                "some of these examples, and set the threshold on them or fit the probe again."
+            )
+        return found
+
+    def _highest_held_out(self, held: HeldOut, tokens: Dump | Tokens) -> np.ndarray:
+        """The same for the held-out negatives, each by its own fold's probe. The run's scores show which are meant."""
+        values, offsets = self._select(tokens)
+        count, allowed = len(inputs.offsets_of(offsets)) - 1, 0.1 * np.nanstd(held.scores, axis=0)
+        probes = {fold: held.probe_of(fold) for fold in np.unique(held.folds).tolist()}
+        for examples in (held.positions, held.rows):
+            examples = inputs.among_kept(examples, tokens)
+            if examples.max() >= count:
+                continue
+            highest, last = np.full((2, *held.scores.shape), np.nan)
+            for i in np.flatnonzero((held.labels == 0).any(1)):
+                [scores] = probes[held.folds[i]]._ensemble.running(values, offsets, examples[i : i + 1])
+                highest[i], last[i] = scores.max(0), scores[-1]
+            if not (np.abs(last - held.scores) > allowed).any(1).sum() > 0.01 * len(last):
+                return highest
+        raise InputError(
+            "These tokens do not give the run's held-out scores, so they are not its examples. Read the same examples "
+            'in the same order and the same way, with pooling="none"; or give new negatives as negatives=.'
+        )
+
+    @cached_property
+    def _ensemble(self) -> Ensemble:
+        return Ensemble(self.name, self.layer, self._probe, self._fits, self._pooling)
 
     @property
     def _has_axis(self) -> bool:
@@ -203,92 +421,9 @@ class FittedProbe:
             return self._reading["pooling"]
         return "none" if self._probe.traits.tokens else self._probe.pooling
 
-    @cached_property
-    def _export(self) -> Export:
-        network, tensors = "own", {}
-        if self._layers:
-            network = "mlp" if self._layers[1:] else "linear"
-            for prefix, (kernel, bias) in zip(["0.", "2."] if self._layers[1:] else [""], self._layers, strict=True):
-                tensors |= {f"{prefix}weight": kernel.T, f"{prefix}bias": bias}
-        elif self._probe.traits.tokens:
-            if (network := self._probe.kind) not in SEQUENCES:
-                raise InputError(
-                    f"The {self.name} probe is a network of your own over whole texts, which cannot follow a growing "
-                    'one. Use a built-in probe, or score the text afterwards, with pooling="none".'
-                )
-            tensors = jax.tree.map(lambda *a: np.stack(a), *map(_folded, self._fits)) | {"far": FAR, "window": WINDOW}
-        return Export(
-            network=network,
-            tensors={name: np.ascontiguousarray(array, np.float32) for name, array in tensors.items()},
-            layer=self.layer,
-            head=self.head,
-            width=self._width,
-            depth=self._depth,
-            reading=self._reading or {},
-            has_axis=self._has_axis,
-            own=None if tensors else self._score_rows,
-        )
-
-    def _contrast(self, label: object) -> tuple[np.ndarray, float]:
-        names = list(self.classes if self.task == "multiclass" else self.label_names)
-        if label not in names and (label is not None or len(names) > 1):
-            raise InputError(f"Say what to steer towards: label= one of {listing(map(repr, names))}, not {label!r}.")
-        own = np.arange(len(names)) == (0 if label is None else names.index(label))
-        weights = own - own.mean() if self.task == "multiclass" else 1.0 * own
-        return weights, float(np.nanstd(self._held_out().scores[:, weights != 0] @ weights[weights != 0]))
-
     def _select(self, x: Scored) -> tuple[Any, np.ndarray | None]:
         if isinstance(x, Dump) and self._reading:
             inputs.warn_of_other_reading(x, self._reading, self._pooling)
-        return inputs.own_rows(x, self.layer, self.head)
-
-    def _vectors(self, values: Any, offsets: np.ndarray | None) -> np.ndarray:
-        values = values if offsets is None else inputs.pooled(values, offsets, self._pooling)
-        return inputs.checked(values, self.layer, self._width)
-
-    def _score_rows(self, rows: np.ndarray) -> np.ndarray:
-        if not self._layers:
-            return self._mean(self._probe.apply, rows)
-        if len(self._layers) == 1:
-            return run_layers(self._layers, rows)
-        # A fit at a time, since all their hidden units together may not fit in memory.
-        return self._mean(lambda weights, x: run_layers(self._probe.as_layers(weights) or [], x), rows)
-
-    def _score_texts(self, values: Any, offsets: np.ndarray | None) -> np.ndarray:
-        if offsets is None:
-            raise InputError(
-                f'The {self.name} probe reads every token of a text. Give it a dump with pooling="none", or Tokens.'
-            )
-        firsts = np.unique(offsets[:-1] * self._width // _NUMBERS_AT_ONCE, return_index=True)[1]
-        parts = []
-        for first, end in itertools.pairwise([*firsts, len(offsets) - 1]):
-            rows = inputs.checked(values[offsets[first] : offsets[end]], self.layer, self._width)
-            bounds = (offsets[first : end + 1] - offsets[first]).astype(np.int32)
-            if isinstance(self._probe, SequenceProbe):
-                parts.append(self._mean(partial(self._probe.text_scores, bounds), rows))
-            else:
-                parts.append(self._mean(partial(self._score_ragged, bounds, int(np.diff(bounds).max())), rows))
-        return np.concatenate(parts)
-
-    @cached_property
-    def _score_ragged(self) -> Callable[..., Any]:
-        def score(offsets: Any, longest: int, weights: Weights, rows: Any) -> Any:
-            examples = jax.numpy.arange(len(offsets) - 1)
-            return self._probe.score(weights, Ragged(Dense(rows), offsets, longest), examples)
-
-        return jax.jit(score, static_argnums=1)
-
-    def _mean(self, forward: Callable[..., Any], rows: np.ndarray) -> np.ndarray:
-        return np.sum([f.share * _call(forward, f.weights, rows - f.centre) + f.offset for f in self._fits], axis=0)
-
-
-def _folded(fit: Member) -> Weights:
-    """A sequence probe's weights, with the fit's centre, share and offset taken into them."""
-    network = fit.weights["network"]
-    scaled = {"values": network["values"] * fit.share, "bias": network["bias"] * fit.share + fit.offset}
-    return network | scaled | {"mean": fit.centre + fit.weights["mean"], "inverse": fit.weights["inverse"]}
-
-
-def _call(forward: Callable[..., Any], weights: Weights, rows: np.ndarray) -> np.ndarray:
-    with jax.default_matmul_precision("float32"), jax.enable_x64(False):
-        return np.asarray(forward(weights, rows))
+        if self._several:
+            return inputs.side_by_side(x, self._several, self._depth)
+        return inputs.own_rows(x, self.layers[0], self.head)

@@ -69,6 +69,16 @@ class MeanOfFolds(nnx.Module):
         return logits if self.has_axis else logits[..., 0]
 
 
+class OnSeveralLayers(nnx.Module):
+    """Sets the layers along its input's first axis side by side."""
+
+    def __init__(self, probe: Any) -> None:
+        self.probe = probe
+
+    def __call__(self, x: Float[Array, "layers batch *tokens width"], *mask: Array) -> Float[Array, "batch outputs"]:
+        return self.probe(jnp.concatenate(list(x), axis=-1), *mask)
+
+
 class FoldModule(nnx.Module):
     """One fit's part in the mean. `network` is the module that was trained, or the weights where there is none."""
 

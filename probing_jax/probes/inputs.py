@@ -1,14 +1,15 @@
 """What a saved probe is handed: an array, a dump or tokens, of which it takes its own layer and head."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from probing_jax.activations.dump import Dump
 from probing_jax.activations.extraction import position_of
-from probing_jax.activations.slabs import Pooled, dense
+from probing_jax.activations.slabs import Pooled, as_numpy, checked_layers, dense
 from probing_jax.activations.tokens import Tokens
 from probing_jax.errors import InputError
 
@@ -28,6 +29,68 @@ def own_rows(x: Any, layer: int, head: int | None) -> tuple[Any, np.ndarray | No
     return x[layer if len(x) > 1 else 0], x.offsets
 
 
+class SideBySide:
+    """Several layers' matrices as one wider matrix, without a copy."""
+
+    def __init__(self, parts: Sequence[Any]) -> None:
+        self._parts = parts
+        self.shape, self.dtype = (len(parts[0]), len(parts) * parts[0].shape[1]), parts[0].dtype
+
+    def __getitem__(self, index: Any) -> np.ndarray:
+        return np.concatenate([as_numpy(part[index]) for part in self._parts], axis=-1)
+
+
+def side_by_side(x: Any, layers: Sequence[int], depth: int | None) -> tuple[Any, np.ndarray | None]:
+    """`own_rows` of several layers, with all their heads. An array holds just those, or every block."""
+    offsets = x.offsets if isinstance(x, Dump | Tokens) else None
+    if isinstance(x, Dump):
+        parts = [x.select([layer]).stored(0) for layer in layers]
+    elif len(x := x if isinstance(x, Tokens) else checked_layers(x)) in (len(layers), depth):
+        parts = [x[i] for i in (range(len(x)) if len(x) == len(layers) else layers)]
+    else:
+        raise InputError(
+            f"This probe reads {len(layers)} layers, as [layers, examples, width], but there are {len(x)}."
+        )
+    parts = [head for part in parts for head in (part if part.ndim == 3 else [part])]
+    return SideBySide(parts)[:] if offsets is None else SideBySide(parts), offsets
+
+
+def offsets_of(offsets: np.ndarray | None) -> np.ndarray:
+    if offsets is None:
+        raise InputError('A running score needs every token. Give a dump with pooling="none", or Tokens.')
+    return offsets
+
+
+def of_kept(values: np.ndarray, x: Any, count: int, what: str) -> np.ndarray:
+    """One value for each of the `count` examples of `x`. A dump may have left some out."""
+    if isinstance(x, Dump) and x.kept is not None and len(values) == count + len(x.metadata.lost):
+        return values[x.kept]
+    if len(values) != count:
+        raise InputError(f"There are {count:,} examples, but {len(values):,} {what}. Give one for each.")
+    return values
+
+
+def among_kept(examples: np.ndarray, x: Any) -> np.ndarray:
+    """Where examples stand in `x`, which may have left some out."""
+    return np.searchsorted(x.kept, examples) if isinstance(x, Dump) and x.kept is not None else examples
+
+
+def group_ids(groups: Any, x: Any, count: int) -> np.ndarray:
+    """An example without a group is one of its own."""
+    if groups is None:
+        return np.arange(count)
+    ids = pd.factorize(of_kept(np.ravel(np.asarray(groups, object)), x, count, "groups"))[0]
+    return np.where(ids < 0, count + np.arange(count), ids)
+
+
+def pooled_prefixes(rows: np.ndarray, pooling: str) -> np.ndarray:
+    """What `pooled` gives of one text's first token, its first two and so on, once they are enough."""
+    if (position := position_of(pooling)) is not None:
+        last = pooled(rows, np.array([0, len(rows)]), pooling)
+        return rows[: len(rows) + position + 1] if position < 0 else last
+    return np.maximum.accumulate(rows) if pooling == "max" else rows.cumsum(0) / np.arange(1, len(rows) + 1)[:, None]
+
+
 def pooled(values: Any, offsets: np.ndarray, pooling: str) -> np.ndarray:
     if (position := position_of(pooling)) is None:
         return Pooled(values, offsets, pooling)[:]
@@ -36,7 +99,7 @@ def pooled(values: Any, offsets: np.ndarray, pooling: str) -> np.ndarray:
     return values[(offsets[1:] if position < 0 else offsets[:-1]) + position]
 
 
-def checked(x: Any, layer: int, width: int) -> np.ndarray:
+def checked(x: Any, layer: int | str, width: int) -> np.ndarray:
     """In float64."""
     x = dense(x)
     try:

@@ -12,20 +12,20 @@ import numpy as np
 
 from probing_jax.backend import devices
 from probing_jax.errors import InputError
+from probing_jax.models.export import SEQUENCES, Export
 from probing_jax.probes.base import KINDS, Probe
 from probing_jax.probes.custom import Builder, Custom
 from probing_jax.probes.fitted import FittedProbe, HeldOut
 from probing_jax.probes.members import members
 from probing_jax.probes.mlp import MLP
-from probing_jax.probes.recipes import imported_probe
+from probing_jax.probes.recipes import _base_name, imported_probe
+from probing_jax.probes.shift import Sketch
 from probing_jax.results.checkpoints import PLAN_FILE, Checkpoints
 from probing_jax.results.migrations import forward_in_format_1
 from probing_jax.scores.records import VARIANTS
-from probing_jax.scores.storage import load_run
 from probing_jax.support.files import StrPath
 
-_FORWARDS = {"affine": Probe(), "mlp": MLP()}  # Those that need no code of the user's.
-_SEQUENCES = ("attention", "multimax", "rolling")  # Nor do these.
+_FORWARDS = {"affine": Probe(), "mlp": MLP()}  # These and the `SEQUENCES` need no code of the user's.
 
 
 def load_probe(
@@ -46,6 +46,7 @@ def load_probe(
     """The probe that was refitted on all rows, if the run has one, or else the mean logit of its folds' probes.
 
     Args:
+        output_dir: a run's folder; or a file that `probe.export` wrote, which needs no other argument.
         layer: a block number, or "best". The result's `layer` says which that is.
         probe: its name in the results, by default "logistic"; or the spec that was fitted, or "module:builder".
         model, dataset, experiment, site, pooling, revision: needed only where the run holds several.
@@ -59,6 +60,8 @@ def load_probe(
     >>> probing_jax.load_probe("run", layer="best", probe="mass_mean").predict_proba(x).shape
     (100, 2)
     """
+    if isinstance(output_dir, str | os.PathLike) and _is_export(Path(output_dir).expanduser()):
+        return _opened(output_dir, layer, probe, fold)
     variant = {"site": site, "pooling": None if pooling is None else str(pooling), "revision": revision}
     plans = saved_plans(output_dir, model=model, dataset=dataset, experiment=experiment, **variant)
     if len(plans) > 1:
@@ -73,20 +76,17 @@ def load_probe(
     if isinstance(probe, str) or spec is None:
         return read_probe(plans[0], layer, probe if isinstance(probe, str) else "logistic", fold, spec, head)
     # A bare builder has no name, which is no loss while the run has one probe that needs it.
-    own = [
-        name for name, forward in about.get("forwards", {}).items() if _is_own(forward) and _is_own(forward_of(spec))
-    ]
-    kind = spec.kind if spec.pooling == Probe.pooling else f"{spec.kind}@{spec.pooling}"
-    name = _among_namesakes(spec, spec.name or (own[0] if len(own) == 1 else kind), about["settings"]["probes"])
+    own = [name for name, forward in about.get("forwards", {}).items() if forward == forward_of(spec) == "own"]
+    name = own[0] if len(own) == 1 and not spec.name else _base_name(spec)
+    name = _among_namesakes(spec, name, about["settings"]["probes"])
     return read_probe(plans[0], layer, name, fold, spec, head)
 
 
 def forward_of(probe: Probe) -> str:
-    """What plan.json calls the probe's forward pass, with how it pools tokens after an @."""
+    """What plan.json calls the probe's forward pass."""
     if probe.traits.tokens:
-        return probe.kind if probe.kind in _SEQUENCES and type(probe) is KINDS[probe.kind] else "own"
-    name = next((name for name, known in _FORWARDS.items() if type(probe).apply is type(known).apply), "own")
-    return name if probe.pooling == Probe.pooling else f"{name}@{probe.pooling}"
+        return probe.kind if probe.kind in SEQUENCES and type(probe) is KINDS[probe.kind] else "own"
+    return next((name for name, known in _FORWARDS.items() if type(probe).apply is type(known).apply), "own")
 
 
 def saved_plans(output_dir: StrPath, **wanted: str | None) -> list[Checkpoints]:
@@ -143,16 +143,16 @@ def read_probe(
     elif not (chosen := [i for i, fit in enumerate(fits) if (fit["role"], fit["fold"]) == ("real", fold)][:1]):
         folds = sorted({fit["fold"] for fit in fits if fit["role"] == "real"})
         raise InputError(f"There is no fold {fold!r} in {store.folder}. It has {folds}.")
-    if not (fitted := members(store.load(number, names, head)[name], chosen)):
+    outcome = store.load(number, names, head)[name]
+    if not (fitted := members(outcome, chosen)):
         raise InputError(f"The {name} probe of layer {number} diverged, or had one class to learn from. Take another.")
     weights, forward = fitted[0].weights, about.get("forwards", {}).get(name)
-    kind, _, pooling = (forward or "").partition("@")
-    pooling = about.get("poolings", {}).get(name) or pooling
+    pooling = about.get("poolings", {}).get(name)
     if not forward:
         probe = forward_in_format_1(weights)
-    elif kind != "own":
-        probe = KINDS[kind]() if kind in _SEQUENCES else _FORWARDS[kind]
-    elif probe is None or not _is_own(forward_of(probe)):
+    elif forward != "own":
+        probe = KINDS[forward]() if forward in SEQUENCES else _FORWARDS[forward]
+    elif probe is None or forward_of(probe) != "own":
         raise InputError(
             f"The {name} probe is a network of your own, whose code is not saved. Give it again: as "
             f"load_probe(..., probe={name!r}, builder=...), or as --probes=MODULE:BUILDER."
@@ -165,7 +165,8 @@ def read_probe(
         *(name, int(number), task, label_names, classes, logits),
         _probe=replace(probe, pooling=pooling) if pooling else probe,
         _fits=fitted,
-        _held_out=partial(_held_out, store, name, (int(number), head), fold),
+        _held_out=partial(_held_out, store, name, (int(number), head), fold, probe),
+        _sketch=Sketch(**outcome["sketch"]) if "sketch" in outcome else None,
         _reading=about.get("reading"),
         _depth=about["depth"],
         _is_refit=fits[chosen[0]]["role"] == "refit",
@@ -198,19 +199,34 @@ def _head(about: Mapping[str, Any], layer: int | str, name: str, head: int | Non
     return int(head)  # type: ignore[arg-type]
 
 
-def _held_out(store: Checkpoints, name: str, place: tuple[int, int | None], fold: int | None) -> HeldOut:
+def _held_out(store: Checkpoints, name: str, place: tuple[int, int | None], fold: int | None, probe: Probe) -> HeldOut:
     """The first seed's scores of the training set, each from the fit that held it out."""
-    about, folder = described(store), store.folder.parents[1]
-    for e in load_run(folder).real:
+    about = described(store)
+    for e in store.scores().real:
         names = {"model": e.model, "dataset": e.train, "experiment": e.experiment, **e.variant}
         if e.eval == e.train and names.items() <= about.items():
-            rows = slice(None) if fold is None else e.folds == fold
-            return HeldOut(e.probes[name].logits[0, e.places.index(place)][rows], e.labels[rows])
-    raise InputError(f"{folder} has no held-out scores of {_listed([store])}. Repeat the run's command to finish it.")
+            own = slice(None) if fold is None else e.folds == fold
+            return HeldOut(
+                scores=e.probes[name].logits[0, e.places.index(place)][own],
+                labels=e.labels[own],
+                groups=e.groups[own],
+                folds=e.folds[own],
+                positions=(e.rows if e.positions is None else e.positions)[own],
+                rows=e.rows[own],
+                probe_of=lambda fold: read_probe(store, place[0], name, fold, probe, place[1]),
+            )
+    raise InputError(f"There are no held-out scores of {_listed([store])}. Repeat the run's command to finish it.")
 
 
-def _is_own(forward: str) -> bool:
-    return forward.partition("@")[0] == "own"
+def _is_export(path: Path) -> bool:
+    return path.is_file() or (path.suffix == ".safetensors" and not path.exists())
+
+
+def _opened(path: StrPath, layer: int | str, probe: object, fold: int | None) -> FittedProbe:
+    found = FittedProbe._from_export(Export.read(path))
+    if layer not in ("best", found.layer) or probe not in (None, found.name) or fold is not None:
+        raise InputError(f"{path} holds one probe, {found!r}. For another, give the run's folder.")
+    return found
 
 
 def _as_values(classes: Sequence[str]) -> tuple[Any, ...]:

@@ -1,6 +1,7 @@
 """A probe on a running model, against offline scores of each text alone, and against plain hooks."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -10,10 +11,10 @@ from transformers import DynamicCache
 import extract
 from probing_jax import FittedProbe, InputError, MultiMax, Tokens, load_probe, sweep
 from probing_jax.probes.base import KINDS, Probe
-from probing_jax.probes.fitted import HeldOut
 from probing_jax.probes.members import Member
 from probing_jax.probes.mlp import MLP
 from tests.extract.oracle import TEXTS, blocks_of, token_states
+from tests.extract.test_recent_families import build
 from tests.tiny_models import WIDTH, tiny_model, tiny_tokenizer
 
 PROMPTS = [TEXTS[4], TEXTS[2], TEXTS[0]]
@@ -32,10 +33,10 @@ def random_probe(width=WIDTH, layer=1, site="residual", hidden=0, outputs=1, hea
         return Member(weights, normal(size=width), np.full(outputs, 0.5), np.zeros(outputs))
 
     task, names = "binary" if outputs == 1 else "multilabel", tuple("abc"[:outputs])
-    held_out = HeldOut(np.tile([[-SPREAD], [SPREAD]], outputs), np.zeros((2, outputs)))
+    held_out = SimpleNamespace(scores=np.tile([[-SPREAD], [SPREAD]], outputs))
     kind, reading = MLP() if hidden else Probe(), {"site": site, "pooling": "last"}
     return FittedProbe(
-        "p", layer, task, names, (), True, kind, [member(), member()], reading, lambda: held_out, head=head
+        "p", layer, task, names, (), True, kind, [member(), member()], reading, _held_out=lambda: held_out, head=head
     )
 
 
@@ -91,6 +92,7 @@ def test_a_forward_pass_at_any_site_scores_as_a_dump(family, site, head):
     probe = random_probe(x.shape[-1], site=site, head=head)
     with extract.monitor(model, probe) as watch:
         model(**batch(family))
+    assert watch.score.allclose(watch.scores[:, -1], atol=1e-5)
     np.testing.assert_allclose(watch.scores[:, -1], probe.decision_function(x if head is None else x[head]), atol=2e-4)
 
 
@@ -145,8 +147,12 @@ def test_a_cache_that_was_filled_earlier(sequence_probe):
     with extract.monitor(model, probe) as watch:
         model(ids[:, 5:], past_key_values=caches[0])
     np.testing.assert_allclose(watch.scores, whole.index_fill(1, torch.arange(5), torch.nan), atol=2e-4)
-    with pytest.raises(InputError, match="start=5"), extract.monitor(model, sequence_probe):
+    with extract.monitor(model, sequence_probe) as watch:
         model(ids[:, 5:], past_key_values=caches[1])
+    with pytest.raises(InputError, match="start=5"):
+        _ = watch.scores
+    with pytest.raises(InputError, match="lacks their inputs"):
+        _ = watch.score
 
 
 def test_scores_can_be_read_at_each_step_and_after_many():
@@ -193,6 +199,35 @@ def test_steering_equals_a_plain_hook():
         torch.testing.assert_close(ours, torch.stack(model.generate(**inputs, **options).logits), atol=1e-4, rtol=0)
 
 
+@pytest.mark.parametrize("positions", ["all", "prompt", "generated"])
+@pytest.mark.parametrize("use_cache", [True, False])
+def test_any_vector_is_added_at_the_chosen_positions(positions, use_cache):
+    model, inputs, vector = tiny_model("qwen3"), batch(), torch.linspace(-1, 1, WIDTH)
+    with extract.steer(model, vector, layer=-2, strength=2.0, positions=positions):
+        made = model.generate(**inputs, **GREEDY, use_cache=use_cache, return_dict_in_generate=True, output_logits=True)
+    assert is_left_alone(model)
+    for row, start in enumerate((1 - inputs.attention_mask).sum(1)):
+        ids = made.sequences[row, start:-1]
+        is_new = torch.arange(len(ids)) >= len(ids) - 3
+        shift = 2 * vector * {"all": is_new | True, "prompt": ~is_new, "generated": is_new}[positions][:, None]
+        with blocks_of(model)[1].register_forward_hook(lambda module, args, out, shift=shift: out + shift):
+            expected = model(ids[None]).logits[0, -4:]
+        torch.testing.assert_close(torch.stack(made.logits)[:, row], expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("kind", ["gemma3n_text", "gemma4_text"])
+def test_families_with_several_streams_or_shared_keys_have_their_whole_prompt_scored(kind):
+    model, probe, tokenizer = build(kind), random_probe(layer=3), tiny_tokenizer()
+    with extract.monitor(model, probe) as watch:
+        ids = model.generate(torch.tensor([tokenizer.encode(TEXTS[0])]), **GREEDY | {"max_new_tokens": 2})
+        score = watch.score
+        scores = watch.scores
+        model(ids)
+    x = extract.activations(model, TEXTS[:1], tokenizer, layers=3, pooling="none")
+    np.testing.assert_allclose(scores[0, :-1], probe.decision_function(x[0]), atol=1e-3)
+    np.testing.assert_allclose(score, watch.scores[:, -1], atol=1e-3)
+
+
 @pytest.mark.parametrize(
     "shape", [{"hidden": 9}, {"site": "heads", "head": 1, "width": 8}, {"site": "final", "layer": 2}]
 )
@@ -207,6 +242,9 @@ def test_steering_raises_the_monitored_score_by_so_many_deviations(shape):
 
 
 def test_what_cannot_work_is_refused_and_leaves_no_hook(sequence_probe):
+    class Median(MultiMax, by_name=False):
+        kind = "median"
+
     model, probe = tiny_model(), random_probe()
     for context, message in [
         (extract.monitor(model, random_probe(width=7)), "7 numbers"),
@@ -214,6 +252,14 @@ def test_what_cannot_work_is_refused_and_leaves_no_hook(sequence_probe):
         (extract.monitor(tiny_model(num_hidden_layers=4), sequence_probe), "layer 1 of 3"),
         (extract.monitor("a name", probe), "loaded"),
         (extract.steer(model, sequence_probe), "no direction"),
+        (extract.monitor(model, replace(sequence_probe, _probe=Median())), "of your own over whole texts"),
+        (extract.monitor(model, random_probe(site="sae")), "no part of a running model"),
+        (extract.monitor(model, probe, threshold=[1, 2]), "one for each label"),
+        (extract.steer(model, np.ones(WIDTH)), "such as layer=16"),
+        (extract.steer(model, np.ones(7), layer=1), "7 numbers"),
+        (extract.steer(model, np.full(WIDTH, np.nan), layer=1), "finite numbers"),
+        (extract.steer(model, probe, layer=2), "its own layer"),
+        (extract.steer(model, probe, positions="reply"), "'all', 'prompt', 'generated'"),
         (extract.steer(model, random_probe(outputs=3)), "one of 'a', 'b', 'c'"),
     ]:
         with pytest.raises(InputError, match=message), context:

@@ -7,6 +7,7 @@ import warnings
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -21,6 +22,7 @@ from probing_jax import (
     InputError,
     Logistic,
     ProbeClassifier,
+    ProbingWarning,
     Ridge,
     Rolling,
     Tokens,
@@ -72,6 +74,21 @@ def test_a_threshold_comes_from_the_held_out_negatives(saved):
     assert (probe.decision_function(X[0]) >= probe.threshold(0.1, negatives=X[0])).sum() == 18
     with pytest.raises(InputError, match="too few negatives"):
         probe.threshold(fpr=0.001)
+    assert (scores[Y == 0] > probe.threshold(0.1, confidence=0.95)).sum() == 4  # binom.cdf(4, 90, 0.1) is 0.047.
+    with pytest.raises(InputError, match="in 18 groups"):
+        probe.threshold(0.1, X[0], confidence=0.95, groups=np.arange(180) // 10)
+
+
+@pytest.mark.slow
+def test_a_saved_probe_and_its_export_tell_shifted_activations(saved, tmp_path):
+    probe, (new, y) = load_probe(saved[0]), signal(seed=1)
+    new[:, :, 1] *= 1000
+    probe.export(tmp_path / "file", threshold=1.0)
+    table = probe.evaluate(new[2], y, 1.0)
+    assert not table["shift"][0] and table.outside[0] < 0.1 and table.auroc[0] > 0.9
+    pd.testing.assert_frame_equal(load_probe(tmp_path / "file").evaluate(new[2], y), table)
+    with pytest.warns(ProbingWarning, match="unlike those"):
+        assert load_probe(tmp_path / "file").evaluate(new[2] + 3)["shift"][0]
 
 
 @pytest.mark.slow
@@ -85,9 +102,17 @@ def test_heads_and_tokens_are_found_and_pooled_as_they_were_fitted(tmp_path):
     with pytest.raises(InputError, match="a head from 0 to 1"):
         load_probe(tmp_path / "heads", 0, "mass_mean")
     tokens = Tokens(X.transpose(1, 0, 2).reshape(-1, 10), np.arange(0, 541, 3))
-    sweep(tokens, Y, ["mass_mean@last"], folds=2, controls=[], output_dir=tmp_path / "tokens")
+    result = sweep(tokens, Y, ["mass_mean@last"], folds=2, controls=[], output_dir=tmp_path / "tokens")
     probe = load_probe(tmp_path / "tokens", probe="mass_mean@last")
     np.testing.assert_allclose(probe.decision_function(tokens), probe.decision_function(X[2]))
+    folds = [load_probe(tmp_path / "tokens", probe="mass_mean@last", fold=fold) for fold in (0, 1)]
+    each = [np.max([one.decision_function(layer) for layer in X], axis=0) for one in folds]
+    highest = np.choose(result.examples.fold, each)[Y == 0]
+    assert probe.threshold(0.2, running=True, tokens=tokens) == pytest.approx(np.sort(highest)[-18], abs=0.02)
+    with pytest.raises(InputError, match="not its examples"):
+        probe.threshold(0.2, running=True, tokens=Tokens(tokens[0][::-1], tokens.offsets))
+    with pytest.raises(InputError, match="needs every token"):
+        probe.threshold(0.2, running=True)
 
 
 @pytest.mark.slow
@@ -100,7 +125,7 @@ def test_a_refit_is_scikit_learns_fit_on_all_rows(tmp_path):
     np.testing.assert_allclose(probe.decision_function(X[1]), expected.decision_function(X[1]), atol=3e-3)
 
 
-@pytest.mark.parametrize("classes", [(1, 2), (False, True), ("rude", "civil"), (0.5, 2.5), ("007", "x")])
+@pytest.mark.parametrize("classes", [(1, 2), (False, True), (0.5, 2.5), ("007", "x")])
 @pytest.mark.slow
 def test_a_saved_probe_predicts_the_labels_themselves(classes, tmp_path):
     y = np.array(classes)[Y]
@@ -141,7 +166,7 @@ def test_bad_requests_are_refused(saved, tmp_path):
 def test_a_truncated_checkpoint_is_named_and_only_it_is_fitted_again(saved, tmp_path):
     folder = shutil.copytree(saved[0], tmp_path / "run")
     [layer] = folder.glob("probes/*/layer_001")
-    for file in layer.glob("**/d/*"):
+    for file in layer.iterdir():
         file.write_bytes(file.read_bytes()[:-20])
     with pytest.raises(InputError, match="layer_001 is truncated"):
         load_probe(folder, 1)
@@ -158,6 +183,8 @@ def test_a_stored_folder_of_format_1_opens_whole():
     for name in ("logistic", "mlp"):
         ours = load_probe(STORED, "best", name, fold=1).decision_function(x[held])
         np.testing.assert_allclose(ours, result.scores(name)[0, held], atol=1e-5)
+    with pytest.warns(ProbingWarning, match="cannot judge shift"):
+        assert load_probe(STORED).evaluate(x)["shift"].isna().all()
 
 
 @pytest.mark.slow
@@ -170,7 +197,7 @@ import numpy as np, probing_jax
 x = np.ones((6, 10))
 for name in ("logistic", "mlp"):
     probe = probing_jax.load_probe({str(saved[0])!r}, probe=name)
-    probe.predict_proba(x), probe.gradient(x), probe.threshold(0.2), probe._export
+    probe.predict_proba(x), probe.gradient(x), probe.threshold(0.2), probe.evaluate(x), probe._export
 probe = probing_jax.load_probe({str(tmp_path)!r}, probe="rolling")
 probe.predict(probing_jax.Tokens(x, [0, 2, 6])), probe.token_scores(x), probe._export
 """

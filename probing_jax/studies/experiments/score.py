@@ -1,6 +1,7 @@
-"""Scoring new texts with a saved run's probes, read from the same model, layer and pooling."""
+"""Scoring new texts with a saved run's probes, read from the same model, layer and pooling; and evaluating them."""
 
 import itertools
+import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -13,9 +14,11 @@ from probing_jax.activations.cache import API_PREFIX
 from probing_jax.activations.dump import Dump
 from probing_jax.activations.extraction import MACHINE_SETTINGS, Extraction
 from probing_jax.data.dataset import Dataset
+from probing_jax.data.readers.table import LABEL_NAMES, name_key
 from probing_jax.errors import InputError
 from probing_jax.models.model import Model, open_model
 from probing_jax.probes.base import Probe
+from probing_jax.probes.evaluation import label_matrix
 from probing_jax.probes.recipes import choose_probes, get_recipe
 from probing_jax.results.folder import OutputFolder, Work
 from probing_jax.results.result import Result
@@ -23,10 +26,12 @@ from probing_jax.results.saved import FittedProbe, described, read_probe, saved_
 from probing_jax.scores.records import VARIANTS, Run, ShadedText
 from probing_jax.settings.study import Study
 from probing_jax.support.manifests import digest
-from probing_jax.support.phrases import listing
+from probing_jax.support.phrases import listed, listing
 from probing_jax.support.progress import warn
 
 _HIGHEST, _LOWEST = 6, 2  # Texts that are shaded, for each probe and dataset.
+_SHOWN = ("eval", "probe", "layer", "label", "class", "auroc", "alarm_rate", "fpr", "recall", "r2", "outside", "shift")
+_SHOWN_ROWS = 20
 _FEW_TEXTS = 128  # Keeping all their tokens costs less than loading the model again for those that are shaded.
 
 
@@ -70,7 +75,8 @@ def find_scorers(study: Study) -> list[_Scorer]:
         places = [(layer, head) for layer in layers for head in heads]
         fitted = [read_probe(store, at, name, None, spec, head) for name, spec in wanted.items() for at, head in places]
         model = open_model(stored["model"])
-        settings = Extraction(**stored["settings"] | machine, layers=sorted({probe.layer for probe in fitted}))
+        blocks = sorted({layer for probe in fitted for layer in probe.layers})
+        settings = Extraction(**stored["settings"] | machine, layers=blocks)
         if model.revision(settings, study.machine.cache_dir) != stored["revision"]:
             raise InputError(
                 f"The model {stored['model']} has changed since the probes in {store.folder} were fitted, so their "
@@ -89,30 +95,92 @@ def find_scorers(study: Study) -> list[_Scorer]:
 
 def check_scoring(study: Study, scorers: Sequence[_Scorer], datasets: Sequence[Dataset]) -> Work:
     for scorer, data in itertools.product(scorers, datasets):
-        scorer.model.passages(data, scorer.settings)
+        scorer.model.inputs(data, scorer.settings)
+    fpr, confidence = study.run.fpr, study.run.confidence
+    if fpr is None and confidence is not None:
+        raise InputError("--confidence bounds a false-positive rate. Give that too, such as --fpr=0.01.")
+    probes = [probe for scorer in scorers for probe in scorer.probes]
+    thresholds = {probe: None if fpr is None else probe.threshold(fpr, confidence=confidence) for probe in probes}
+    labels, doubts = {}, []
+    for probe, data in itertools.product(probes, datasets):
+        try:
+            labels[probe, data.name] = _labels(probe, data, study.data.label_columns)
+        except InputError as error:
+            if study.data.label_columns:
+                raise
+            doubts.append(f"{data.name} is scored, but its labels are not used. {error}")
 
     def run(_: OutputFolder | None) -> Result:
         tables: list[pd.DataFrame] = []
+        evaluations: list[pd.DataFrame] = []
         shaded: list[ShadedText] = []
-        notes = []
+        notes = list(doubts)
         for scorer in scorers:
             own, few = scorer.settings.poolings[0], scorer.can_shade and sum(map(len, datasets)) <= _FEW_TEXTS
             dumps = scorer.read(datasets, study, own, *["none"] * few)
             for given in datasets:
                 dump = dumps[given.name][own]
                 data = given if dump.kept is None else given.take(dump.kept)
-                notes += [f"{data.name}: {warning}" for warning in dump.warnings]
-                found = [_predictions(scorer, probe, data, dump, study.data.keep_columns) for probe in scorer.probes]
+                found = []
+                with warnings.catch_warnings(record=True, action="always", category=UserWarning) as warned:
+                    for probe in scorer.probes:
+                        limit = thresholds[probe]
+                        found.append(_predictions(scorer, probe, data, dump, study.data.keep_columns, limit))
+                        table = probe.evaluate(dump, labels.get((probe, data.name)), limit, groups=data.groups)
+                        evaluations.append(pd.DataFrame({**scorer.about, "eval": data.name, **_place(probe), **table}))
+                notes += [f"{data.name}: {text}" for text in (*dump.warnings, *(each.message for each in warned))]
                 tables += itertools.chain(*found)
                 if scorer.can_shade:
                     shaded += _shaded(scorer, data, found, dumps[data.name].get("none"), study)
-        return Result(Run(notes=notes), _predictions=pd.concat(tables, ignore_index=True), _shaded=shaded)
+        evaluation = pd.concat(evaluations, ignore_index=True)
+        return Result(
+            Run(notes=list(dict.fromkeys(notes))),
+            _predictions=pd.concat(tables, ignore_index=True),
+            _evaluation=evaluation,
+            _shaded=shaded,
+            message=_summary(evaluation),
+        )
 
     def content(data: Dataset) -> str:
         return digest(data.texts if data.spans is None else [data.texts, data.spans.tolist()])[:16]
 
-    probes = digest([scorer.fingerprint for scorer in scorers])[:16]
-    return Work(run, lambda: {"probes": probes, **{f"dataset {data.name}": content(data) for data in datasets}})
+    def fingerprints() -> dict[str, str]:
+        known = [None if each is None else each.tolist() for each in labels.values()]
+        return {
+            "probes": digest([scorer.fingerprint for scorer in scorers])[:16],
+            "labels, groups and token ids": digest([known, [data.fingerprint for data in datasets]])[:16],
+            **{f"dataset {data.name}": content(data) for data in datasets},
+        }
+
+    return Work(run, fingerprints)
+
+
+def _labels(probe: FittedProbe, data: Dataset, asked: Sequence[str]) -> np.ndarray | None:
+    """The dataset's own; or the columns that were asked for, are named as the probe's labels, or are called label."""
+    columns = {name_key(name): cells for name, cells in data.columns.items()}
+    if missing := [name for name in asked if name_key(name) not in columns and name not in data.label_names]:
+        raise InputError(f"{data.name} has no column {listed(missing)} (--label_columns), only {listed(data.columns)}.")
+    names = [name for name in asked or probe.label_names if name_key(name) in columns]
+    if not names and not asked and len(probe.label_names) == 1:
+        names = sorted(LABEL_NAMES & columns.keys(), key=lambda name: (name != "label", name))[:1]
+    if data.label_names and not (asked and names):
+        given: Any = data
+    elif names:
+        given = pd.DataFrame({name: columns[name_key(name)] for name in names})
+    else:
+        return None
+    codes = label_matrix(given, probe.task, probe.label_names, probe.classes)
+    # As the probe's own classes, since an index could be taken for a class that is a number.
+    return np.array([*probe.classes, None])[np.nan_to_num(codes, nan=-1).astype(int)] if probe.classes else codes
+
+
+def _place(probe: FittedProbe) -> dict[str, Any]:
+    return {"probe": probe.name, "layer": probe.layer} | ({} if probe.head is None else {"head": probe.head})
+
+
+def _summary(evaluation: pd.DataFrame) -> str:
+    table = evaluation.filter(_SHOWN).dropna(axis=1, how="all").head(_SHOWN_ROWS)
+    return f"{table.to_string(index=False, float_format='{:.3f}'.format)}\nevaluation.csv has all rows, with intervals."
 
 
 def _wanted_probes(study: Study, task: str) -> dict[str, Probe | None]:
@@ -123,11 +191,10 @@ def _wanted_probes(study: Study, task: str) -> dict[str, Probe | None]:
 
 
 def _predictions(
-    scorer: _Scorer, probe: FittedProbe, data: Dataset, dump: Dump, keep: Sequence[str]
+    scorer: _Scorer, probe: FittedProbe, data: Dataset, dump: Dump, keep: Sequence[str], threshold: Any
 ) -> list[pd.DataFrame]:
     """A table for each label or class, with a row for each text."""
-    where = {"eval": data.name, "row": data.rows, "text": data.shown, "probe": probe.name, "layer": probe.layer}
-    where |= {} if probe.head is None else {"head": probe.head}
+    where = {"eval": data.name, "row": data.rows, "text": data.shown, **_place(probe)}
     logits = probe.decision_function(dump).reshape(len(data), -1)
     # A binary probe's one score is that of its positive class.
     classes = probe.classes[-logits.shape[1] :] or ("",)
@@ -135,6 +202,8 @@ def _predictions(
     columns = {"score": logits}
     if probe.has_probabilities:
         columns["probability"] = softmax(logits, axis=1) if probe.task == "multiclass" else expit(logits)
+    if threshold is not None:
+        columns["alarm"] = logits > threshold
     taken = {*scorer.about, *where, *names[0], *columns}
     kept = {f"source_{name}" if name in taken else name: data.columns[name] for name in keep if name in data.columns}
     return [
@@ -156,10 +225,10 @@ def _shaded(
     bounds: Any = tokens.offsets
     for probe, outputs, score, examples in zip(scorer.probes, tables, scores, chosen, strict=True):
         for example, at in zip(examples, np.searchsorted(held, examples), strict=True):
-            values = tokens[tokens.layers.index(probe.layer), bounds[at] : bounds[at + 1]]
+            values = [tokens[tokens.layers.index(layer), bounds[at] : bounds[at + 1]] for layer in probe.layers]
             output = int(score[:, example].argmax())
             row = outputs[output].iloc[example]
             origin = ", ".join(value for name, value in scorer.about.items() if name != "experiment")
             label = f"{data.name}: {row['class'] or row['label']} {row['score']:+.2f} ({origin})"
-            shades = probe.token_scores(values)[:, output]
-            yield ShadedText(probe.name, probe.layer, int(row["row"]), tokens.tokens(at), shades, label)
+            shades = probe.token_scores(values if values[1:] else values[0])[:, output]
+            yield ShadedText(probe.name, probe.layers[-1], int(row["row"]), tokens.tokens(at), shades, label)

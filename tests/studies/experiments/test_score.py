@@ -3,9 +3,10 @@
 import numpy as np
 import pandas as pd
 import pytest
+from sklearn.metrics import roc_auc_score
 
 import extract
-from probing_jax import load_probe, study
+from probing_jax import InputError, load_probe, study
 from probing_jax.studies.experiments import score
 from tests.extract.oracle import TEXTS
 
@@ -66,3 +67,22 @@ def test_new_examples_are_read_as_the_run_s_were(layout, reading, probe, count, 
         expected = saved.decision_function(tokens[saved.layer][tokens.offsets[at] : tokens.offsets[at + 1]])
         np.testing.assert_allclose(shaded.scores, expected, atol=1e-3, rtol=1e-4)
         assert shaded.tokens == tokens.tokens(at)
+
+
+@pytest.mark.filterwarnings("ignore:There are too few negatives for a steady")
+@pytest.mark.slow
+def test_labelled_texts_are_evaluated_and_get_alarms(tiny_qwen):
+    fitting = {"probes": "mass_mean", "layers": [1, 2], "folds": 2, "controls": None, "label_columns": "label"}
+    study(tiny_qwen, TABLE, output_dir="run", **fitting, **TEXT)
+    scoring = {"experiment": "score", "runs": "run", "fpr": 0.2, **TEXT}
+    files = {"both": TABLE[:8], "negatives": TABLE[:8:2], "other": TABLE[:8].assign(label="maybe")}
+    result = study(datasets=files, output_dir="new", confidence=0.8, **scoring)
+    threshold = load_probe("run", probe="mass_mean").threshold(0.2, confidence=0.8)
+    table, found = pd.read_csv("new/predictions.csv"), pd.read_csv("new/evaluation.csv", index_col="eval")
+    assert table.alarm.equals(table.score > threshold)
+    both = table[table["eval"] == "both"]
+    assert found.auroc["both"] == pytest.approx(roc_auc_score(TABLE.label[:8], both.score))
+    assert found.fpr["both"] == found.fpr["negatives"] == both.alarm[::2].mean() and np.isnan(found.fpr["other"])
+    assert "auroc" in repr(result) and "labels are not used" in repr(result) and not found["shift"].any()
+    with pytest.raises(InputError, match="no column 'verdict'"):
+        study(datasets=TABLE[:8], label_columns="verdict", **scoring)
