@@ -10,6 +10,7 @@ import pandas as pd
 from probing_jax.data.dataset import Dataset, make_dataset
 from probing_jax.data.groups import Column, text_key
 from probing_jax.data.limits import MAX_SPAN_CHARS, MAX_TEXT_CHARS
+from probing_jax.data.media.examples import Media
 from probing_jax.data.targets import Targets, as_targets
 from probing_jax.data.texts import Columns, Spans, Text, contents, flatten, show, trimmed
 from probing_jax.data.token_ids import TokenIds
@@ -30,6 +31,7 @@ class RawData:
     pairs: np.ndarray | None = None
     sides: bool | None = None
     files: list[str] | None = None
+    media: list[Media] | None = None
     token_ids: list[TokenIds | None] | None = None
     columns: Columns = field(default_factory=dict)
     identities: Targets | None = None  # The source's own labels for identity groups, beside other targets.
@@ -120,6 +122,7 @@ def as_dataset(name: str, rows: RawData, index: np.ndarray) -> Dataset:
         sides=rows.sides,
         token_ids=take(rows.token_ids),
         files=take(rows.files),
+        media=take(rows.media),
         columns={key: cells[index] for key, cells in rows.columns.items()},
     )
 
@@ -137,7 +140,8 @@ def to_dataset(name: str, rows: RawData, task: str | None, *, trim: bool, dedupl
     if (targets := rows.targets) is None:  # Saved, and not labelled yet.
         return to_texts(name, rows, trim=trim)
     keep = _clean_texts(name, rows, trim=trim)
-    texts, spans, notes = rows.files or rows.texts, rows.spans, rows.notes
+    digests = [each.digest for each in rows.media or ()]
+    texts, spans, notes = digests or rows.files or rows.texts, rows.spans, rows.notes
     unlabelled = keep & np.isnan(targets.values).all(axis=1)
     notes += left_out(rows.place, unlabelled, "a missing label")
     index = np.flatnonzero(keep & ~unlabelled)
@@ -149,17 +153,17 @@ def to_dataset(name: str, rows: RawData, task: str | None, *, trim: bool, dedupl
     if not first.all():
         fate = "The duplicates and the conflicts were left out." if deduplicate else "All copies are kept, in one fold."
         notes.append(
-            f"Duplicate rows, letter case and spacing aside: {(~first).sum():,}. "
+            f"Duplicate rows{'' if rows.files else ', letter case and spacing aside'}: {(~first).sum():,}. "
             f"{unit.capitalize()}s with conflicting labels: {(first & conflicting).sum():,}. {fate}"
         )
     if deduplicate:
         index = index[first & ~conflicting]
     elif conflicting.any():
+        context = "If they depend on another column, add it with text_format (--text_format). Otherwise deduplicate"
         rows.warnings.append(
             f"{conflicting.sum():,} of {len(index):,} rows have a {unit} that also occurs with another label (the "
             f"first is {rows.place(index[conflicting.argmax()])}). No probe can get these conflicting labels all "
-            "right. If they depend on another column, add it with text_format (--text_format). Otherwise deduplicate "
-            "(--deduplicate) leaves them out."
+            f"right. {'deduplicate' if rows.files else context} (--deduplicate) leaves them out."
         )
     if rows.pairs is not None:
         lone = np.bincount(rows.pairs[index])[rows.pairs[index]] < 2

@@ -16,6 +16,7 @@ from numpy.typing import ArrayLike
 
 from probing_jax.data.groups import Column, link, names_of, text_key
 from probing_jax.data.label_values import Label
+from probing_jax.data.media.examples import Media
 from probing_jax.data.splits import hold_out
 from probing_jax.data.targets import Targets, as_targets, narrowed
 from probing_jax.data.texts import Columns, Spans, Text, show
@@ -25,7 +26,7 @@ from probing_jax.support.files import StrPath, replacing
 
 UNLABELLED = "unlabelled"  # The task of texts without labels.
 _PER_EXAMPLE: tuple[str, ...] = ("labels", "groups", "split", "rows", "spans", "pairs", "split_by", "identical")
-_PER_EXAMPLE += ("token_ids", "files", "group_names")
+_PER_EXAMPLE += ("token_ids", "files", "media", "group_names")
 
 Rows = Int[np.ndarray, " rows"]
 """Positions among the examples."""
@@ -58,6 +59,7 @@ class Dataset:
             copy of an example that it is tested on.
         token_ids: for generated replies, each one's `TokenIds`, or None. Extraction takes them from `exact_ids()`.
         files: the absolute path of each example's file, where a `file_column` names them. There need be no texts then.
+        media: for images or clips, each one's `Media`, whose `open()` decodes it. They have `files`, and no texts.
         group_names: the value that gave each example its group, or None. When datasets are joined, equal ones unite.
         slices: the columns by which scores are given without being asked for, as a joined dataset's "source" is.
 
@@ -89,6 +91,7 @@ class Dataset:
     identical: Int[np.ndarray, " examples"] | None = None
     token_ids: Shaped[np.ndarray, " examples"] | None = None
     files: Shaped[np.ndarray, " examples"] | None = None
+    media: Shaped[np.ndarray, " examples"] | None = None
     group_names: Shaped[np.ndarray, " examples"] | None = None
     slices: tuple[str, ...] = ()
 
@@ -103,7 +106,9 @@ class Dataset:
 
     @property
     def unit(self) -> str:
-        """What one example is: a "text", a "conversation", a "span" or a "file"."""
+        """What one example is: a "text", a "conversation", a "span", an "image", a "clip" or another "file"."""
+        if self.media is not None and len(self):
+            return self.media[0].kind
         if self.files is not None and not self.texts:
             return "file"
         if self.spans is not None:
@@ -113,12 +118,12 @@ class Dataset:
     @cached_property
     def shown(self) -> list[str]:
         """One plain string for each example: a conversation has a line for each turn, and a span is marked ⟦so⟧."""
-        return show(self.texts, self.spans)
+        return show(self.texts, self.spans) if self.media is None else [each.name for each in self.media]
 
     @cached_property
     def text_keys(self) -> list[str]:
-        """Equal for duplicate texts, and for the spans of one text."""
-        return list(map(text_key, self.texts))
+        """Equal for duplicate texts, for the spans of one text, and for images or clips with the same bytes."""
+        return list(map(text_key, self.texts)) if self.media is None else [each.digest for each in self.media]
 
     @property
     def together(self) -> Int[np.ndarray, " examples"]:
@@ -261,7 +266,9 @@ class Dataset:
             digest.update(b"pairs" + pd.factorize(self.pairs)[0].astype("<i8").tobytes())
         if self.token_ids is not None and any(self.token_ids):
             digest.update(json.dumps([ids and vars(ids) for ids in self.token_ids]).encode())
-        if self.files is not None:  # Without their common folder, which may move.
+        if self.media is not None:
+            digest.update("".join(self.text_keys).encode())
+        elif self.files is not None:  # Without their common folder, which may move.
             top = os.path.commonpath(self.files.tolist())
             digest.update(json.dumps([file.removeprefix(top) for file in self.files]).encode())
         return digest.hexdigest()
@@ -283,6 +290,7 @@ def make_dataset(
     sides: bool | None = None,
     token_ids: Column | None = None,
     files: Column | None = None,
+    media: Sequence[Media] | np.ndarray | None = None,
 ) -> Dataset:
     """Builds a dataset from labels in any form that `as_targets` reads, merging duplicate texts into one group.
 
@@ -296,11 +304,12 @@ def make_dataset(
         if column is not None and texts and len(column) != len(texts):
             raise InputError(f"{name} has {len(texts):,} texts but {len(column):,} {what}. They must match.")
     keys = [text_key(text) or None for text in texts] or [None] * len(targets)
+    contents = files if media is None else [each.digest for each in media]
     return Dataset(
         name=name,
         texts=list(texts),
         labels=_labels(targets),
-        groups=link(keys, *(key for key in (groups, pairs, files) if key is not None)),
+        groups=link(keys, *(key for key in (groups, pairs, contents) if key is not None)),
         task=targets.task,
         label_names=targets.label_names,
         classes=targets.classes,
@@ -315,11 +324,14 @@ def make_dataset(
         sides=sides,
         token_ids=None if token_ids is None else np.array(token_ids, dtype=object),
         files=None if files is None else np.array(files, dtype=object),
+        media=None if media is None else np.array(media, dtype=object),
         group_names=None if groups is None else names_of(groups),
     )
 
 
 def require_labels(data: Dataset) -> None:
+    if data.task == UNLABELLED and data.media is not None:
+        raise InputError(f"{data.name} has no labels. Give each class a folder, or list the files with their labels.")
     if data.task == UNLABELLED:
         raise InputError(
             f"{data.name} has no labels yet. Add a field such as 'label' to each line of its file, or call with_labels."

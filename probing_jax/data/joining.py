@@ -22,6 +22,8 @@ def join(name: str, datasets: Mapping[str, Dataset]) -> Dataset:
     parts = list(datasets.values())
     if len({part.spans is None for part in parts}) > 1:
         raise InputError(f"Cannot join {name}: some of its datasets have spans or words, and others whole texts.")
+    if len({part.unit for part in parts}) > 1 and any(part.media is not None for part in parts):
+        raise InputError(f"Cannot join {name}: it would mix {' and '.join(f'{part.unit}s' for part in parts)}.")
     owner = np.repeat(np.arange(len(parts)), list(map(len, parts)))
 
     def each(field: str) -> np.ndarray:
@@ -51,6 +53,7 @@ def join(name: str, datasets: Mapping[str, Dataset]) -> Dataset:
         sides=parts[0].sides if len({part.sides for part in parts}) == 1 else None,
         token_ids=each("token_ids") if any(part.token_ids is not None for part in parts) else None,
         files=each("files") if all_have("files") else None,
+        media=each("media") if all_have("media") else None,
     )
     shared = int((pd.Series(owner).groupby(data.groups).nunique() > 1).sum())
     notes = [f"{source}: {' '.join(part.notes)}" for source, part in datasets.items() if part.notes]

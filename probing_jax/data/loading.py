@@ -16,6 +16,7 @@ from probing_jax.data.cleaning import RawData, to_dataset, to_texts
 from probing_jax.data.dataset import Dataset
 from probing_jax.data.identities import find_groups
 from probing_jax.data.label_values import Label
+from probing_jax.data.media.folders import read_folder
 from probing_jax.data.readers.class_files import read_class_files
 from probing_jax.data.readers.columns import read_text_column
 from probing_jax.data.readers.formats import Source, read_table
@@ -57,7 +58,7 @@ def load_dataset(
     data_dir: StrPath | None = None,
     cache_dir: StrPath | None = None,
 ) -> Dataset:
-    """Reads labelled texts, conversations or words. The result's `notes` say what was taken and what was left out.
+    """Reads labelled texts, conversations, words, images or clips. Its `notes` say what was taken and left out.
 
     Nothing is balanced. Whatever weakens a result is warned of, and kept in its `warnings`.
 
@@ -65,6 +66,8 @@ def load_dataset(
         source: a built-in name, a file, a DataFrame or a Hugging Face dataset. A name or path followed by ":groups"
             sets `identity_groups`. CoNLL files, and lists of tokens and tags, give an example for each word. A
             publisher's split may come as {"train": "a.csv", "test": "b.csv"}, or as a folder of files so named.
+            Images and clips come as a folder with a folder for each class, by `file_column`, or in memory: a column
+            or a list of PIL images, of (samples, rate), or Hugging Face's.
         text_column, label_columns: needed only where they are not obvious.
         group_column: rows with the same value in it share a fold. By default a column "group"; "none" for no column.
         span_column: the example is a part of its text. A column holds that part, or "start,end" columns its offsets.
@@ -120,6 +123,8 @@ def load_dataset(
         name, rows = _read_own(source, class_files, options, task, positive, labelled=not identity_groups)
         if options.group_column is None and not rows.token_ids:
             find_row_groups(name, rows)
+    if identity_groups and rows.files:
+        raise InputError(f"Identity groups are found in texts, but {name} holds files.")
     if rows.targets is not None and options.pair_columns:
         rows.targets = as_targets(rows.targets, task, positive=positive)
     labelled_by_groups = built_in and (rows.targets is None or rows.targets.task == "multilabel")
@@ -164,7 +169,7 @@ def load_text_columns(source: Source, names: Sequence[str]) -> list[list[str]]:
 
 def is_built_in(source: Source) -> bool:
     """Whether a source names a built-in dataset, and so takes no column options. An unknown name is refused."""
-    return _built_in(_parse_source(source)[0]) is not None
+    return isinstance(source, str) and _built_in(_parse_source(source)[0]) is not None
 
 
 def missing_files(
@@ -219,6 +224,8 @@ def _read_own(
     if files:
         table = read_class_files(files, options)
         return table.name, read_rows(table, replace(options, label_columns=["label"]), task, positive, labelled)
+    if not options.file_column and (folder := read_folder(source, task)):
+        return folder.name, read_rows(folder, options, task, positive, labelled="label" in folder.header)
     if parts := read_parts(source, options, lines=not labelled):
         return parts.name, read_rows(parts, options, task, positive, labelled)
     table = read_table(source, options, lines=not labelled)

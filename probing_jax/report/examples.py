@@ -1,4 +1,4 @@
-"""Texts from the data: those that the probe fits best and worst, and those whose labels it disputes."""
+"""Examples from the data: those that the probe fits best and worst, and those whose labels it disputes."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -8,6 +8,7 @@ import pandas as pd
 from scipy.special import softmax
 
 from probing_jax.report.details import best_of_each_dataset
+from probing_jax.report.previews import Preview
 from probing_jax.report.shading import shaded
 from probing_jax.report.tables import Table
 from probing_jax.report.words import class_name, excerpt, plain, shown_label, titles
@@ -23,13 +24,26 @@ _EXAMPLES, _SUSPECTS, _DATASETS = 5, 10, 8
 def example_tables(run: Run) -> Iterator[Table]:
     shown = best_of_each_dataset([e for e in run.real if e.texts is not None])[:_DATASETS]
     for e, title in titles(shown).items():
-        yield Table(f"Fitted best and worst: {title}, {reference_probe(e)} probe", _fits(e))
+        yield Table(f"Fitted best and worst: {title}, {reference_probe(e)} probe", _with_previews(_fits(e), e))
         if len(table := suspects(e)):
             first = table.head(_SUSPECTS)
             cells = first[["row", *["label"] * (e.task == "multilabel"), "given", "suggested"]].map(plain)
             cells = cells.assign(confidence=first["confidence"].map("{:.3f}".format), text=first["text"].map(excerpt))
+            cells = _with_previews(cells, e)
             note = f"The first {len(first)} of {len(table):,} in suspects.csv." * (len(table) > len(first))
             yield Table(f"Suspect labels: {title}, {first['probe'].iloc[0]} probe", cells, note)
+
+
+def shown_rows(e: Evaluation) -> list[int]:
+    """Those that the tables list for it."""
+    return sorted({int(row) for table in (_fits(e), suspects(e).head(_SUSPECTS)) for row in table["row"]})
+
+
+def _with_previews(cells: pd.DataFrame, e: Evaluation) -> pd.DataFrame:
+    if not e.previews:
+        return cells
+    previews = [Preview(e.previews.get(int(row), ""), name) for row, name in cells[["row", "text"]].to_numpy()]
+    return cells.drop(columns="text").assign(example=previews)
 
 
 def shaded_texts(run: Run) -> list[dict[str, Any]]:

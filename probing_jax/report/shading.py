@@ -1,4 +1,4 @@
-"""Texts with each token shaded by a probe's score, for the report and for newly scored texts."""
+"""Tokens, patches or frames shaded by a probe's score, for the report and for newly scored examples."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from probing_jax.report.previews import boxes
 from probing_jax.report.template import SHADED_PAGE, fill
 from probing_jax.report.words import plain
 from probing_jax.scores.records import ShadedText, group_by
@@ -36,10 +37,11 @@ def shaded(texts: Sequence[ShadedText], subject: str = "") -> list[dict[str, Any
 def _text(text: ShadedText, scale: float) -> dict[str, Any]:
     """Of a long text, the part around its highest score."""
     scores, count = np.nan_to_num(text.scores), len(text.tokens)
-    start = int(np.clip(scores.argmax() - _MOST_TOKENS // 2, 0, count - _MOST_TOKENS)) if count > _MOST_TOKENS else 0
-    part = slice(start, start + _MOST_TOKENS)
+    most = count if text.preview else _MOST_TOKENS
+    start = int(np.clip(scores.argmax() - most // 2, 0, count - most)) if count > most else 0
+    part = slice(start, start + most)
     about = [f"row {text.row}", plain(text.label, 120)]
-    if count > _MOST_TOKENS:
+    if count > most:
         about.append(f"tokens {start + 1:,} to {part.stop:,} of {count:,}")
     tokens = [
         (
@@ -49,4 +51,5 @@ def _text(text: ShadedText, scale: float) -> dict[str, Any]:
         )
         for token, score in zip(text.tokens[part], scores[part].tolist(), strict=True)
     ]
-    return {"about": ", ".join(filter(None, about)), "tokens": tokens}
+    shown = {"boxes": boxes(tokens)} if text.preview else {"tokens": tokens}
+    return {"about": ", ".join(filter(None, about)), "preview": text.preview, **shown}

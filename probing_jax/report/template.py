@@ -5,12 +5,25 @@ from typing import Any
 import jinja2
 
 _MACROS = """\
+{% macro media(uri, name) %}
+{% if uri.startswith("data:audio/") %}<audio controls src="{{ uri }}" aria-label="{{ name }}"></audio>
+{% elif uri.startswith("data:image/") %}<img src="{{ uri }}" alt="{{ name }}">{% endif %}
+{% endmacro %}
+{% macro overlay(text) %}
+<figure class="{{ text.preview[5:10] }}"><div class="pair">{{ media(text.preview, text.about) }}<div class="overlay">
+{% if text.preview.startswith("data:image/") %}{{ media(text.preview, "") }}{% endif %}
+<svg viewBox="0 0 100 100" preserveAspectRatio="none">{% for each in text.boxes %}
+<rect x="{{ each.box[0] }}" y="{{ each.box[1] }}" width="{{ each.box[2] }}" height="{{ each.box[3] }}"
+ fill="{{ each.colour }}"><title>{{ each.title }}</title></rect>{% endfor %}</svg></div></div>
+<figcaption>{{ text.about }}</figcaption></figure>
+{% endmacro %}
 {% macro table(frame) %}
 <div class="scroll"><table>
 <thead><tr>{% for name in frame.columns %}<th scope="col">{{ name }}</th>{% endfor %}</tr></thead>
 <tbody>
 {% for row in frame.to_numpy() %}<tr>{% for cell in row %}
-<td{% if cell | string | length > 48 %} class="long"{% endif %}>{{ cell }}</td>{% endfor %}</tr>
+{% if cell.uri is defined %}<td class="preview">{{ media(cell.uri, cell.name) }}{{ cell.name }}</td>{% else %}
+<td{% if cell | string | length > 48 %} class="long"{% endif %}>{{ cell }}</td>{% endif %}{% endfor %}</tr>
 {% endfor %}
 </tbody></table></div>
 {% endmacro %}
@@ -46,7 +59,8 @@ _MACROS = """\
 <h3>{{ block.title }}</h3>
 <p class="note">Orange tokens score above zero and blue ones below, in full colour from {{ block.scale }}.
 Point at one for its score.</p>
-{% for text in block.texts %}
+<div class="overlays">{% for text in block.texts if text.preview %}{{ overlay(text) }}{% endfor %}</div>
+{% for text in block.texts if not text.preview %}
 <p class="note">{{ text.about }}</p>
 <p class="tokens" dir="auto">{% for token, score, colour in text.tokens %}
 <span style="background: {{ colour }}" title="{{ score }}">{{ token }}</span>{% endfor %}</p>
@@ -57,7 +71,8 @@ Point at one for its score.</p>
 <!doctype html>
 <html lang="en">
 <meta charset="utf-8">
-<meta http-equiv="Content-Security-Policy" content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">
+<meta http-equiv="Content-Security-Policy"
+ content="default-src 'none'; img-src data:; media-src data:; style-src 'unsafe-inline'">
 <meta name="viewport" content="width=device-width, initial-scale=1">
 <title>{{ title }}</title>
 <style>
@@ -79,6 +94,16 @@ td.long { white-space: normal; min-width: 14rem; overflow-wrap: anywhere; }
 .figures { display: grid; grid-template-columns: repeat(auto-fill, minmax(min(27rem, 100%), 1fr)); gap: 0 2rem; }
 figure { margin: 1rem 0; }
 img { width: 100%; height: auto; }
+.preview img { width: auto; height: 4rem; }
+.preview img, audio { vertical-align: middle; margin-right: .6rem; }
+audio { height: 2rem; max-width: 100%; }
+.overlays { display: grid; grid-template-columns: repeat(auto-fill, minmax(18rem, 1fr)); gap: 0 1.5rem; }
+.image .pair { display: grid; grid-template-columns: 1fr 1fr; gap: .3rem; align-items: start; }
+.overlay { position: relative; }
+.audio .overlay { height: 1.5rem; outline: 1px solid #d8dee4; margin: .3rem 0; }
+.overlay img { display: block; filter: grayscale(1); }
+.overlay svg { position: absolute; inset: 0; width: 100%; height: 100%; shape-rendering: crispEdges; }
+.image svg { opacity: .8; }
 .tokens { white-space: pre-wrap; overflow-wrap: anywhere; margin: -.8rem 0 1rem; }
 .note, figcaption, nav { color: #515a64; font-size: .875rem; }
 nav a { color: #0062a0; margin-right: 1rem; display: inline-block; }

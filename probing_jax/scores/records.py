@@ -65,7 +65,8 @@ class ProbeScores:
 class ShadedText:
     """One example's tokens, with a probe's score [tokens] for each. `label` is shown beside them.
 
-    With a `latent`, the scores are that latent's activations.
+    With a `latent`, the scores are that latent's activations. The tokens of an image or a clip are its patches or
+    frames, and `preview` is a data URI of it.
     """
 
     probe: str
@@ -74,6 +75,7 @@ class ShadedText:
     tokens: Sequence[str]
     scores: np.ndarray
     label: str = ""
+    preview: str = ""
     latent: int | None = None
 
 
@@ -117,6 +119,7 @@ class Evaluation(OfModel):
         columns: name -> [examples], carried over from the source. `sliced` names those to slice by.
         latents, reconstructed: of a sparse autoencoder, the texts that excite the chosen latents most; and by layer,
             the share of variance that it reconstructs.
+        previews: row -> a data URI, for those images or clips that the report shows. Their names are the `texts`.
         slots: layer -> "a".."d", where layers were chosen by patching.
         components: [layers, shown, 2] some examples on the training set's first two principal components, or NaN.
         component_rows: [shown] their positions among the examples.
@@ -151,6 +154,7 @@ class Evaluation(OfModel):
     columns: Mapping[str, np.ndarray] = field(default_factory=dict)
     sliced: Sequence[str] = ()
     shaded: Sequence[ShadedText] = ()
+    previews: Mapping[int, str] = field(default_factory=dict)
     latents: Sequence[ShadedText] = ()
     reconstructed: Sequence[float] = ()
     slots: Mapping[int, str] = field(default_factory=dict)

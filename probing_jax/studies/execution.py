@@ -17,7 +17,7 @@ from probing_jax.scores.combining import joined
 from probing_jax.scores.readout import Origin, read_evaluations, with_components
 from probing_jax.scores.records import Failure, Run
 from probing_jax.stats.selection import best_layer
-from probing_jax.studies.shading import shaded_texts
+from probing_jax.studies.shading import shaded_texts, with_previews
 from probing_jax.train.outcomes import LayerOutcome
 from probing_jax.train.plan import SAVED_ROLES, Plan
 
@@ -57,7 +57,7 @@ def execute(
     failures = [Failure(f"{plan.train.name} -> {name}", reason) for name, reason in plan.unscored.items()]
     job = Job(plan, x, origin, untrained, place, fit)
     controls = [control.run(job) for control in registry.of_plan(plan)]
-    real = [replace(e, probes_in=store) for e in (own, *others)]
+    real = [replace(with_previews(e, plan), probes_in=store) for e in (own, *others)]
     return joined([Run(evaluations=real, failures=failures), *controls])
 
 

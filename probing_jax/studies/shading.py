@@ -1,11 +1,14 @@
-"""A few held-out texts with a score for each token, for the report."""
+"""What the report shows of a few held-out examples: a score for each token, and a thumbnail or a player."""
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import cache
 
 import numpy as np
 
 from probing_jax.activations.layers import Activations
+from probing_jax.report.examples import shown_rows
+from probing_jax.report.previews import preview
 from probing_jax.results.checkpoints import Checkpoints
 from probing_jax.results.saved import read_probe
 from probing_jax.scores.records import Evaluation, ShadedText
@@ -40,4 +43,18 @@ def shaded_texts(
         values = x.read(layer, pooling="none", rows=np.arange(*x.offsets[row : row + 2]))
         scores = fitted(int(e.folds[known[i]])).token_scores(values).reshape(len(values), -1)[:, outputs[i]]
         label = e.classes[int(y[i])] if e.classes else f"{e.label_names[0]} = {y[i]:g}"
-        yield ShadedText(name, layer, int(e.rows[known[i]]), tokens(row), scores.astype(np.float32), label)
+        shown = ""
+        if plan.train.media is not None:
+            shown = preview(plan.train.media[row])
+            label += f", scored as {e.classes[outputs[i]]}" if e.task == "multiclass" else ""
+        yield ShadedText(name, layer, int(e.rows[known[i]]), tokens(row), scores.astype(np.float32), label, shown)
+
+
+def with_previews(e: Evaluation, plan: Plan) -> Evaluation:
+    """An evaluation of images or clips with their names, and with previews of those that the report lists."""
+    data = next(data for data in plan.datasets if data.name == e.eval)
+    if data.media is None:
+        return e
+    e = replace(e, texts=[each.name for each in data.media[e.positions]])
+    by_row = dict(zip(data.rows.tolist(), data.media, strict=True))
+    return replace(e, previews={row: preview(by_row[row]) for row in shown_rows(e)})

@@ -70,8 +70,8 @@ def plan_study(study: Study, say: Say) -> Planned:
             found.failures.append(Failure(str(source), str(error)))
             continue
         require_labels(data)
-        if data.files is not None and not data.texts:
-            raise InputError(f"{data.name} has files and no texts. Give their activations with --activations.")
+        if data.unit == "file":
+            raise InputError(f"The files of {data.name} are neither images nor clips. For states, use --activations.")
         data = replace(data, pairs=pairs_of(data, study.probes_for(data.task)))
         rows, name = chosen_rows(data, study), name or _unique_name(data.name, source, sources, found.datasets)
         used = f"{len(rows):,} of {len(data):,}" if len(rows) < len(data) else f"{len(data):,}"
@@ -107,7 +107,7 @@ def texts_to_score(study: Study, trim: bool, say: Say) -> list[Dataset]:
         data = _joined(source, load)
         name = name or _unique_name(data.name, source, sources, found)
         found[name] = replace(data, name=name)
-        say(f"{name}: {len(data.texts):,} texts. {' '.join(data.notes)}")
+        say(f"{name}: {len(data):,} {data.unit}s. {' '.join(data.notes)}")
     check_columns(study.data.given("keep_columns"), (data.columns for data in found.values()))
     return list(found.values())
 

@@ -11,6 +11,7 @@ from typing import Any, TypeAlias
 import numpy as np
 import pandas as pd
 
+from probing_jax.data.media.in_memory import column_with_files, hugging_face_columns, record_with_files
 from probing_jax.data.readers.conll import is_conll, read_conll
 from probing_jax.data.readers.delimited import read_delimited
 from probing_jax.data.readers.json_files import from_records, read_json
@@ -82,7 +83,8 @@ def _from_columns(name: str, columns: Sequence[tuple[Any, Sequence[Any]]]) -> Ta
     if len(lengths) > 1:
         raise InputError(f"The columns of {name} differ in length: {sorted(lengths)}.")
     table = Table(name, [], [], range(max(lengths, default=0)), "row")
-    for key, cells in columns:
+    for key, given in columns:
+        cells = column_with_files(given, name)
         if isinstance(next((cell for cell in cells if cell is not None), None), dict):
             nested = from_records(name, [{key: cell or {}} for cell in cells], table.lines, "row")
             table.header += nested.header
@@ -98,14 +100,15 @@ def _from_object(source: Any) -> Table:
         frame = source.reset_index(allow_duplicates=True) if all(source.index.names) else source
         return _from_columns("the DataFrame", [(key, cells.tolist()) for key, cells in frame.items()])
     if hasattr(source, "features") and hasattr(source, "num_rows"):
-        table = _from_columns("the dataset", list(source.with_format(None)[:].items()))
+        table = _from_columns("the dataset", hugging_face_columns(source))
         kinds = {key: getattr(kind, "feature", kind) for key, kind in source.features.items()}  # A list has its items'.
         table.class_names = {key: kind.names for key, kind in kinds.items() if hasattr(kind, "names")}
         return table
     if isinstance(source, Mapping) and all(map(pd.api.types.is_list_like, source.values())):
         return _from_columns("the dict", [(key, list(cells)) for key, cells in source.items()])
     if isinstance(source, list | tuple | pd.Series | np.ndarray):
-        return from_records("the list", list(source), range(len(source)), "item")
+        records = [record_with_files(record, f"Item {i} of the list") for i, record in enumerate(source)]
+        return from_records("the list", records, range(len(source)), "item")
     raise InputError(
         f"Cannot read a {type(source).__name__}. Pass a built-in name, a path, a DataFrame or a Hugging Face dataset."
     )

@@ -6,6 +6,7 @@ import numpy as np
 
 from probing_jax.data.cleaning import RawData, filled_texts, left_out
 from probing_jax.data.label_values import Label
+from probing_jax.data.media import tables as media
 from probing_jax.data.readers import choices, columns, labels, pairs, saved, words
 from probing_jax.data.readers.group_column import NO_GROUPS, set_groups
 from probing_jax.data.readers.inputs import read_inputs, read_texts
@@ -21,6 +22,9 @@ def read_rows(
     table: Table, options: ColumnOptions, task: str | None, positive: Label | None, labelled: bool
 ) -> RawData:
     """The examples in a table, with their targets if `labelled`."""
+    options = media.with_file_column(table, options)
+    if options.file_column and media.holds_media(table, options):
+        return _read_media(table, options, task, positive, labelled)
     if options.file_column:
         return read_label_table(table, options, task, positive, labelled)
     table, options = _row_for_each_example(*saved.opened(table, options), task, labelled)
@@ -85,9 +89,27 @@ def read_label_table(
     return rows
 
 
+def _read_media(
+    table: Table, options: ColumnOptions, task: str | None, positive: Label | None, labelled: bool
+) -> RawData:
+    """A column of texts ties no rows together here: all the clips of one word have one transcript."""
+    group, split, asked = _named(table, options)
+    column = table.find(options.file_column or "", "file_column")
+    rows = _with_groups(table, group, split)
+    taken = [column, *group, *split]
+    chosen: list[int] = []
+    if labelled and (asked or columns.free_columns(table, taken)):
+        rows.targets, chosen = labels.find_targets(table, asked, taken, task, positive)
+    rows.columns = columns.other_columns(table, chosen)
+    rows.files = _paths(table, column)
+    media.add_media(table, rows)
+    return rows
+
+
 def _paths(table: Table, column: int) -> list[str]:
     """Absolute paths. The table's count from its own folder, and may have been written on Windows."""
-    cells = [cell.strip().replace("\\", "/") for cell in columns.read_text_column(table, column)]
+    given = zip(table.columns[column], columns.read_text_column(table, column), strict=True)
+    cells = [text if isinstance(cell, media.MediaFile) else text.strip().replace("\\", "/") for cell, text in given]
     if "" in cells:
         raise InputError(
             f"{table.place(cells.index(''))}: {table.header[column]!r} names no file. Fill or remove the row."

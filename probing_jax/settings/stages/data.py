@@ -9,7 +9,7 @@ from probing_jax.settings.fields import Settings, flag
 
 COLUMNS = ("text_column", "label_columns", "group_column", "split_column", "file_column", "task", "positive", "sheet")
 LAYOUTS = ("span_column", "turn_columns", "text_format", "pair_columns", "choice_column")
-FOR_TEXTS = ("text_column", "group_column", "sheet", *LAYOUTS)  # The options that texts without labels have.
+FOR_TEXTS = ("text_column", "file_column", "group_column", "sheet", *LAYOUTS)  # For examples without labels.
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -30,7 +30,9 @@ class DataSettings(Settings):
     text_format: str | None = flag(kinds.TEXT, "Builds each text from columns, as in Q: {question} A: {answer}.")
     pair_columns: Sequence[str] = flag(kinds.NAMES, "The negative and the positive text of a contrast pair.", ())
     choice_column: str | None = flag(kinds.NAME, "A list of choices, each of which becomes an example.")
-    file_column: str | None = flag(kinds.NAME, "Names each example's file, as in a folder of --activations.")
+    file_column: str | None = flag(
+        kinds.NAME, "Names each example's file: an image, a clip, or one in a folder of --activations."
+    )
     layer_ids: Sequence[str] = flag(kinds.NAMES, "The numbers of the layers in --activations; by default 0, 1, ...", ())
     class_files: Sequence[str] = flag(kinds.TEXTS, "One file of texts for each class, the negative first.", ())
     split_column: str | None = flag(kinds.NAME, "Says train, dev or test, for a transfer and for --folds=official.")
