@@ -6,6 +6,7 @@ PyTorch and transformers take seconds to import, so they wait until a model has 
 import os
 import warnings
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from numbers import Integral
 from typing import TYPE_CHECKING, Any, overload
 
@@ -26,7 +27,9 @@ if TYPE_CHECKING:
     from probing_jax.data.dataset import Dataset
 
 _LOADING = ("dtype", "quantize", "revision", "trust_remote_code", "device_map", "blocks", "batch_tokens", "pack")
-_OPTIONS = [name for name in vars(Extraction()) if name not in ("layers", "sites", "poolings", "may_mix", "modules")]
+_OPTIONS = [
+    name for name in vars(Extraction()) if name not in ("layers", "sites", "poolings", "may_mix", "modules", "latents")
+]
 
 LayerChoice = str | int | Iterable[int]
 Pooling = str | int
@@ -83,6 +86,8 @@ def activations(
         **options: template, chat, chat_options, role, last_turn, skip_thinking, max_length, truncate, trim,
             skip_first, skip_special, storage, dtype, quantize, revision, trust_remote_code, device_map, blocks,
             batch_tokens, pack and api_base_url, as the flags of those names; and untrained, a seed for random weights.
+            With sae, a sparse autoencoder's folder or hub path, a list of them or a dict of them by layer, the result
+            is its latents. A list of sites then gives those too, beside "sae". sae_check is as its flag.
 
     Returns:
         A `Dump`: array-like float32 [layers, examples, width] in the order of `texts`, read from disk on demand. It
@@ -98,6 +103,8 @@ def activations(
     """
     _check_options(options, _OPTIONS, cache_dir)
     settings = Extraction(layers, site, pooling, **options)  # type: ignore[arg-type]
+    if settings.sae and isinstance(site, str) and site != "sae":  # which says where it reads, if its files do not
+        settings = replace(settings, sae=[each._replace(site=site) for each in settings.sae], sites="sae")
     opened = open_model(model, tokenizer, in_child=False)
     dumps = opened.dumps({"": as_dataset(texts, spans)}, settings, cache_dir)[""]
     for message in dict.fromkeys(message for dump in dumps.values() for message in dump.warnings):

@@ -58,7 +58,12 @@ class Pooler:
         if (picked := self.picked(pooling)) is not None:
             return tokens[picked.to(tokens.device)].float()
         rows, starts = self.members.to(tokens.device), self.starts.to(tokens.device)
-        return embedding_bag(rows, tokens.float().contiguous(), starts, mode=pooling, per_sample_weights=weights)
+        pooled = embedding_bag(rows, tokens.float().contiguous(), starts, mode=pooling, per_sample_weights=weights)
+        return pooled + self.faults(tokens) if pooling == "max" else pooled
+
+    def faults(self, tokens: Float[Tensor, "tokens width"]) -> Float[Tensor, "examples 1"]:
+        """NaN for an example that has a value which is not finite, and else zero. A maximum would pass over it."""
+        return self.pool((0 * tokens).sum(1, keepdim=True), "sum")
 
     def add(self, site: str, tokens: Float[Tensor, "tokens width"]) -> None:
         """Takes a site's next layer."""

@@ -5,9 +5,11 @@ sorted: batches of similar length, padded on the right.
 single: one text at a time.
 """
 
+import math
 import traceback
 import warnings
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -16,6 +18,7 @@ import numpy as np
 import torch
 
 from extract.attention import follows_tree_mask
+from extract.autoencoder import PLAIN_TEXT, Latents
 from extract.batch_size import TokenBudget, tolerance
 from extract.chat import printed_date, unknown_options
 from extract.embedder import CheckedInputs, OnProgress, Vectors
@@ -43,6 +46,7 @@ from probing_jax.support.phrases import listing
 _TOKENS = {"cpu": {"packed": 1024, "sorted": 512}, "accelerator": {"packed": 8192, "sorted": 16384}}
 # Among many texts, sorting leaves little padding. On an accelerator, packing pays for its copies by sharing this much.
 _MANY_TEXTS, _LEAST_SHARED = 256, 0.15
+_SAMPLED_TEXTS, _SAMPLED_TOKENS = 32, 64  # and of each text, on which an autoencoder's reconstruction is measured
 
 
 class Reader:
@@ -60,12 +64,16 @@ class Reader:
             "weights": weights_sample(model),
             "origin": None if is_named or settings.untrained is not None else "",
         }
-        sources = {"output": "final"}
+        sources = {"output": "final", "sae": str(settings.sae[0].site) if settings.sae else ""}
         self._layers = {site: self._measure(sources.get(site, site)) for site in settings.sites}
         self._readouts: dict[str, Readout] = {}
         if "output" in settings.sites:
             modules = sentence_modules(locate(name, settings.revision if is_named else None))
             self._readouts["output"] = SentenceEmbedding(modules, tokenizer, hooked.widths["final"])
+        self._latents = None
+        if "sae" in settings.sites:
+            self._readouts["sae"] = self._latents = Latents(settings, self._layers["sae"], hooked)
+            self._layers[sources["sae"]] = self._layers["sae"]
         self._tolerance = tolerance(torch.bfloat16 if self._mixed else hooked.dtype, rounds_inputs(model))
         self._trusted = (
             ["packed", "sorted", "single"] if settings.pack and follows_tree_mask(hooked) else ["sorted", "single"]
@@ -83,13 +91,20 @@ class Reader:
 
     def start(self, inputs: Sequence[Input], outputs: Sequence[Output]) -> CheckedInputs:
         self._checked_length.clear()
-        return check_inputs(self._prompt_tokenizer, inputs, [pooling for _, pooling in outputs])
+        found = check_inputs(self._prompt_tokenizer, inputs, [pooling for _, pooling in outputs])
+        if self._latents and any(site == "sae" for site, _ in outputs):
+            sample = self._prompts(found.inputs[:: math.ceil(len(found.inputs) / _SAMPLED_TEXTS)])
+            ids = self._tokenizer(PLAIN_TEXT, verbose=False)["input_ids"][: self._prompt_tokenizer.max_length]
+            plain = Prompt(ids, None, [list(range(len(ids)))], False, [])
+            self._latents.check(*(self._ordinary_tokens(self._latents.site, each) for each in (sample, [plain])))
+        return found
 
     def describe(self, output: Output, first: Input) -> dict[str, Any]:
         (site, pooling), settings, hooked = output, self._settings, self._hooked
         heads, lacking, position = hooked.heads if site == "heads" else None, hooked.lacking(site), position_of(pooling)
         (prompt,) = self._prompts([first])
         token = None if position is None else self._tokenizer.decode([prompt.ids[prompt.selections[0][position]]])
+        latents = self._latents if site == "sae" else None
         is_chat = settings.chat or not isinstance(first.text, str)
         notes = unknown_options(self._tokenizer, settings.chat_options)
         if lacking and settings.layers == "all":
@@ -107,13 +122,17 @@ class Reader:
             "lacking": lacking,
             "pooled_token": token,
             "chat_date": printed_date(self._tokenizer, settings.chat_options) if is_chat else None,
-            "notes": notes,
+            "notes": notes + (latents.notes if latents else []),
+            "reconstructed": latents.shares if latents else (),
         }
 
     def read(
         self, inputs: Sequence[Input], outputs: Sequence[Output], progress: OnProgress
     ) -> tuple[Vectors, list[bool]]:
         prompts = self._prompts(inputs)
+        if self._latents:  # the self-check compares what they are made from, since rounding can switch a latent off
+            sources = ((self._latents.site, pooling) for site, pooling in outputs if site == "sae")
+            outputs = list(dict.fromkeys([*outputs, *sources]))
         with bfloat16_products(self._mixed_blocks):
             vectors = self._checked_run(prompts, outputs, progress)
         return vectors, [prompt.truncated for prompt in prompts for _ in prompt.selections]
@@ -150,6 +169,16 @@ class Reader:
             layers = [layer for layer in layers if layer not in lacking]
         hooked.measure([site], layers)
         return layers
+
+    def _ordinary_tokens(self, site: str, prompts: Sequence[Prompt]) -> np.ndarray:
+        """[layers, tokens, width] of some that are read. Autoencoders are not trained on first and special ones."""
+        special, sampled = set(self._tokenizer.all_special_ids), []
+        for prompt in prompts:
+            places = sorted({i for each in prompt.selections for i in each if i and prompt.ids[i] not in special})
+            if places:
+                step = 1 if len(prompts) == 1 else math.ceil(len(places) / _SAMPLED_TOKENS)
+                sampled.append(replace(prompt, selections=[places[::step]]))
+        return self._run("single", sampled, [(site, "none")], lambda _: None)[site, "none"]
 
     def _width(self, site: str) -> int:
         return self._readouts[site].width if site in self._readouts else self._hooked.widths[site]
@@ -193,8 +222,8 @@ class Reader:
         if self.method not in self._checked_length:
             rows = sorted({*rows, int(np.argmin(lengths)), len(prompts) // 2, len(prompts) - 1})
         for output, expected in self._alone(prompts, rows, vectors).items():
-            if not np.isfinite(expected).all():
-                continue  # the model's own fault, which the caller reports
+            if output[0] == "sae" or not np.isfinite(expected).all():
+                continue  # what is not finite is the model's own fault, which the caller reports
             size = np.linalg.norm(expected.astype(float), axis=-1).clip(1e-12)
             bounds = _bounds(prompts, output[1])
             errors = np.linalg.norm(vectors[output][:, rows_of(bounds, rows)] - expected.astype(float), axis=-1) / size

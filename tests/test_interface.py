@@ -56,8 +56,10 @@ SIGNATURES = {
         "control_column slice_columns keep_columns",
     ),
     "activations": ("model texts tokenizer layers site pooling", "cache_dir"),
-    "monitor": ("model probe", "start blocks"),
-    "steer": ("model probe strength", "label blocks"),
+    "generate": ("model prompts tokenizer", "max_new_tokens samples temperature top_p seed cache_dir"),
+    "load_monitor": ("path model", "blocks"),
+    "monitor": ("model probe", "start blocks threshold tokenizer"),
+    "steer": ("model probe strength", "label blocks layer site head positions"),
     "patch": ("model clean corrupted answers tokenizer", ""),
 }
 TYPES = "Dataset Dump FittedProbe InputError Probe ProbingWarning Result"
@@ -72,7 +74,7 @@ output_dir data_dir cache_dir dry_run list_cache clear_cache memory_gb precision
 trust_remote_code distributed coordinator processes process_id schedule control_column span_column turn_columns
 text_format pair_columns class_files split_column slice_columns keep_columns resplit l1_ratio k role last_turn
 skip_thinking truncate storage quantize intervene_heads choice_column group_copies whiten linear_skip
-file_column layer_ids
+file_column layer_ids max_new_tokens samples temperature top_p fpr confidence sae sae_check
 """
 
 
@@ -105,7 +107,7 @@ def test_results_keep_their_attributes(tmp_path):
             probing_jax.load_probe(tmp_path, probe="lda"),
             "name layer task classes label_names decision_function predict_proba predict gradient export",
         ),
-        (probing_jax.load_probe(tmp_path, probe="lda"), "head features threshold token_scores"),
+        (probing_jax.load_probe(tmp_path, probe="lda"), "head features threshold token_scores evaluate layers"),
     ]:
         assert set(names.split()) <= set(dir(value))
 

@@ -30,7 +30,7 @@ _OTHER_FOLDERS = ("patching", "sizes", "replies")
 # These choose among dumps, reach the key through the model's revision, or change only speed and what "auto" means.
 _NOT_IN_KEY = {
     *("layers", "sites", "poolings", "revision", "api_base_url", "device_map", "batch_tokens", "pack", "may_mix"),
-    *("modules",),  # in the key of their own site alone
+    *("modules", "sae", "sae_check", "latents"),  # see `recorded_for`
 }
 # Any later setting is in a key only where it is not at its default, so that adding one orphans no dump.
 _ALWAYS_IN_KEY = {
@@ -74,8 +74,12 @@ class Request:
 
     def recorded_for(self, site: str) -> dict[str, Any]:
         """With what decides the numbers of this site alone."""
-        own = {"output": {"modules": self.settings.modules}}.get(site, {})
-        return self.recorded | {name: value for name, value in own.items() if value}
+        settings, sae = self.settings, {str(each.layer): f"{each.site} {each.hash}" for each in self.settings.sae}
+        own: dict[str, dict] = {
+            "output": {"modules": settings.modules},
+            "sae": {"sae": sae, "latents": settings.latents},
+        }
+        return self.recorded | {name: value for name, value in own.get(site, {}).items() if value}
 
     @cached_property
     def _content(self) -> str:

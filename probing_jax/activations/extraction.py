@@ -1,13 +1,14 @@
 """What to read from a model, and how."""
 
 import json
+import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from functools import partial
 from numbers import Integral
 from types import UnionType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,10 +16,11 @@ from probing_jax.errors import InputError
 from probing_jax.support.phrases import listing
 
 STREAM_SITES = ("residual", "attention", "mlp", "embeddings", "final")  # about as wide as the residual stream
-END_SITES = ("embeddings", "final", "output")  # one layer each
+END_SITES = ("embeddings", "final")
+ONE_LAYER_SITES = (*END_SITES, "output")
 BLOCK_SITES = ("residual", "attention", "mlp", "heads", "neurons", "router")
 MODULE_SITE = "module:"  # followed by a path within each block
-SITES = (*BLOCK_SITES, *END_SITES, "sae")
+SITES = (*BLOCK_SITES, *ONE_LAYER_SITES, "sae")
 DERIVED_SITES = ("output", "sae")  # computed from another site, by modules that are not the model's
 POOLINGS = ("last", "first", "mean", "max", "none")
 _CHOICES = {
@@ -47,6 +49,16 @@ Output = tuple[str, str]
 """A site and a pooling: one dump."""
 
 
+class SaeSource(NamedTuple):
+    """A sparse autoencoder's folder, file or hub path. `Model.resolve` fills in the rest from its files."""
+
+    path: str
+    layer: int | None = None
+    site: str | None = None
+    size: int = 0  # its latents
+    hash: str | None = None
+
+
 @dataclass(frozen=True)
 class Extraction:
     """Settings of an extraction. Every site is read with every pooling, in one pass.
@@ -59,6 +71,7 @@ class Extraction:
         untrained: the seed of random weights that replace the model's own.
         may_mix: whether dtype "auto" may be mixed. Under a paper's recipe it may not.
         modules: the hash of the modules that make site output, which `Model.resolve` fills in.
+        latents: the only ones to keep of site sae.
     """
 
     layers: str | Sequence[int] = "all"
@@ -88,6 +101,9 @@ class Extraction:
     untrained: int | None = None
     may_mix: bool = True
     modules: str | None = None
+    sae: Sequence[SaeSource] = ()
+    sae_check: bool = True
+    latents: Sequence[int] | None = None
 
     def __post_init__(self) -> None:
         if self.dtype == "float16":
@@ -107,12 +123,15 @@ class Extraction:
         store("layers", check_layers(self.layers))
         store("sites", _choices("site", self.sites, (*SITES, f"{MODULE_SITE}PATH"), _MODULE))
         store("poolings", _choices("pooling", self.poolings, (AUTO, *POOLINGS, "-2"), _POSITION))
+        store("sae", _sae_sources(self.sae))
         store("chat_options", dict(self.chat_options))
         check_template(self.template)
         if self.sites == ("output",) and self.poolings != (AUTO,):
             raise InputError(
                 "Site output is pooled as the model declares. Remove pooling (--pooling), or read site final."
             )
+        if "sae" in self.sites and not self.sae:
+            raise InputError("Site sae is the latents of a sparse autoencoder. Name one with sae (--sae).")
         if (self.last_turn or self.skip_thinking) and self.role is None:
             raise InputError('last_turn and skip_thinking narrow a role. Give role (--role) too, such as "assistant".')
         if ("heads", "none") in self.outputs:
@@ -149,11 +168,12 @@ class Extraction:
     def only(self, output: Output) -> "Extraction":
         """The settings that make one of the dumps."""
         site, pooling = output
-        return replace(self, sites=[site], poolings=[pooling], modules=self.modules if site == "output" else None)
+        modules, sae = self.modules if site == "output" else None, self.sae if site == "sae" else ()
+        return replace(self, sites=[site], poolings=[pooling], modules=modules, sae=sae)
 
     def layers_at(self, site: str, depth: int) -> tuple[int, ...]:
         """Block numbers of a site's dump. The embeddings enter block 0, and the final state follows the last block."""
-        if site not in END_SITES:
+        if site not in ONE_LAYER_SITES:
             return resolve_layers(self.layers, depth)
         return (0,) if site == "embeddings" else (depth - 1,)
 
@@ -248,6 +268,23 @@ def _device_map(given: object) -> str | dict[str, Any]:
     if not isinstance(given, str) and type(given).__module__ != "torch":
         raise InputError(f'device_map must be "auto", a device or a dict, as in transformers, not {given!r}.')
     return str(given)
+
+
+def _sae_sources(given: Any) -> tuple[SaeSource, ...]:
+    """From a path, "LAYER=PATH", a list of those or of stored sources, or a dict by layer."""
+    if isinstance(given, Mapping):
+        given = [(path, layer) for layer, path in given.items()]
+    found = []
+    for each in given if isinstance(given, list | tuple) else [] if given is None else [given]:
+        if isinstance(each, str) and (match := re.fullmatch(r"(-?\d{1,9})=(.+)", each)):
+            each = match[2], int(match[1])
+        path, layer, *known = each if isinstance(each, list | tuple) and len(each) in (2, 5) else (each, None)
+        if not isinstance(path, str | os.PathLike) or not (layer is None or _is_whole(layer)):
+            raise InputError(
+                f"sae must be a folder, a file or a hub path, a list of them, or a dict by layer: {given!r:.80}."
+            )
+        found.append(SaeSource(os.fspath(path), None if layer is None else int(layer), *known))
+    return tuple(found)
 
 
 def _choices(name: str, given: Any, known: Sequence[str], like_last: str = "") -> tuple[str, ...]:

@@ -21,7 +21,7 @@ UNCACHED = "uncached"  # the revision of a loaded model that was not hashed
 _IDENTITY = ("model", "revision", "weights", "origin")
 _PROMPT_SETTINGS = ("template", "chat", "chat_options", "skip_first", "skip_special")
 # In a reading only where they are set, so that stored readings still match.
-_LATER_SETTINGS = ("spans", "role", "last_turn", "skip_thinking", "truncate", "quantize", "untrained", "modules")
+_LATER_SETTINGS = ("spans", "role", "last_turn", "skip_thinking", "truncate", "quantize", "untrained", "modules", "sae")
 
 
 class DamagedDumpError(InputError):
@@ -58,6 +58,7 @@ class Metadata:
     lacking: Sequence[int] = ()  # blocks that have no such site
     chat_date: str | None = None  # what a chat template that prints today's date was told
     dtype_was_auto: bool = False
+    reconstructed: Sequence[float] = ()  # of site sae: for each layer, the share of variance in a sample of tokens
     # Sets of examples, numbered among all that were asked for, whose whole texts reached the model as the same tokens.
     # None in an older dump, which did not record them.
     same_input: Sequence[Sequence[int]] | None = None
@@ -104,8 +105,17 @@ class Metadata:
         return found
 
     def differences_from(self, reading: Mapping[str, Any]) -> list[str]:
-        """How this reading differs from an earlier one, in phrases."""
-        ignored = dict.fromkeys(_IDENTITY)
+        """How this reading differs from an earlier one, in phrases. Refuses another autoencoder's latents."""
+        was, now = reading.get("sae") or {}, self.settings.get("sae") or {}
+        if bool(was) != bool(now) or any(was[layer] != now[layer] for layer in was.keys() & now.keys()):
+            found = (
+                "the latents of another sparse autoencoder" if was and now else "latents" if now else "raw activations"
+            )
+            raise InputError(
+                f"These are {found}, whose features are not those that the probe reads. Extract with the sae (--sae) "
+                "that it is fitted with, if any."
+            )
+        ignored = dict.fromkeys((*_IDENTITY, "sae"))
         return _model_differences(reading, self.reading) + differences({**reading, **ignored}, self.reading | ignored)
 
     def to_bytes(self) -> bytes:

@@ -30,6 +30,7 @@ def check_api_can_read(model: str, settings: Extraction, unit: str = "text") -> 
         **{f"site {site} (--site)": site not in (*STREAM_SITES, "output") for site in settings.sites},
         **{f"pooling {p} (--pooling)": p not in (AUTO, "last", "first", "mean", "max") for p in settings.poolings},
         **{f"{name} (--{name})": getattr(settings, name) is not None for name in ("role", "quantize")},
+        "sae (--sae)": bool(settings.sae),
         "untrained weights": settings.untrained is not None,
         f"{unit}s": unit != "text",
         "chat (--chat), having no chat template": settings.chat,

@@ -8,6 +8,7 @@ import warnings
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict, replace
+from functools import partial
 from importlib import import_module, metadata
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -15,8 +16,8 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 from probing_jax.activations.cache import API_PREFIX, Request, remembered
 from probing_jax.activations.dump import Dump
 from probing_jax.activations.extraction import (
-    END_SITES,
     MACHINE_SETTINGS,
+    ONE_LAYER_SITES,
     Extraction,
     Output,
     resolve_layers,
@@ -26,6 +27,7 @@ from probing_jax.activations.inputs import as_dataset, check_readable, distinct_
 from probing_jax.activations.metadata import UNCACHED
 from probing_jax.errors import InputError
 from probing_jax.models.api_info import api_base_url, api_config, check_api_can_read, measure_api
+from probing_jax.models.autoencoders import with_autoencoders
 from probing_jax.models.child import run_in_child
 from probing_jax.models.defaults import follow_model
 from probing_jax.models.dtypes import likely_dtypes
@@ -59,7 +61,7 @@ class Model:
         self._check(settings)
         info = ModelInfo(self.name, self._config(settings), lambda: self._measure(settings, cache_dir))
         # The config does not count the caller's `blocks`.
-        if settings.layers != "all" and not settings.blocks and set(settings.sites) - set(END_SITES):
+        if settings.layers != "all" and not settings.blocks and set(settings.sites) - set(ONE_LAYER_SITES):
             resolve_layers(settings.layers, info.depth, self.name)
         return info
 
@@ -75,7 +77,16 @@ class Model:
     def resolve(self, settings: Extraction, cache_dir: StrPath | None = None) -> Extraction:
         """The settings with all that they leave to the model's files, such as the pooling and the length limit."""
         location = self.location(settings)
-        if "output" in settings.sites and not self.name.startswith(API_PREFIX):
+        if self.name.startswith(API_PREFIX):
+            return follow_model(settings, {}, None)
+        if settings.sae:
+            info = ModelInfo(
+                self.name,
+                self._config(settings),
+                partial(self._measure, replace(settings, sae=(), sites="residual"), cache_dir),
+            )
+            settings = with_autoencoders(settings, info, cache_dir)
+        if "output" in settings.sites:
             settings = with_modules(settings, location, cache_dir)
         return follow_model(settings, self._config(settings), location)
 

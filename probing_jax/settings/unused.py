@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator
 
-from probing_jax.activations.extraction import END_SITES
+from probing_jax.activations.extraction import ONE_LAYER_SITES
 from probing_jax.models.replies import GENERATION_OPTIONS, Sampling
 from probing_jax.settings import stages
 from probing_jax.settings.fields import Settings
@@ -51,8 +51,10 @@ def _reasons(study: Study) -> Iterator[tuple[set[str], str]]:
         yield {"keep_groups"}, "the groups of given activations are always kept together"
         if not isinstance(study.run.labels, str):
             yield set(COLUMNS) - {"task", "positive"}, "the labels are not in a file"
-    elif set(sites := study.model.site) <= set(END_SITES):
+    elif set(sites := study.model.site) <= set(ONE_LAYER_SITES):
         yield {"layers"}, f"--site={sites[0]} has one layer (--site=residual has all)"
+    if not study.model.sae:
+        yield {"sae_check"}, "there is no --sae"
     if study.run.activations is None:
         yield {"layer_ids"}, "no activations are given"
     if experiments == {"patching"}:

@@ -7,7 +7,7 @@ from contextlib import nullcontext
 from functools import partial
 
 from probing_jax.activations.aligned import Aligned
-from probing_jax.activations.extraction import END_SITES, Output
+from probing_jax.activations.extraction import ONE_LAYER_SITES, Output
 from probing_jax.backend.devices import is_primary
 from probing_jax.errors import InputError
 from probing_jax.models.model import Dumps, open_model
@@ -25,7 +25,8 @@ from probing_jax.studies.dry_run import describe_absent, describe_model
 from probing_jax.studies.experiments.intervene import check_intervention, intervene, shifted_blocks
 from probing_jax.studies.experiments.layer_choice import paper_layers
 from probing_jax.studies.experiments.patch import patching_grid, read_pairs
-from probing_jax.studies.planning import for_pooling, needs_tokens, probe_fingerprints
+from probing_jax.studies.latents import with_latents
+from probing_jax.studies.planning import for_pooling, probe_fingerprints
 from probing_jax.studies.precompile import getting_ready
 from probing_jax.studies.probed_model import ProbedModel
 from probing_jax.studies.sources import distinct, numbered, plan_study
@@ -47,9 +48,13 @@ def prepare_models(study: Study, say: Say) -> Work:
             "--flagfile=demo.flags is an example, and --help lists the flags."
         )
     settings = study.model.extraction()
-    if study.model.layers in LAYER_RULES and set(settings.sites) <= set(END_SITES):
+    if study.model.layers in LAYER_RULES and set(settings.sites) <= set(ONE_LAYER_SITES):
         raise InputError(
             f"--layers={study.model.layers} chooses blocks, but --site={settings.sites[0]} has one layer only."
+        )
+    if settings.sae and (study.model.layers in LAYER_RULES or "intervene" in study.run.experiment):
+        raise InputError(
+            "With --sae the layers are the autoencoders', and nothing is steered. Run the rest without it."
         )
     if "intervene" in study.run.experiment and len(settings.outputs) > 1:
         raise InputError("An intervention takes one --site and one --pooling. Run one for each.")
@@ -147,6 +152,13 @@ class _Models:
         if self.datasets:
             self.say(f"Reading the activations of {probed.title}")
             probed.dumps = probed.read(self.datasets)
+        for name, dumps in probed.dumps.items():
+            if about := next((dump.metadata for (site, _), dump in dumps.items() if site == "sae"), None):
+                shares = (
+                    f"{share:.0%} at layer {layer}"
+                    for layer, share in zip(about.layers, about.reconstructed, strict=True)
+                )
+                self.say(f"Variance of {name} that the autoencoder reconstructs: {listing(shares)}.")
         if self.datasets and self._has_untrained(probed):
             try:
                 probed.untrained = probed.read(self.datasets, _UNTRAINED_SEED + self.study.splits.seed)
@@ -156,8 +168,11 @@ class _Models:
                 warn(f"The untrained control is left out for {probed.title}: {error}")
 
     def _fit(self, driver: Driver, probed: ProbedModel, folder: OutputFolder | None) -> None:
-        for reading in _readings(probed):
-            self.found.append(driver.fit(reading, folder, self.say))
+        for (site, pooling), reading in zip(probed.settings.outputs, _readings(probed), strict=True):
+            run = driver.fit(reading, folder, self.say)
+            if site == "sae" and is_primary():
+                run = with_latents(run, driver.jobs(reading), probed, pooling)
+            self.found.append(run)
 
     def _steer(self, driver: Driver, probed: ProbedModel) -> None:
         [reading] = _readings(probed)
@@ -204,7 +219,7 @@ def _readings(probed: ProbedModel) -> list[Reading]:
     """One for each site and pooling."""
 
     def aligned(dumps: Dumps, output: Output) -> dict[str, Aligned]:
-        return {name: Aligned.of(each[output]) for name, each in dumps.items()}
+        return {name: Aligned.of(each[output]) for name, each in dumps.items() if output in each}
 
     return [
         Reading(
@@ -219,7 +234,7 @@ def _readings(probed: ProbedModel) -> list[Reading]:
 
 def _check_poolings(plan: Plan, study: Study) -> None:
     poolings = study.model.extraction().poolings
-    if "none" not in poolings and (names := [name for name, probe in plan.probes.items() if needs_tokens(probe)]):
+    if "none" not in poolings and (names := [name for name, probe in plan.probes.items() if probe.needs_tokens]):
         raise InputError(f"Every token's activations are needed for {listing(names)}. Add none to --pooling.")
     for pooling in poolings:
         for_pooling(plan, pooling)

@@ -1,9 +1,10 @@
 """The models of a study, each at one revision, and what has been read of them."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from probing_jax.activations.cache import API_PREFIX
+from probing_jax.activations.dump import Dump
 from probing_jax.activations.extraction import Output, resolve_layers
 from probing_jax.data.dataset import Dataset
 from probing_jax.errors import InputError
@@ -58,16 +59,35 @@ class ProbedModel:
     def expected_shape(self, site: str) -> tuple[int, int | None, int]:
         """Layers, heads and width, before anything is read."""
         layers = len(self.layers_at(site))
+        if site == "sae":
+            return layers, None, self.settings.sae[0].size
         return min(layers, len(SLOTS)) if self._flags.layers == "patching" else layers, *self.info.width_at(site)
 
     def read(self, datasets: Mapping[str, Dataset], untrained: int | None = None) -> Dumps:
-        return self.model.dumps(datasets, replace(self.settings, untrained=untrained), self._cache_dir)
+        """An autoencoder knows nothing of a model with `untrained` weights, and so is left out there."""
+        if untrained is None:
+            return self.model.dumps(datasets, self.settings, self._cache_dir)
+        sites = [site for site in self.settings.sites if site != "sae"]
+        if not sites:
+            raise InputError("An autoencoder cannot read an untrained model. Add the site that it reads to --site.")
+        return self.model.dumps(
+            datasets, replace(self.settings, untrained=untrained, sites=sites, sae=()), self._cache_dir
+        )
+
+    def read_latents(self, data: Dataset, layers: Sequence[int], latents: Sequence[int]) -> Dump:
+        """Some latents at every token."""
+        settings = replace(self.settings.only(("sae", "none")), layers=layers, latents=latents, sae_check=False)
+        return self.model.dumps({data.name: data}, settings, self._cache_dir)[data.name]["sae", "none"]
 
     def origin(self, plan: Plan, output: Output) -> Origin:
         dumps = {data.name: self.dumps[data.name][output] for data in plan.datasets}
         (site, pooling), trained_on = output, dumps[plan.train.name]
         reading = {"site": site, "pooling": pooling, "revision": self.settings.revision or "main"}
-        several = {"site": self._flags.site[1:], "pooling": self._flags.pooling[1:], "revision": self.revision}
+        several = {
+            "site": self._flags.site[1:] or self.settings.sites[1:],
+            "pooling": self._flags.pooling[1:],
+            "revision": self.revision,
+        }
         return Origin(
             model=self.name,
             family=self.info.family,

@@ -149,11 +149,12 @@ def test_activations_beyond_float16_survive_and_the_model_is_handed_back_unchang
         extract.activations(model, TEXTS, tokenizer, dtype="float16")
 
 
-def test_a_non_finite_value_is_refused_with_its_layer_and_row():
+@pytest.mark.parametrize("pooling", ["last", "max"])
+def test_a_non_finite_value_is_refused_with_its_layer_and_row(pooling):
     model, tokenizer = tiny_model("gpt2"), tiny_tokenizer("gpt2")
     model.transformer.wte.weight.data[tokenizer(" stupid").input_ids] = torch.inf
     with pytest.raises(InputError, match=r"non-finite.*layer 1.*row 4 "):
-        extract.activations(model, TEXTS, tokenizer, layers=[1, 2])
+        extract.activations(model, TEXTS, tokenizer, layers=[1, 2], pooling=pooling)
 
 
 def test_a_wrong_fast_path_falls_back_to_the_next(monkeypatch):

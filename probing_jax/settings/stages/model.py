@@ -1,7 +1,7 @@
 """What is read from a model."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -15,6 +15,15 @@ from probing_jax.settings.kinds import layer_numbers
 LAYER_RULES = ("patching", "paper")
 
 
+def _by_layer(value: Any) -> object:
+    return kinds.TEXTS.take(
+        [f"{layer}={path}" for layer, path in value.items()] if isinstance(value, Mapping) else value
+    )
+
+
+_AUTOENCODERS = kinds.TEXTS._replace(wanted="a path, a list of paths, or a dict of them by layer", take=_by_layer)
+
+
 @dataclass(frozen=True, kw_only=True, eq=False)
 class ModelSettings(Settings):
     """What is read from a model, and how it is run."""
@@ -25,7 +34,7 @@ class ModelSettings(Settings):
     site: Sequence[str] = flag(
         kinds.TEXTS,
         "What is read: residual, attention, mlp, heads, neurons, router, module:PATH, embeddings, final, or output "
-        "(a sentence-transformers model's own embedding).",
+        "(a sentence-transformers model's own embedding); with --sae, sae for its latents alone.",
         ("residual",),
     )
     pooling: Sequence[str] = flag(
@@ -35,6 +44,13 @@ class ModelSettings(Settings):
         (),
         key=True,
     )
+    sae: Sequence[str] = flag(
+        _AUTOENCODERS,
+        "Sparse autoencoders, as folders, files or hub paths, whose latents are probed beside the raw activations. "
+        "LAYER=PATH where the files do not name the layer.",
+        (),
+    )
+    sae_check: bool = flag(kinds.SWITCH, "Stop if an autoencoder fails to reconstruct the activations.", True)
     template: str = flag(kinds.TEXT, "A prompt, with {text} where the text goes.", "{text}")
     chat: bool = flag(kinds.SWITCH, "Send the prompt through the tokenizer's chat template.", False)
     chat_options: str | None = flag(kinds.JSON, 'JSON for that template, such as {"enable_thinking": false}.')
