@@ -9,7 +9,7 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 from jaxtyping import Float
-from scipy.sparse import spmatrix
+from scipy.sparse import csr_matrix, spmatrix
 from threadpoolctl import threadpool_limits
 
 from probing_jax.activations.layers import Place
@@ -90,8 +90,9 @@ def _fit(plan: Plan) -> Scores:
     texts = [text for data in plan.datasets for text in data.words or data.shown]
     names = ["majority", "length", "bag_of_words"] if len(texts) == len(targets) else ["majority"]
     scores = {name: np.full((len(targets), task.labels, task.classes), np.nan, targets.dtype) for name in names}
+    counts = _counts(texts) if "length" in names else None
     for fit in plan.splits:
-        features = _features(texts, fit.train) if "length" in names else {}
+        features = _features(*counts, fit.train) if counts else {}
         for label, y in enumerate(targets.T):
             train, validation = (rows[~np.isnan(y[rows])] for rows in (fit.train, fit.validation))
             if len(np.unique(y[train])) < 2:
@@ -103,13 +104,21 @@ def _fit(plan: Plan) -> Scores:
     return {name: values.reshape(len(targets), -1) for name, values in scores.items()}
 
 
-def _features(texts: Sequence[str], train: np.ndarray) -> dict[str, FeatureMatrix]:
-    from sklearn.feature_extraction.text import TfidfVectorizer
+def _counts(texts: Sequence[str]) -> tuple[np.ndarray, csr_matrix]:
+    """Each text's log lengths and its words, which all folds share."""
+    from sklearn.feature_extraction.text import CountVectorizer
 
     lengths = np.log1p([[len(text), len(text.split())] for text in texts])
+    return lengths, CountVectorizer(token_pattern=r"\w+|[^\w\s]").fit_transform(texts)
+
+
+def _features(lengths: np.ndarray, words: csr_matrix, train: np.ndarray) -> dict[str, FeatureMatrix]:
+    """With the scales, the vocabulary and the document frequencies of the training rows alone."""
+    from sklearn.feature_extraction.text import TfidfTransformer
+
     lengths = (lengths - lengths[train].mean(0)) / np.maximum(lengths[train].std(0), 1e-3)
-    words = TfidfVectorizer(token_pattern=r"\w+|[^\w\s]", sublinear_tf=True).fit([texts[row] for row in train])
-    return {"length": lengths, "bag_of_words": words.transform(texts)}
+    words = words[:, np.unique(words[train].indices)]
+    return {"length": lengths, "bag_of_words": TfidfTransformer(sublinear_tf=True).fit(words[train]).transform(words)}
 
 
 def _prior(task: Task, y: np.ndarray) -> np.ndarray:

@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 
 import numpy as np
+import pandas as pd
 from numpy.typing import ArrayLike
-from scipy.special import stdtr
+from scipy.special import ndtr, stdtr
 
 from probing_jax.errors import InputError
 
@@ -41,8 +42,6 @@ def paired(a: ArrayLike, b: ArrayLike, test: str = "wilcoxon", alternative: str 
     >>> probing_jax.stats.paired([0.9, 0.8, 0.7, 0.9], [0.8, 0.6, 0.4, 0.5], alternative="greater").pvalue
     0.0625
     """
-    from scipy import stats  # Half a second to import, which a study spends while its model runs.
-
     if test not in TESTS:
         raise InputError(f"Unknown test {test!r}. Choose from {', '.join(TESTS)}.")
     if alternative not in ALTERNATIVES:
@@ -65,9 +64,25 @@ def paired(a: ArrayLike, b: ArrayLike, test: str = "wilcoxon", alternative: str 
     with np.errstate(divide="ignore"):
         effect_size = float(differences.mean() / differences.std(ddof=1))
     if test == "wilcoxon":
-        statistic, pvalue = stats.wilcoxon(differences, alternative=alternative)
-    else:  # SciPy's own warns where the differences are all alike.
+        statistic, greater, less = _signed_ranks(differences, alternative == "two-sided")
+    else:
         statistic = effect_size * np.sqrt(n)
         greater, less = stdtr(n - 1, -statistic), stdtr(n - 1, statistic)
-        pvalue = {"greater": greater, "less": less, "two-sided": 2 * min(greater, less)}[alternative]
+    pvalue = {"greater": greater, "less": less, "two-sided": min(2 * min(greater, less), 1)}[alternative]
     return PairedTest(float(statistic), float(pvalue), effect_size, n, float(differences.mean()))
+
+
+def _signed_ranks(differences: np.ndarray, two_sided: bool) -> tuple[float, float, float]:
+    """The statistic and both one-sided p-values of `scipy.stats.wilcoxon`, which is slow to import and with ties."""
+    signed = differences[differences != 0]
+    ranks = pd.Series(np.abs(signed)).rank().to_numpy()
+    positive = ranks[signed > 0].sum()
+    statistic = min(positive, ranks.sum() - positive) if two_sided else positive
+    untied = len(set(ranks)) == len(differences)
+    if len(differences) > (50 if untied else 13):
+        z = (positive - ranks.sum() / 2) / np.sqrt(ranks @ ranks / 4)
+        return statistic, ndtr(-z), ndtr(z)
+    chances = np.ones(1)  # Of each sum of ranks under random signs, in halves, since tied ranks are averaged.
+    for rank in (2 * ranks).astype(int):
+        chances = (np.pad(chances, (0, rank)) + np.pad(chances, (rank, 0))) / 2
+    return statistic, chances[int(2 * positive) :].sum(), chances[: int(2 * positive) + 1].sum()

@@ -2,12 +2,14 @@
 
 import numpy as np
 import pytest
+from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import PredefinedSplit, cross_val_score
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
-from probing_jax import InputError, Logistic, ProbingWarning, sweep
+from probing_jax import InputError, Logistic, ProbingWarning, load_dataset, sweep
+from probing_jax.controls import baselines
 from probing_jax.controls.baselines import baseline_scores
 from probing_jax.controls.control_task import labels_by_type
 from probing_jax.data.dataset import make_dataset
@@ -44,6 +46,13 @@ def test_selectivity_is_low_where_a_probe_can_remember_words(tmp_path, no_figure
 def test_the_baselines_of_a_word_read_the_word_and_not_its_sentence():
     words = baseline_scores(planned(DATA))["bag_of_words"]
     np.testing.assert_array_equal(words.argmax(1), DATA.labels)
+
+
+def test_the_bag_of_words_knows_only_its_training_rows():
+    texts = load_dataset("demo").texts
+    expected = TfidfVectorizer(token_pattern=r"\w+|[^\w\s]", sublinear_tf=True).fit(texts[:100]).transform(texts)
+    ours = baselines._features(*baselines._counts(texts), np.arange(100))["bag_of_words"]
+    np.testing.assert_allclose(ours.toarray(), expected.toarray())
 
 
 def test_control_labels_follow_the_labels_own_distribution_and_keep_their_gaps():

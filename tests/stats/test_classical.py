@@ -26,6 +26,15 @@ def test_t_test_matches_scipy_and_skips_incomplete_pairs(alternative):
     assert (outcome.n, outcome.effect_size) == pytest.approx((30, np.mean(a - b) / np.std(a - b, ddof=1)))
 
 
+@pytest.mark.parametrize(("n", "digits"), [(2, 9), (6, 0), (14, 0), (50, 9), (51, 9), (200, 1)])
+def test_wilcoxon_matches_scipy_with_and_without_ties_and_zeros(n, digits):
+    differences = (2 * np.random.default_rng(n).normal(0.2, size=n)).round(digits)
+    for alternative in ("two-sided", "greater", "less"):
+        outcome = paired(differences, np.zeros(n), alternative=alternative)
+        expected = stats.wilcoxon(differences, alternative=alternative)
+        assert (outcome.statistic, outcome.pvalue) == pytest.approx(tuple(expected), rel=1e-9)
+
+
 @pytest.mark.parametrize("test", ["wilcoxon", "t"])
 def test_identical_samples_do_not_differ(test):
     assert paired([1, 2, 3], [1, 2, 3], test=test).pvalue == 1
