@@ -15,6 +15,7 @@ from probing_jax.report.examples import example_tables, shaded_texts
 from probing_jax.report.figures.canvas import render
 from probing_jax.report.figures.charts import Named, charts, sections
 from probing_jax.report.figures.forms import draw
+from probing_jax.report.latents import latent_blocks, latent_tables, reconstruction_tables
 from probing_jax.report.latex import latex_table
 from probing_jax.report.summary import footnotes, summary_table, with_subject
 from probing_jax.report.tables import Table
@@ -26,7 +27,7 @@ from probing_jax.support.files import write_atomically
 from probing_jax.support.phrases import listing
 
 _TABLES = {
-    "Models": tables.ranking_tables,
+    "Models": lambda run: [*tables.ranking_tables(run), *reconstruction_tables(run)],
     "Slices and labels": tables.slice_tables,
     "Sparse probes": tables.feature_tables,
     "As a monitor": tables.recall_tables,
@@ -89,6 +90,7 @@ def page(run: Run, images: Sequence[Named]) -> str:
 def _folded(run: Run) -> Iterator[tuple[str, str, list[Table], list[dict[str, Any]]]]:
     """The last sections: a title, what to click on, tables and shaded texts."""
     warning = "Content warning: these texts come from the data, and may be offensive or upsetting. Show them."
+    yield "Latents", warning, list(latent_tables(run)), list(latent_blocks(run))
     yield "Examples", warning, list(example_tables(run)), shaded_texts(run)
     if run.recipe != "default" and len(tests := tables.paper_tests(comparisons(run))):
         note = "They count cells that share examples as independent, so their p-values are too small."

@@ -21,6 +21,8 @@ def drawable(text: str) -> str:
 def add_fallbacks(figure: Figure) -> None:
     """Lets each text fall back on the installed fonts that it needs."""
     for text in figure.findobj(Text):
+        if hasattr(text, "set_fontfeatures"):  # From Matplotlib 3.11 on, one ligature embeds the font a second time.
+            text.set_fontfeatures(("-liga",))
         if needed := [_family_with(c) for c in text.get_text() if not c.isascii()]:
             text.set_fontfamily(list(dict.fromkeys([*text.get_fontfamily(), *filter(None, needed)])))
 
