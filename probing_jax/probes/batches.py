@@ -17,7 +17,7 @@ from probing_jax.backend.linalg import total_in_cache
 from probing_jax.solvers.descent import RowList
 from probing_jax.solvers.features import Features, Scaling
 from probing_jax.solvers.fits import Task, row_mask, take_labels
-from probing_jax.solvers.lists import AT_ONCE
+from probing_jax.solvers.lists import for_rows
 from probing_jax.solvers.losses import known, one_hot
 from probing_jax.solvers.preprocessing import preprocess
 from probing_jax.solvers.ragged import Ragged, Room, rooms_for
@@ -147,10 +147,7 @@ class VectorBatches(Batches):
     def logits(self, forward: Callable[[Any], Array], rows: RowList) -> Array:
         if 2 * len(rows) > self.x.shape[0] and not self.mixes_rows:  # Quicker than a copy of most rows for each fold.
             return self._own(self.x.rowwise(lambda *block: forward(self.prepare(*block)), self.shrink), rows)
-        if self.x.whole or len(rows) <= AT_ONCE:
-            return forward(self.read(rows))
-        blocks = jnp.pad(rows, (0, -len(rows) % AT_ONCE), mode="edge").reshape(-1, AT_ONCE)
-        return lax.map(lambda block: forward(self.read(block)), blocks).reshape(blocks.size, -1)[: len(rows)]
+        return for_rows(self.x, rows, lambda some: forward(self.read(some)))
 
     def _own(self, values: Array, rows: RowList) -> Array:
         """As `Features.take`: padding repeats the first row, so that nothing of a held-out row is read."""

@@ -109,7 +109,7 @@ def _fit_labels(
         def fit_label(inner_y: Array, train_y: Array, validation_y: Array) -> Fitted:
             def trial(penalty: Array) -> tuple[Array, Array]:
                 kernel, bias = probe.solve(fit.task, inner, inner_y, penalty)
-                scores = for_rows(x, fit.validation, lambda x: inner.scale(x) @ kernel)
+                scores = for_rows(x, fit.validation, lambda rows: inner.scale(x.take(rows)) @ kernel)
                 logits = scores * validation_shrink[:, None] + (bias - inner.mean @ kernel)[None]
                 return probe.validation_loss(fit.task, logits.T, validation_y), logits
 

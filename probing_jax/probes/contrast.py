@@ -135,20 +135,22 @@ class CCS(ContrastProbe):
         width = pairs.x.shape[1]
         inverse = pairs.inverse_spread()
 
-        def losses(params: tuple[Array, Array]) -> Array:
-            p = jax.nn.sigmoid(pairs.normalised(pairs.x.project(params[0] * inverse[None])) + params[1][:, None])
+        def losses(scores: Array, b: Array) -> Array:
+            p = jax.nn.sigmoid(pairs.normalised(scores) + b[:, None])
             q = lax.stop_gradient(p[:, pairs.partner])  # Each pair comes twice, and so gives each member its gradient.
             return (jnp.square(p + q - 1) + jnp.square(jnp.minimum(p, q))) @ members / pairs.number
 
         def step(_: Array, state: tuple) -> tuple:
             params, moments = state
-            updates, moments = optimizer.update(jax.grad(lambda at: losses(at).sum())(params), moments, params)
+            scores = pairs.x.project(params[0] * inverse[None])
+            by_score, by_bias = jax.grad(lambda at: losses(*at).sum())((scores, params[1]))
+            updates, moments = optimizer.update((pairs.x.accumulate(by_score) * inverse[None], by_bias), moments, params)
             return optax.apply_updates(params, updates), moments
 
         optimizer = optax.adamw(self.learning_rate, weight_decay=self.weight_decay)
         shapes = (self.restarts, width), (self.restarts,)
         start = tuple(uniform(derive(key, 1 + i), shape, width**-0.5) for i, shape in enumerate(shapes))
         w, b = lax.fori_loop(0, self.epochs, step, (start, optimizer.init(start)))[0]
-        best = losses((w, b)).argmin()
+        best = losses(pairs.x.project(w * inverse[None]), b).argmin()
         ended = jnp.int32(Ending.SCHEDULE_DONE)
         return pairs.without_sides(w[best] * inverse, jnp.square(inverse)), b[best], ended, self.epochs

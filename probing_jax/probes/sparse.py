@@ -13,6 +13,7 @@ from jaxtyping import Float
 from probing_jax.backend.linalg import top
 from probing_jax.errors import InputError
 from probing_jax.probes.base import Cost, Probe, Shape, Traits
+from probing_jax.probes.closed_form import join_labels
 from probing_jax.solvers import conjugate
 from probing_jax.solvers.elastic_net import MEMORY, ElasticNets
 from probing_jax.solvers.features import Dense, Features
@@ -90,10 +91,8 @@ class Sparse(Probe):
 
         def fit_labels(fit: Fits) -> Fitted:
             task = replace(fit.task, labels=1)
-            each = jax.vmap(lambda y: fit_label(replace(fit, y=y[None], task=task)), out_axes=1)(fit.y)
-            kernel, bias = each.weights["kernel"].swapaxes(1, 2), each.weights["bias"]
-            weights = {"kernel": kernel.reshape(*kernel.shape[:2], -1), "bias": bias.reshape(len(bias), -1)}
-            return each._replace(weights=weights)
+            each = jax.vmap(lambda y: fit_label(replace(fit, y=y[None], task=task)))(fit.y)
+            return jax.vmap(join_labels, in_axes=1)(each)
 
         fitted = batched(fit_labels, fits)
         return [jax.tree.map(itemgetter((slice(None), sizes.index(probe.k))), fitted) for probe in probes]

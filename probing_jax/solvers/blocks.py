@@ -7,7 +7,7 @@ later passes.
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import jax
@@ -82,21 +82,16 @@ class Blocks(InPasses):
         return self.rows(rows).astype(jnp.float32)
 
     def rowwise(self, function: Callable[..., Any], *arrays: Array) -> Any:
-        parts = lax.map(self._on_block(function), self._cut(arrays))
+        parts = lax.map(partial(self._on_block, function), self._cut(arrays))
         return jax.tree.map(lambda a: a.reshape(self.shape[0], *a.shape[2:]), parts)
 
     def total(self, function: Callable[..., Any], *arrays: Array) -> Any:
-        one, cut = self._on_block(function), self._cut(arrays)
+        one, cut = partial(self._on_block, function), self._cut(arrays)
         zero = jax.tree.map(jnp.zeros_like, jax.eval_shape(one, jax.tree.map(lambda a: a[0], cut)))
         return lax.scan(lambda so_far, part: (jax.tree.map(jnp.add, so_far, one(part)), None), zero, cut)[0]
 
-    def _on_block(self, function: Callable[..., Any]) -> Callable[[Any], Any]:
-        """A gradient reads the block again, where it would otherwise keep them all."""
-
-        def one(part: tuple[Array, ...]) -> Any:
-            return function(self.block(part[0]).astype(jnp.float32), *part[1:])
-
-        return jax.checkpoint(one, prevent_cse=False)
+    def _on_block(self, function: Callable[..., Any], part: tuple[Array, ...]) -> Any:
+        return function(self.block(part[0]).astype(jnp.float32), *part[1:])
 
     def _cut(self, arrays: tuple[Array, ...]) -> tuple[Array, ...]:
         numbers = jnp.arange(self.count, dtype=jnp.int32)
@@ -120,49 +115,27 @@ class Sharded(InPasses):
         return lax.psum(jnp.where(mine[:, None], self.local.take(jnp.where(mine, own, 0)), 0), self.axis)
 
     def rowwise(self, function: Callable[..., Any], *arrays: Array) -> Any:
-        return self._across(self.local.rowwise, function, arrays, summed=False)
+        return _no_gradient(lax.all_gather(self.local.rowwise(function, *self._own(arrays)), self.axis, tiled=True))
 
     def total(self, function: Callable[..., Any], *arrays: Array) -> Any:
-        return self._across(self.local.total, function, arrays, summed=True)
+        return _no_gradient(lax.psum(self.local.total(function, *self._own(arrays)), self.axis))
 
     @property
     def _start(self) -> Array:
         return lax.axis_index(self.axis) * self.local.shape[0]
 
-    def _across(self, run: Callable[..., Any], function: Callable[..., Any], arrays: Any, summed: bool) -> Any:
-        """Every device differentiates the same loss, so the gradient of what they share is the sum over their rows."""
-
-        def own(tree: Any) -> Any:
-            return jax.tree.map(lambda a: lax.dynamic_slice_in_dim(a, self._start, self.local.shape[0]), tree)
-
-        def joined(tree: Any) -> Any:
-            return lax.psum(tree, self.axis) if summed else lax.all_gather(tree, self.axis, tiled=True)
-
-        # What `function` closes over becomes an argument, so that the rule below can reach it.
-        program, shapes = jax.make_jaxpr(lambda: run(function, *own(arrays)), return_shape=True)()
-
-        def local(inputs: list[Any]) -> Any:
-            return jax.tree.unflatten(jax.tree.structure(shapes), jax.core.eval_jaxpr(program.jaxpr, inputs))
-
-        return _counted_once(joined(local([_shared(a, self.axis) for a in program.consts])), self.axis)
+    def _own(self, arrays: tuple[Array, ...]) -> list[Array]:
+        return [lax.dynamic_slice_in_dim(a, self._start, self.local.shape[0]) for a in arrays]
 
 
-def _shared(value: Any, axis: str) -> Any:
-    """The identity, whose gradient is the sum over the devices."""
-    identity = jax.custom_vjp(lambda a: a)
-    identity.defvjp(lambda a: (a, None), lambda _, cotangent: (lax.psum(cotangent, axis),))
-    return identity(value) if jnp.issubdtype(jnp.result_type(value), jnp.floating) else value
+@jax.custom_jvp
+def _no_gradient(tree: Any) -> Any:
+    return tree
 
 
-def _counted_once(tree: Any, axis: str) -> Any:
-    """The identity. A collective's transpose adds up all devices' gradients, which are copies of one."""
-
-    def one(value: Array) -> Array:
-        identity = jax.custom_vjp(lambda a: a)
-        identity.defvjp(lambda a: (a, None), lambda _, cotangent: (cotangent / lax.axis_size(axis),))
-        return identity(value) if jnp.issubdtype(value.dtype, jnp.floating) else value
-
-    return jax.tree.map(one, tree)
+@_no_gradient.defjvp
+def _refuse_gradient(*_: Any) -> Any:
+    raise TypeError("Each device would get the gradient of its own rows only. Differentiate inside the function.")
 
 
 @dataclass(frozen=True, eq=False)

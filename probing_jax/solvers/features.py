@@ -44,6 +44,7 @@ class Features(Protocol):
 
     A `function` below gets a block of rows in float32, and the same rows of each of `arrays`, whose first axis is the
     examples. It must treat each row by itself. The result for a list's padding is arbitrary: give it no weight.
+    Take gradients inside a `function`, and not through a pass.
     """
 
     @property

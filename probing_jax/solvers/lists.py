@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jaxtyping import Float, Int
 
 from probing_jax.solvers.blocks import Blocks
@@ -21,7 +21,8 @@ def listed(x: Features, rows: Int[Array, " rows"]) -> Features:
 
 
 def for_rows(x: Features, rows: Int[Array, " rows"], function: Callable[[Array], Array]) -> Float[Array, "rows few"]:
-    """`function(x.take(rows))`, for a function that treats each row by itself."""
+    """`function(rows)`, for one that takes these rows of `x` and treats each by itself. In parts, if room is short."""
     if x.whole or len(rows) <= AT_ONCE:
-        return function(x.take(rows))
-    return listed(x, jnp.pad(rows, (0, -len(rows) % AT_ONCE), mode="edge")).rowwise(function)[: len(rows)]
+        return function(rows)
+    blocks = jnp.pad(rows, (0, -len(rows) % AT_ONCE), mode="edge").reshape(-1, AT_ONCE)
+    return lax.map(function, blocks).reshape(blocks.size, -1)[: len(rows)]

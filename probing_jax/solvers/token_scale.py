@@ -33,11 +33,11 @@ def token_scale(x: Ragged, rows: Int[Array, " rows"], key: Key) -> TokenScale:
 
     starts, lengths = x.spans(rows[below((rows < x.shape[0]).sum(dtype=jnp.int32), 0)])
     sample = x.values.take(starts + lengths - 1 - below(lengths - 1, 1))
-    origin, near = sample[:1], jnp.ones(SAMPLE, jnp.float32)
+    near = jnp.ones(SAMPLE, jnp.float32)
     for _ in range(2):
         distance = jnp.abs(sample - (near @ sample / near.sum())[None]).mean(1) + 1e-30
         near = (distance <= 4 * jnp.exp(jnp.log(distance).mean())).astype(jnp.float32)
-    mean, inverse = preprocess(Dense(sample - origin), near, "standardise").scale
+    mean, inverse = preprocess(Dense(sample), near, "standardise").scale
     # A feature that is constant on the sample may yet mark the one token that matters.
     usual = jnp.nan_to_num(jnp.exp(jnp.log(inverse).mean(where=inverse > 0)), nan=1)
-    return TokenScale(mean + origin[0], jnp.where(inverse == 0, usual, inverse))
+    return TokenScale(mean, jnp.where(inverse == 0, usual, inverse))

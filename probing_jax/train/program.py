@@ -17,6 +17,7 @@ from probing_jax.probes.trainable import Trainable
 from probing_jax.solvers.blocks import Blocks, Sharded
 from probing_jax.solvers.features import Dense, Features
 from probing_jax.solvers.fits import Fits, Fitted, Task
+from probing_jax.solvers.lists import for_rows
 from probing_jax.solvers.ops import batched
 from probing_jax.solvers.ragged import Ragged
 from probing_jax.solvers.streams import derive
@@ -132,11 +133,7 @@ class Program:
             values = x.take(rows)
             return probe.apply(fitted.weights, values if fitted.centre is None else values - fitted.centre[None])
 
-        if x.whole:
-            return some(rows)
-        size = min(self.holding.block or self.holding.rows, len(rows))
-        logits = jax.lax.map(some, jnp.pad(rows, (0, -len(rows) % size)).reshape(-1, size))
-        return logits.reshape(-1, logits.shape[-1])[: len(rows)]
+        return for_rows(x, rows, some)
 
 
 def _stream(probe: Probe, layer: Array, seed: Array, fold: Array) -> Array:

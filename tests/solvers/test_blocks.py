@@ -30,7 +30,8 @@ def operations(x):
     picked = jnp.array([3, 0, 20])
     return (
         scale,
-        jax.value_and_grad(loss)(w),
+        loss(w),
+        z.total(lambda x, mask: jax.grad(lambda w: mask @ jnp.tanh(x @ w.T).sum(1))(w), REAL),
         z.accumulate(jnp.outer(w[0], REAL)),
         z.take(picked),
         x.take(slice(2, 9, 3)),
@@ -54,3 +55,11 @@ def sharded(local):
 def test_the_operations_agree(reach):
     expected = jax.jit(lambda: operations(Dense(X)))()
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol=2e-4, atol=1e-4), jax.jit(reach)(), expected)
+
+
+def test_a_gradient_through_shards_is_refused():
+    def total(w):
+        return jax.vmap(lambda part: Sharded(Dense(part), "rows").project(w), axis_name="rows")(X.reshape(4, 12, 5))
+
+    with pytest.raises(TypeError, match="inside the function"):
+        jax.eval_shape(jax.grad(lambda w: total(w).sum()), X[:2])
