@@ -57,29 +57,3 @@ def run_layers(layers: Layers, x: Float[np.ndarray, "rows width"]) -> Float[np.n
     for i, (kernel, bias) in enumerate(layers):
         x = (x.clip(0) if i else x) @ kernel + bias
     return x
-
-
-def plain_network(probe: Probe, fits: Sequence[Member]) -> dict[str, Any] | None:
-    """The arrays of a `PlainProbe`, unless the probe is a network of the user's."""
-    if layers := merged_layers(probe, fits):
-        centre = fits[0].centre.astype(np.float32)  # Subtracted first, since float32 has no digits for large offsets.
-        layers[0] = layers[0][0], layers[0][1] + centre @ layers[0][0]
-        return {"centre": centre[None, None], "layers": [(kernel[None], bias[None, None]) for kernel, bias in layers]}
-    if not hasattr(probe, "as_heads"):
-        return None
-
-    def one(fit: Member) -> dict[str, Any]:
-        heads = probe.as_heads(fit.weights)
-        *hidden, (kernel, bias) = heads.layers
-        shares = np.stack([np.ones_like(fit.share), fit.share])[:, None]  # Of the values, and not of the queries.
-        last = (kernel * shares).reshape(len(kernel), -1), (bias * shares).ravel()
-        return {
-            "centre": (fit.centre + heads.mean)[None],
-            "inverse": heads.inverse[None],
-            "far": np.reshape(heads.far, (1, 1)),
-            "layers": [(kernel, bias[None]) for kernel, bias in (*hidden, last)],
-            "bias": fit.share * heads.bias + fit.offset,
-        }
-
-    arrays, first = jax.tree.map(lambda *a: np.stack(a), *map(one, fits)), probe.as_heads(fits[0].weights)
-    return arrays | {"bias": arrays["bias"].sum(0), "pooling": first.pooling, "window": first.window}

@@ -2,7 +2,7 @@
 
 import itertools
 from dataclasses import KW_ONLY, dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -12,7 +12,7 @@ from jaxtyping import Float, Int
 from numpy.lib.stride_tricks import sliding_window_view
 from scipy.special import softmax
 
-from probing_jax.probes.base import Layers, Shape, Traits
+from probing_jax.probes.base import Shape, Traits
 from probing_jax.probes.batches import Size, TokenBatches
 from probing_jax.probes.networks import TokenNetwork, linear
 from probing_jax.probes.trainer import GradientProbe
@@ -21,22 +21,6 @@ from probing_jax.solvers.fits import Weights
 from probing_jax.solvers.ragged import Packed
 from probing_jax.solvers.streams import Key, derive, uniform
 from probing_jax.solvers.token_scale import FAR
-
-
-class Heads(NamedTuple):
-    """A sequence probe as plain arrays.
-
-    A token is standardised by `mean` and `inverse`, and drawn in to a root mean square of at most `far`. The `layers`
-    take it to [2, heads, outputs]: its queries and its values.
-    """
-
-    mean: np.ndarray
-    inverse: np.ndarray
-    far: float
-    layers: Layers
-    bias: np.ndarray
-    pooling: str
-    window: int
 
 
 @dataclass(frozen=True)
@@ -111,12 +95,6 @@ class SequenceProbe(GradientProbe):
 
     def as_layers(self, weights: Weights) -> None:
         return None
-
-    def as_heads(self, weights: Weights) -> Heads:
-        network = weights["network"]
-        last = np.stack(np.broadcast_arrays(network["queries"][..., None], network["values"]), axis=1)
-        layers = [(network["kernel"], network["hidden_bias"]), (last, np.zeros_like(last[0]))]
-        return Heads(weights["mean"], weights["inverse"], FAR, layers, network["bias"], self.kind, pooling.WINDOW)
 
     def floats(self, shape: Shape) -> int:
         _, width, outputs = shape
