@@ -100,7 +100,16 @@ class Probe:
 
     @classmethod
     def fit_layer(cls, probes: Sequence[Self], x: Features, fits: Fits) -> list[Fitted]:
-        """Fits probes with the same `shares_work` on one layer. A pure JAX function."""
+        """Fits probes with the same `shares_work` on one layer. A pure JAX function.
+
+        Args:
+            probes: their settings.
+            x: the layer, [examples, width], less what `centring` names.
+            fits: rows and targets, with a leading axis of fits.
+
+        Returns:
+            For each probe, its weights and how it ended, with the same leading axis.
+        """
         raise NotImplementedError
 
     def apply(self, weights: Weights, x: Float[Array, "rows width"]) -> Float[Array, "rows outputs"]:

@@ -32,7 +32,17 @@ class ClosedForm(Probe):
         return jnp.array(self.penalties, jnp.float32)
 
     def solve(self, task: Task, rows: Moments, y: Array, penalty: Array) -> tuple[Array, Array]:
-        """The kernel [width, classes] on the preprocessed `rows`, and the bias [classes]. `y` is NaN off the mask."""
+        """Fits one label.
+
+        Args:
+            task: its kind and number of classes.
+            rows: the preprocessed training rows.
+            y: [rows], NaN off their mask.
+            penalty: a scalar, one of the `candidates`.
+
+        Returns:
+            The kernel [width, classes] on the preprocessed rows, and the bias [classes].
+        """
         raise NotImplementedError
 
     def validation_loss(self, task: Task, logits: Array, y: Array) -> Array:

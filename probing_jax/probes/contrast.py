@@ -39,7 +39,7 @@ class ContrastProbe(Probe):
         self._require_choice("sides", True, False)
 
     def find(self, pairs: TrainingPairs, key: Key) -> tuple[Array, Array, Array, int]:
-        """The direction, the logit of the mean row, the `Ending` and the steps."""
+        """From the pairs and a key for its start: a direction [width], the mean row's logit, its `Ending` and steps."""
         raise NotImplementedError
 
     def cost(self, shape: Shape) -> Cost:
@@ -144,7 +144,9 @@ class CCS(ContrastProbe):
             params, moments = state
             scores = pairs.x.project(params[0] * inverse[None])
             by_score, by_bias = jax.grad(lambda at: losses(*at).sum())((scores, params[1]))
-            updates, moments = optimizer.update((pairs.x.accumulate(by_score) * inverse[None], by_bias), moments, params)
+            updates, moments = optimizer.update(
+                (pairs.x.accumulate(by_score) * inverse[None], by_bias), moments, params
+            )
             return optax.apply_updates(params, updates), moments
 
         optimizer = optax.adamw(self.learning_rate, weight_decay=self.weight_decay)

@@ -65,7 +65,17 @@ def run_epochs(
     fit: Fits,
     plan: Epochs,
 ) -> Trained:
-    """Repeats `step` from `start`, as the probe's settings say. `forward` gives a model's logits outside training."""
+    """Repeats `step` from `start`, as the probe's settings say.
+
+    Args:
+        probe: the settings.
+        step: one update, from a batch and a key for its dropout.
+        forward: a model's logits [rows, outputs] outside training.
+        start: the untrained model, and its optimiser's state.
+        data: makes the batches.
+        fit: the training rows, and the inner split.
+        plan: how many epochs read each.
+    """
     batching = plan.batching
 
     def mean_loss_on(rows: Array, model: ModelState) -> Array:

@@ -19,7 +19,7 @@ from probing_jax.solvers.preprocessing import preprocess
 
 
 @dataclass(frozen=True)
-class Erased(Probe):
+class Erased(Probe, by_name=False):
     """Each fit has an eraser of its own, from its training rows, which comes first in its forward pass."""
 
     probe: Probe
@@ -32,6 +32,10 @@ class Erased(Probe):
             )
         object.__setattr__(self, "pooling", self.probe.pooling)
         object.__setattr__(self, "scaling", self.probe.scaling)
+
+    @property
+    def kind(self) -> str:  # type: ignore[override]
+        return self.probe.kind
 
     def apply(self, weights: Weights, x: Array) -> Array:
         erased = Eraser(**weights["eraser"])(x) * weights["kept"][None] - weights["centre"][None]

@@ -38,7 +38,13 @@ class GradientProbe(Trainable):
 
 
 def train(probe: Trainable, x: Any, fit: Fits) -> Fitted:
-    """One module, on one fold of one layer."""
+    """Minimises the probe's `batch_loss` by gradient steps: one module, on one fold of one layer.
+
+    Args:
+        probe: the module and the settings of its training.
+        x: the layer, as `Features` [examples, width] or as `Ragged` tokens.
+        fit: its rows and targets [labels, examples], without an axis of fits.
+    """
     data = probe.batches(x, fit)
     epochs = Epochs.of(probe, fit, data)
     graph, model = descent.split(probe.module(x.shape[1], fit.task.outputs, derive(fit.key, 0)))

@@ -57,6 +57,7 @@ class ElasticNets(Regressions):
     def solve(
         self, mask: Masks, c: Array, start: Point, wanted: Array, last: Array | bool, rough: float = 0
     ) -> Solution:
+        """Minimises this file's objective. The arguments are those of `Regressions.solve`, but `rough` is unused."""
         problems = self.problems(mask, c)
         enough = jnp.where(last, _TOLERANCE, _SEARCH_TOLERANCE) * jnp.minimum(problems.strength, 1e-2)
 

@@ -22,7 +22,7 @@ _LEAST_PENALTY = 1e-12  # As a share of the Gram matrix's trace. A weaker one wo
 
 
 class Moments(NamedTuple):
-    """The rows, and X'X or XX', whichever is smaller. The compiler drops whatever no probe reads."""
+    """The rows, and a solver for X'X or XX', whichever is smaller. The compiler drops whatever no probe reads."""
 
     features: Features  # Preprocessed and centred; zero where `mask` is.
     mask: Float[Array, " rows"]
@@ -42,6 +42,13 @@ class Moments(NamedTuple):
 
         A Gram matrix squares the rows' condition number, and in float32 knows nothing of their faint directions. So
         it only preconditions conjugate gradients on the rows themselves. On most layers, one or two steps are enough.
+
+        Args:
+            targets: [rows, outputs], zero off the mask.
+            alpha: a scalar.
+
+        Returns:
+            w, [width, outputs].
         """
         alpha = jnp.maximum(alpha, _LEAST_PENALTY * self.squares)
         precondition = partial(self.inverse, alpha)
@@ -71,14 +78,14 @@ def moments(
     preprocessing: Preprocessing,
     most: Moments | None = None,
 ) -> Moments:
-    """Preprocesses and centres some rows of a layer, and decomposes their Gram matrix.
+    """Preprocesses and centres some rows of a layer, and factorises their Gram matrix.
 
     Args:
         x: the layer, [examples, width].
         rows: a padded list of its rows.
         mask: one for those of the list that count, and zero for the others and the padding.
         preprocessing: of the layer, for one fit.
-        most: the moments of most of these rows. Where there are plenty, their decomposition serves for all.
+        most: the moments of most of these rows. Where there are plenty, their factorisation serves for all.
     """
     scale = preprocessing.scale
     shrink = jnp.take(preprocessing.shrink, rows, mode="clip") * mask

@@ -98,8 +98,13 @@ class Regressions:
     ) -> Solution:
         """Fits the rows under the mask, from `start`.
 
-        `c` and `wanted` are [fits, parts, labels]. The `last` solve gives the probe, so it is accurate; the others
-        stop at the `rough` tolerance.
+        Args:
+            mask: [fits, parts, labels, examples].
+            c: [fits, parts, labels], the inverse of each penalty.
+            start: weights [fits, parts, labels, classes, width] on the preprocessed rows, and their biases.
+            wanted: [fits, parts, labels]; the others stay at their start.
+            last: whether this solve gives the probe, and so must be accurate.
+            rough: the tolerance of any other, in logits.
         """
         return conjugate.solve(
             self.task,
@@ -131,6 +136,9 @@ def search_halves(batch: Regressions) -> ChosenPenalty:
 
     The log loss alone asks for too strong a penalty, since a few confident mistakes on a new group outweigh a better
     ranking of all others. One small split is also too noisy to tell neighbouring penalties apart.
+
+    Args:
+        batch: the regressions, whose fits must name their `half`.
 
     Returns:
         The solution on all training rows, its C, and the halves' log loss there, with axes [fits, 1, labels].
@@ -178,7 +186,7 @@ def search_halves(batch: Regressions) -> ChosenPenalty:
 
 
 def search_split(batch: Regressions) -> ChosenPenalty:
-    """Chooses C by the log loss on the inner split. It returns what `search_halves` does."""
+    """Chooses C by the log loss on the inner split. It takes and returns what `search_halves` does."""
     inner = batch.mask(batch.fits.inner)
     validation = batch.mask(batch.fits.validation)
     enough = batch.has_two_classes(validation, _FEWEST_TO_CHOOSE)

@@ -113,6 +113,7 @@ def recentre(shared: Spectrum, curvature: Array, strength: Array) -> Array:
     """A cheap first step towards `sharpen`, for many classes. Each one's curvature lies on rows around its own mean.
 
     Taking them as spread evenly about that mean gives the inverse in closed form, from one product for all classes.
+    The arguments and the result are those of `sharpen`.
     """
     total = jnp.maximum(curvature.sum(1, keepdims=True), 1e-20)
     mean = (shared.whitened.accumulate(curvature) / total)[:, :-1]
@@ -127,10 +128,18 @@ def recentre(shared: Spectrum, curvature: Array, strength: Array) -> Array:
 def precondition(
     shared: Spectrum, w: Array, b: Array, curvature: Array, strength: Array, sharp: Array, inverses: Array
 ) -> tuple[Array, Array]:
-    """Applied to gradients w [problems, width] and b [problems]. `curvature` is each problem's sum over its rows.
+    """About the inverse Hessian times a gradient, in the gradient's shapes.
 
-    The two factors on it were tuned on real activations: the even model overrates the curvature of most leading
+    The two factors on the curvature were tuned on real activations: the even model overrates it in most leading
     directions, and what `sharpen` leaves out of the others stiffens them.
+
+    Args:
+        shared: the layer's spectrum.
+        w, b: the gradient, [problems, width] and [problems].
+        curvature: [problems], summed over each one's rows.
+        strength: [problems], of the penalty.
+        sharp: whether to use `inverses`, and not the even model.
+        inverses: [problems, rank + 1, rank + 1], from `sharpen` or `recentre`.
     """
     curvature = curvature[:, None] * jnp.where(sharp, 3, 0.5)
     strength = strength[:, None]

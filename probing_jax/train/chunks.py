@@ -67,7 +67,7 @@ def plan_chunks(
     if budget_gb:
         remedies.insert(0, "raise it")
     raise InputError(
-        f"One fit of the {getattr(largest, 'probe', largest).kind} probe on a layer of {shape.examples:,} x "
+        f"One fit of the {largest.kind} probe on a layer of {shape.examples:,} x "
         f"{shape.width:,} needs about {option.bytes / 1e9:,.3g} GB even when it is read in blocks, but {limit}. "
         f"{', or '.join(remedies).capitalize()}."
     )

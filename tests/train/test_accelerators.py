@@ -72,8 +72,8 @@ def test_products_are_as_coarse_as_the_probe_tolerates(probe, platform, asked, e
 @pytest.mark.parametrize(("probe", "task"), [(Erased(LDA()), CLASSES), (Logistic(C=1.0), GAPPY)])
 def test_a_cpu_never_factorises_in_batches_since_that_can_hang_and_a_gpu_uses_its_library(probe, task):
     each = calls([probe], task)
-    shapes = re.findall(r"custom_call @lapack.* : \(tensor<([\dx]+)xf32>", lowered(each, "cpu"))
-    assert len(shapes) > 3 and all(shape.count("x") == 1 for shape in shapes)
+    found = re.findall(r"custom_call @lapack_(\w+).* : \(tensor<([\dx]+)xf32>", lowered(each, "cpu"))
+    assert len(found) > 3 and all(shape.count("x") == ("gtsv" not in name) for name, shape in found)  # A diagonal.
     assert not re.search(SLOW_TO_COMPILE, lowered(each, "tpu"))
     assert "cusolver" in lowered(each, "cuda")
 
