@@ -7,7 +7,8 @@ writes probes, tests and figures. The peer is `benchmarks/whole_job_peer.py`, wh
 On a CPU with bfloat16 instructions ours multiplies in bfloat16. The side "peer" runs in float32, and "mixed_peer"
 multiplies as we do, so there are two ratios.
 
-A stage's floor is the time that its matrix products would take at the best rate of one large product.
+A stage's floor is the time that its matrix products would take at the best rate of one large product. Our extraction
+stage also holds the compilation of the probes and the baselines, which run beside the model on the same cores.
 """
 
 import argparse

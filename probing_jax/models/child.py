@@ -2,6 +2,7 @@
 
 import atexit
 import multiprocessing
+import os
 import signal
 import subprocess
 import sys
@@ -19,6 +20,9 @@ _START = (
     f"import gc, os, signal, sys; gc.disable(); signal.signal(signal.SIGINT, lambda *_: os._exit({INTERRUPTED})); "
     "sys.path.insert(0, sys.argv[1]); from extract.worker import main; main(*sys.argv[2:])"
 )
+# JAX compiles here while the model runs. By default an OpenMP thread spins for milliseconds at each barrier, and so
+# holds a core while the thread that it waits for shares another with the compiler.
+_SHORT_SPINS = {"GOMP_SPINCOUNT": "10000"}
 
 
 class _Child:
@@ -29,7 +33,9 @@ class _Child:
         root = Path(__file__).resolve().parents[2]
         command = [sys.executable, "-P", "-c", _START, str(root), str(theirs.fileno()), model]
         with theirs:
-            self.process = subprocess.Popen(command, stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno()])
+            self.process = subprocess.Popen(
+                command, stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno()], env=_SHORT_SPINS | os.environ
+            )
 
     def close(self) -> None:
         self.process.kill()
