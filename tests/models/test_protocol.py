@@ -57,32 +57,28 @@ def users_folder(tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
-def test_one_child_extracts_what_the_cache_lacks_and_then_none_starts(model, tmp_path, monkeypatch, capfd):
+def test_one_child_extracts_what_the_cache_lacks_and_passes_on_warnings_and_errors(model, tmp_path, monkeypatch, capfd):
+    model = shutil.copytree(model, tmp_path / "odd")
+    config = json.loads((model / "config.json").read_text())
+    (model / "config.json").write_text(json.dumps({**config, "eos_token_id": 9999}))
     settings, started, run = Extraction(poolings=["last", "mean"]), [], model_module.run_in_child
     extract.activations(model, TEXTS[:3], pooling=["last", "mean"], cache_dir=tmp_path)
     monkeypatch.setattr(model_module, "run_in_child", lambda *args: started.append(args[0]) or run(*args))
     datasets = {"cached": TEXTS[:3], "one": TEXTS[3:6], "two": TEXTS[6:]}
 
+    with pytest.warns(UserWarning, match="eos_token_id"), pytest.raises(InputError, match="reviews: Row 1 of"):
+        open_model(model).dumps(datasets | {"reviews": ["fine", ""]}, settings, tmp_path)
     dumps = open_model(model).dumps(datasets, settings, tmp_path)
     again = open_model(model).dumps(datasets, Extraction(layers=[-1]), tmp_path)
 
     said = capfd.readouterr().err.split("PyTorch runs")[-1]
     assert len(started) == 1 and "Extracting two: 100%" in said and "Extracting cached" not in said
+    assert "Traceback" not in said
     for name, texts in datasets.items():
         assert_close(
             dumps[name]["residual", "mean"], one_at_a_time(tiny_model(), tiny_tokenizer(), texts, pooling="mean")
         )
         np.testing.assert_array_equal(again[name]["residual", "last"], dumps[name]["residual", "last"][-1:])
-
-
-@pytest.mark.slow
-def test_warnings_and_errors_of_the_child_arrive_without_a_traceback(model, tmp_path, capfd):
-    folder = shutil.copytree(model, tmp_path / "odd")
-    config = json.loads((folder / "config.json").read_text())
-    (folder / "config.json").write_text(json.dumps({**config, "eos_token_id": 9999}))
-    with pytest.warns(UserWarning, match="eos_token_id"), pytest.raises(InputError, match="reviews: Row 1 of"):
-        open_model(folder).dumps({"reviews": ["fine", ""]}, Extraction(), tmp_path)
-    assert "Traceback" not in capfd.readouterr().err
 
 
 def test_a_bad_layer_and_a_small_disk_are_refused_before_the_weights_load(model, tmp_path, monkeypatch):
