@@ -44,6 +44,9 @@ def sweep(
     group_copies: str | None = None,
     controls: Sequence[str] = ("baselines",),
     control_column: str | ArrayLike | None = None,
+    all_layers: Sequence[str] | str = (),
+    shots: Sequence[int] | int = (),
+    draws: int = 10,
     slice_columns: Sequence[str] | str = (),
     keep_columns: Sequence[str] | str = (),
     texts: Sequence[str] | None = None,
@@ -79,6 +82,8 @@ def sweep(
         controls: any of "baselines", "shuffled", "control_task", "mdl", "erasure" and "planted"; "all"; or "none".
         control_column: the control task draws a label for each value of this: a Dataset's column, or one value per
             example. By default it does so for each word type.
+        all_layers: "stack", "mix" or both: each linear probe on all layers at once, against the best single one.
+        shots, draws: also fit the linear probes on so many examples of each class, drawn so often in each fold.
         slice_columns, keep_columns: a Dataset's columns, to give scores by, or to carry into `examples`.
         texts: one per example, for the baselines and the report. Duplicates then share a fold.
         name: of the examples, in the results; by default the Dataset's, or "data".
@@ -100,6 +105,7 @@ def sweep(
     refuse_folds_with_holdout(folds, holdout)
     flags: dict[str, Any] = {"folds": folds, "holdout": holdout, "seed": seed, "repeats": repeats}
     flags |= {"probes": probes, "recipe": recipe, "controls": controls, "refit": refit}
+    flags |= {"all_layers": all_layers, "shots": shots, "draws": draws}
     flags |= {"output_dir": output_dir, "memory_gb": memory_gb, "precision": precision, "progress": progress}
     types = np.asarray(control_column) if np.ndim(control_column) else None  # type: ignore[arg-type]
     flags |= {

@@ -27,6 +27,9 @@ def transfer(
     group_copies: str | None = None,
     controls: Sequence[str] = ("baselines",),
     control_column: str | None = None,
+    all_layers: Sequence[str] | str = (),
+    shots: Sequence[int] | int = (),
+    draws: int = 10,
     slice_columns: Sequence[str] | str = (),
     keep_columns: Sequence[str] | str = (),
     refit: bool = False,
@@ -54,6 +57,7 @@ def transfer(
     """
     flags: dict[str, Any] = {"holdout": holdout, "eval_rows": eval_rows, "seed": seed, "repeats": repeats}
     flags |= {"probes": probes, "recipe": recipe, "controls": controls, "refit": refit}
+    flags |= {"all_layers": all_layers, "shots": shots, "draws": draws}
     flags |= {"output_dir": output_dir, "memory_gb": memory_gb, "precision": precision, "progress": progress}
     flags |= {"control_column": control_column, "slice_columns": slice_columns, "keep_columns": keep_columns}
     study = Study(**flags, experiment=("transfer",), group_copies=group_copies)

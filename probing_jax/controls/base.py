@@ -7,8 +7,9 @@ import numpy as np
 import pandas as pd
 
 from probing_jax.activations.layers import Activations, Place
+from probing_jax.backend.compute import Compute
 from probing_jax.probes.base import Probe
-from probing_jax.scores.charts import Chart
+from probing_jax.scores.charts import Chart, Curves
 from probing_jax.scores.readout import Origin, read_evaluations
 from probing_jax.scores.records import Evaluation, Run
 from probing_jax.stats.comparison import Comparison
@@ -25,7 +26,9 @@ class Job(NamedTuple):
         plan, x, origin: the real fits, their activations, and where those come from.
         untrained: the activations of the same model with random weights, if they were read.
         best: the place at which a probe scored highest.
-        fit: trains a plan on activations. With a name it keeps checkpoints in a folder of that name, and resumes.
+        fit: trains a plan on activations. With a name it keeps checkpoints in a folder of that name, and resumes. A
+            fourth argument says what to keep of each place's outcome, as in `fit_or_resume`.
+        store, compute: the real probes' checkpoints, and how the machine may be used.
     """
 
     plan: Plan
@@ -33,7 +36,9 @@ class Job(NamedTuple):
     origin: Origin
     untrained: Activations | None
     best: Place
-    fit: Callable[[Plan, Activations, str | None], list[LayerOutcome]]
+    fit: Callable[..., list[LayerOutcome]]
+    store: Any
+    compute: Compute
 
     def scores(self, plan: Plan, x: Activations, name: str | None) -> list[Evaluation]:
         """Fits a plan, and gives an evaluation for each role of its fits."""
@@ -55,6 +60,7 @@ class Control:
 
     Attributes:
         name: as in `--controls`.
+        flag: the setting of a plan that asks for it instead. It then has its own tables, in place of controls.csv.
         roles: the values of `Evaluation.control` under which its scores are recorded.
         question: the heading of its answers in the report.
         sentences: the wording of each kind of finding that it makes, as a format string over the finding's facts.
@@ -64,6 +70,7 @@ class Control:
     """
 
     name: ClassVar[str]
+    flag: ClassVar[str] = ""
     roles: ClassVar[tuple[str, ...]] = ()
     question: ClassVar[str] = ""
     sentences: ClassVar[Mapping[str, str]] = {}
@@ -105,6 +112,10 @@ class Control:
         """What stands beside the probes in the main table, by the names that `compare` takes."""
         return {}
 
+    def comparisons(self, run: Run, e: Evaluation) -> Iterable[Comparison]:
+        """Further rows of comparisons.csv, with its name as their scope."""
+        return ()
+
     def is_blind(self, run: Run, e: Evaluation, a: str, b: str) -> bool:
         """Whether it shows that a difference between these two probes could not have been seen."""
         return False
@@ -134,3 +145,12 @@ def unbeaten(c: Comparison | None) -> bool:
 
 def reads_one_vector(probe: Probe) -> bool:
     return not (probe.traits.tokens or probe.traits.pairs)
+
+
+def linear_probes(plan: Plan) -> dict[str, Probe]:
+    return {name: probe for name, probe in plan.probes.items() if probe.traits.linear and reads_one_vector(probe)}
+
+
+def learning_curve(numbers: pd.DataFrame, x: str, y: str, **options: Any) -> Curves:
+    """A score against a number of training examples, which is in the column `x`."""
+    return Curves(title=f"learning curve: {y} by {x}", numbers=numbers, x=x, y=y, log=True, **options)

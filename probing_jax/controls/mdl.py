@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 from scipy.special import softmax
 
-from probing_jax.controls.base import Control, Job
+from probing_jax.controls.base import Control, Job, learning_curve
 from probing_jax.scores.charts import Chart, Curves
 from probing_jax.scores.records import OnlineBlock, Run, group_by
 from probing_jax.scores.tables import records_table, with_optional
@@ -148,6 +148,5 @@ def _learning_charts(run: Run) -> Iterator[Chart]:
         shortest = lengths.groupby(place, as_index=False)["compression"].mean().dropna().sort_values("compression")
         points = learning_curves(blocks).merge(shortest.groupby("probe").tail(1)).groupby([*place, "block"])
         numbers = points.agg(examples=("trained_on", "mean"), value=("accuracy", "mean")).reset_index()
-        title = "learning curve, where each probe's code is shortest"
         numbers = numbers.assign(panel=panel, series=numbers["probe"])
-        yield Curves(title=title, numbers=numbers, x="examples", y="accuracy", log=True)
+        yield learning_curve(numbers, "examples", "accuracy", caption="Each probe is shown where its code is shortest.")

@@ -6,10 +6,12 @@ from functools import partial
 import numpy as np
 import pandas as pd
 
+from probing_jax.controls.all_layers import AllLayers
 from probing_jax.controls.base import Control, Look
 from probing_jax.controls.baselines import Baselines
 from probing_jax.controls.control_task import ControlTask
 from probing_jax.controls.erasure import Erasure
+from probing_jax.controls.few_shot import FewShot
 from probing_jax.controls.mdl import DescriptionLength
 from probing_jax.controls.planted import Planted
 from probing_jax.controls.shuffled import Shuffled
@@ -24,17 +26,22 @@ from probing_jax.stats.estimates import Side
 from probing_jax.train.plan import Plan
 
 CONTROLS = [Baselines(), Shuffled(), DescriptionLength(), Erasure(), ControlTask(), Untrained(), Planted()]
+CONTROLS += [AllLayers(), FewShot()]
 
 
 def chosen(named: Sequence[str], everything: bool, plan: Plan) -> list[Control]:
     """The controls of a plan. One that cannot work there is refused if it was named, and else left out."""
-    known = [control.name for control in CONTROLS]
+    known = [control.name for control in CONTROLS if not control.flag]
     if unknown := [name for name in named if name not in known]:
         raise InputError(f"Unknown controls {unknown}. Choose controls (--controls) among {', '.join(known)}.")
     found = []
-    for control in (each for each in CONTROLS if everything or each.name in named):
+    for control in CONTROLS:
+        if not (getattr(plan, control.flag) if control.flag else everything or control.name in named):
+            continue
         if not (obstacle := control.obstacle(plan)):
             found.append(control)
+        elif control.flag:
+            raise InputError(f"{control.flag} (--{control.flag}) {obstacle}")
         elif control.name in named:
             raise InputError(f"The {control.name} control {obstacle}")
     return found
@@ -73,13 +80,14 @@ def compare_probes(run: Run, evaluations: Sequence[Evaluation], a: str, b: str) 
 
 @remembered
 def comparisons(run: Run) -> pd.DataFrame:
-    return comparisons_table(run, partial(is_blind, run))
+    further = [(control.name, e, c) for e in run.real for control in CONTROLS for c in control.comparisons(run, e)]
+    return comparisons_table(run, partial(is_blind, run), further)
 
 
 def controls_table(run: Run) -> pd.DataFrame:
     """The controls' rows. `selectivity` is the real fit's accuracy (or r2) minus the row's, where that applies."""
     parts = []
-    for e in (e for e in run.evaluations if e.control):
+    for e in (e for e in run.evaluations if e.control and not control_of(e.control).flag):
         table = results_table([e]).assign(selectivity=np.nan)
         if control_of(e.control).selectivity and (real := run.control(e, "")):
             fit, metric = with_optional(FIT, table), "r2" if e.task == "regression" else "accuracy"

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from probing_jax.controls.registry import CONTROLS, look_of, of_evaluation, rivals
+from probing_jax.controls.registry import CONTROLS, control_of, look_of, of_evaluation, rivals
 from probing_jax.report import causal, details
 from probing_jax.report.sentences import ROUTINE, worded
 from probing_jax.report.verdicts import how_they_compare, is_it_linear
@@ -89,7 +89,8 @@ def _decodable(run: Run, evaluations: Sequence[Evaluation]) -> str:
 
 
 def _best_rival(run: Run, e: Evaluation) -> str:
-    scores = {side: best_layer(*side, default_metric(e)).score for side in rivals(run, e).values()}
+    baselines = (side for side in rivals(run, e).values() if not control_of(side.e.control).flag)
+    scores = {side: best_layer(*side, default_metric(e)).score for side in baselines}
     top = max((side for side in scores if scores[side] > chance(e) + 0.005), key=scores.__getitem__, default=None)
     look = top and look_of(*top)
     return f", and the {look.label} baseline scores {scores[top]:.3f}" if top and look else ""

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 import pandas as pd
 
-from probing_jax.controls.registry import compare_probes, look_of, rivals
+from probing_jax.controls.registry import compare_probes, control_of, look_of, rivals
 from probing_jax.report.answer import further_answers, headline
 from probing_jax.report.caveats import caveats
 from probing_jax.report.verdicts import verdict
@@ -49,7 +49,8 @@ def _rival_rows(run: Run, e: Evaluation) -> Iterator[dict[str, str]]:
         logits = holder.probes[probe].logits[0, 0, holder.folds == holder.fold_ids[0]]
         # A long table leaves what gives all examples one score to its column of chance.
         if (look := look_of(holder, probe)) and (len(run.real) == 1 or (logits != logits[0]).any()):
-            yield {"probe": f"{look.label} ({holder.control})", **_score_cells(run, e, holder, probe)}
+            name = look.label if control_of(holder.control).flag else f"{look.label} ({holder.control})"
+            yield {"probe": name, **_score_cells(run, e, holder, probe)}
 
 
 def _score_cells(run: Run, e: Evaluation, holder: Evaluation, probe: str) -> dict[str, str]:

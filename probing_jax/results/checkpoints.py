@@ -32,6 +32,9 @@ PLAN_FILE = "plan.json"
 _ARRAYS_FILE = "arrays.msgpack.gz"  # Gzip is there for its checksum, and does not compress.
 _MOST_IN_MEMORY = 2**26
 
+Key = int | str
+"""A block number; or "stack" or "mix", whose probes read all layers."""
+
 
 class Checkpoints:
     resumes = True
@@ -57,10 +60,10 @@ class Checkpoints:
         """The run that holds these probes' held-out scores."""
         return load_run(self.folder.parents[1])
 
-    def has(self, layer: int) -> bool:
+    def has(self, layer: Key) -> bool:
         return self._path(layer).is_dir()
 
-    def save(self, layer: int, outcome: LayerOutcome) -> None:
+    def save(self, layer: Key, outcome: LayerOutcome) -> None:
         """Every host calls this, and the first one writes."""
         wait_for_hosts("fitted a layer")  # So that none still looks for the layers that are done.
         if is_primary():
@@ -70,7 +73,7 @@ class Checkpoints:
             with writing_to(self.folder):
                 draft.rename(self._path(layer))
 
-    def load(self, layer: int, names: list[str], head: int | None = None) -> LayerOutcome:
+    def load(self, layer: Key, names: list[str], head: int | None = None) -> LayerOutcome:
         """Where a layer has heads, every array has a leading axis of them unless one is chosen."""
         try:
             tree = self._tree(layer)
@@ -82,14 +85,19 @@ class Checkpoints:
             ) from None
         return outcome if head is None else jax.tree.map(itemgetter(head), outcome)
 
-    def _tree(self, layer: int) -> Any:
+    def load_places(self, layer: int, names: list[str], heads: int | None) -> list[LayerOutcome]:
+        """An outcome for each of a layer's heads, or for the layer."""
+        whole = self.load(layer, names)
+        return [jax.tree.map(itemgetter(head), whole) for head in range(heads)] if heads else [whole]
+
+    def _tree(self, layer: Key) -> Any:
         path = self._path(layer)
         if (path / "state").exists():
             return read_orbax_checkpoint(path / "state")
         return serialization.msgpack_restore(gzip.decompress((path / _ARRAYS_FILE).read_bytes()))
 
-    def _path(self, layer: int) -> Path:
-        return self.folder / f"layer_{layer:03d}"
+    def _path(self, layer: Key) -> Path:
+        return self.folder / f"layer_{layer:0>3}"
 
     def _write(self, content: Mapping[str, Any]) -> None:
         if is_primary():
@@ -105,7 +113,7 @@ class TemporaryCheckpoints(Checkpoints):
         self.folder = Path("this result")  # As messages call it.
         self.run = Run()
         self._about: dict[str, Any] = {}
-        self._extents: dict[int, tuple[int, int]] = {}
+        self._extents: dict[Key, tuple[int, int]] = {}
         self._open(b"")
 
     def begin(self, settings: Mapping[str, Any], about: Mapping[str, Any]) -> None:
@@ -120,14 +128,14 @@ class TemporaryCheckpoints(Checkpoints):
     def scores(self) -> Run:
         return self.run
 
-    def has(self, layer: int) -> bool:
+    def has(self, layer: Key) -> bool:
         return layer in self._extents
 
-    def save(self, layer: int, outcome: LayerOutcome) -> None:
+    def save(self, layer: Key, outcome: LayerOutcome) -> None:
         with writing_to(Path(tempfile.gettempdir())):
             self._extents[layer] = self._file.seek(0, os.SEEK_END), self._file.write(_encoded(outcome))
 
-    def _tree(self, layer: int) -> Any:
+    def _tree(self, layer: Key) -> Any:
         start, size = self._extents[layer]
         self._file.seek(start)
         return serialization.msgpack_restore(self._file.read(size))

@@ -1,7 +1,6 @@
 """Fitting a plan into its checkpoints: what is there is read, and only the rest is trained."""
 
-from collections.abc import Mapping, Sequence
-from operator import itemgetter
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -23,15 +22,24 @@ from probing_jax.train.scheduler import train
 
 
 def fit_or_resume(
-    x: Activations, plan: Plan, compute: Compute, store: Checkpoints | None, about: Mapping[str, Any], title: str
+    x: Activations,
+    plan: Plan,
+    compute: Compute,
+    store: Checkpoints | None,
+    about: Mapping[str, Any],
+    title: str,
+    keep: Callable[[LayerOutcome], LayerOutcome] | None = None,
 ) -> list[LayerOutcome]:
     """For each place and probe: "logits" and the `PER_FIT` arrays.
 
-    A linear probe adds its mean "direction", and a sparse one its "support": how many fits read each feature.
+    A linear probe adds its mean "direction", and a sparse one its "support": how many fits read each feature. With
+    `keep`, the arrays that it makes of an outcome are stored and returned instead. "ended" must be among them.
     """
     real = [i for i, index in enumerate(plan.with_role(*SAVED_ROLES)) if plan.fits[index].role == "real"]
 
     def slim(outcome: LayerOutcome) -> LayerOutcome:
+        if keep:
+            return outcome
         kept = {name: {item: each[item] for item in ("logits", *PER_FIT)} for name, each in outcome.items()}
         for name, probe in plan.probes.items():
             if real and probe.traits.linear:
@@ -45,20 +53,18 @@ def fit_or_resume(
                 kept[name]["support"] = ((kernels != 0) & learnt).sum(0, dtype=np.int16).T
         return kept
 
-    def slim_heads(stacked: LayerOutcome) -> list[LayerOutcome]:
-        return [slim(jax.tree.map(itemgetter(h), stacked)) for h in range(x.heads)] if x.heads else [slim(stacked)]
-
     done = {}
     if store:
         forwards = {name: forward_of(probe) for name, probe in plan.probes.items()}
         poolings = {name: probe.pooling for name, probe in plan.probes.items()}
         about = {**about, "forwards": forwards, "poolings": poolings, "heads": x.heads}
         store.begin(_settings(plan, x, compute, store.resumes), about)
-        done = {layer: slim_heads(store.load(layer, list(plan.probes))) for layer in x.layers if store.has(layer)}
+        for layer in filter(store.has, x.layers):
+            done[layer] = list(map(slim, store.load_places(layer, list(plan.probes), x.heads)))
     with_sketches = sketcher(x, plan)
     waiting: list[LayerOutcome] = []
     for place, outcome in train(x, plan, [place for place in x.places if place.layer not in done], compute, title):
-        waiting.append(with_sketches(place, outcome))
+        waiting.append(keep(outcome) if keep else with_sketches(place, outcome))
         if len(waiting) == (x.heads or 1):
             if store:
                 store.save(place.layer, _stacked(waiting) if x.heads else waiting[0])

@@ -95,6 +95,9 @@ class Result:
     table = _table("results", "One row per fit, evaluation set and label")
     controls = _table("controls", "The same for the controls and baselines")
     comparisons = _table("comparisons", "The tests between probes")
+    all_layers = _table("all_layers", "The rows of `table` for each `method`: the best layer, a stack and a mix")
+    layer_weights = _table("layer_weights", "Each layer's share in a stack or a mix")
+    few_shot = _table("few_shot", "The rows of `table` for each number of `shots` and each `draw`")
     ranking = _table("ranking", "Several models in the order of their scores")
     pairwise = _table("pairwise", "The tests between those models")
     features = _table("features", "What sparse probes read, and how many folds agree on it")
@@ -163,7 +166,8 @@ class Result:
         """Whether `a` is better than `b` on the same examples; by default in the run's metric.
 
         Args:
-            a, b: with by="probe", also the baselines "majority", "length" and "bag_of_words".
+            a, b: with by="probe", also the baselines "majority", "length" and "bag_of_words"; and "stack" or "mix"
+                ("stack of lda" for another probe than the linear one), against a probe at its best layer.
             by: what they are: "probe", "model", "revision", "site", "pooling", "layer", or "head" as (layer, head).
             probe: the probe that both use, or one for each; by default the linear one.
             metric: a metric of results.csv, such as "accuracy".
@@ -273,7 +277,7 @@ class Result:
 
         Args:
             probe: its name in `table`, or the spec that was fitted; by default the linear one.
-            layer: a block number, or "best".
+            layer: a block number, "best", "stack" or "mix".
             fold: take the probe that held out this fold, and not the mean logit of all.
             head: of that layer, where heads were probed.
             builder: that of a `Custom` probe.

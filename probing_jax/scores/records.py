@@ -120,6 +120,7 @@ class Evaluation(OfModel):
         latents, reconstructed: of a sparse autoencoder, the texts that excite the chosen latents most; and by layer,
             the share of variance that it reconstructs.
         previews: row -> a data URI, for those images or clips that the report shows. Their names are the `texts`.
+        table: name -> array, of a control that has more to keep than scores, or keeps only their metrics.
         slots: layer -> "a".."d", where layers were chosen by patching.
         components: [layers, shown, 2] some examples on the training set's first two principal components, or NaN.
         component_rows: [shown] their positions among the examples.
@@ -157,6 +158,7 @@ class Evaluation(OfModel):
     previews: Mapping[int, str] = field(default_factory=dict)
     latents: Sequence[ShadedText] = ()
     reconstructed: Sequence[float] = ()
+    table: Mapping[str, np.ndarray] = field(default_factory=dict)
     slots: Mapping[int, str] = field(default_factory=dict)
     components: np.ndarray | None = None
     component_rows: np.ndarray | None = None

@@ -12,7 +12,7 @@ from probing_jax.solvers.endings import Ending
 
 FIT = ["experiment", "model", "layer", "probe", "train", "eval", "label", "fold", "seed"]
 OPTIONAL = [*VARIANTS, "head"]  # Columns that a table has only where they apply.
-_ENDED = np.array([ending.name.lower() if ending else "" for ending in sorted(Ending)], object)
+ENDED = np.array([ending.name.lower() if ending else "" for ending in sorted(Ending)], object)
 _UNFITTED = {
     Ending.DIVERGED: "no scores: the fit diverged",
     Ending.ONE_CLASS: "no scores: the label is too rare to train on",
@@ -119,7 +119,7 @@ def _probe_table(e: Evaluation, probe: str) -> pd.DataFrame:
         "family": e.family,
         "slot": np.array([e.slots.get(number, "") for number in e.layers], object)[layer],
         "note": flat(note),
-        "ended": _ENDED[flat(ended)],
+        "ended": ENDED[flat(ended)],
         **{name: flat(array) for name, array in values.items() if name in metrics.RECALLS},
     }
     return pd.DataFrame(columns)

@@ -71,6 +71,8 @@ def _reasons(study: Study) -> Iterator[tuple[set[str], str]]:
     if study.splits.holdout is not None or not experiments & {"sweep", "intervene"}:
         official = study.splits.holdout is None and isinstance(study.splits.folds, str)  # Which a transfer uses anyway.
         yield {"resplit"} if official else {"folds", "resplit"}, "one held-out part is scored in place of folds"
+    if not study.controls.shots:
+        yield {"draws"}, "--shots is not given"
     if study.splits.repeats == 1:
         yield {"resplit"}, "--repeats is 1"
     if "transfer" not in experiments and not isinstance(study.splits.folds, str):

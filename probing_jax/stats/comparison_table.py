@@ -1,6 +1,6 @@
 """The rows of comparisons.csv: calibrated comparisons first, then the papers' tests for replication."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
 from operator import attrgetter
 from typing import Any
@@ -53,12 +53,17 @@ def comparable(run: Run) -> dict[tuple[str, str, str, str], list[Evaluation]]:
     return found
 
 
-def comparisons_table(run: Run, blind: Blind | None = None) -> pd.DataFrame:
+def comparisons_table(
+    run: Run, blind: Blind | None = None, further: Iterable[tuple[str, Evaluation, Comparison]] = ()
+) -> pd.DataFrame:
+    """`further` are calibrated comparisons of other things than two probes, each with its scope and evaluation."""
     calibrated, classical = [], []
     for (experiment, a, b, metric), evaluations in comparable(run).items():
         shared = {"experiment": experiment, "a": a, "b": b}
         calibrated += [{**shared, **row} for row in _calibrated_rows(evaluations, a, b, blind)]
         classical += [{**shared, **row} for row in _paper_rows(results_table(evaluations), a, b, metric == "r2")]
+    for scope, e, c in further:
+        calibrated.append(_row(c, scope=scope, family=e.family, a=c.a, b=c.b, **origin_columns(e)))
     columns = with_optional(COLUMNS, results_table(run.real))
     table = pd.DataFrame(calibrated + classical, columns=columns)
     return table.astype({name: "Int64" for name in ("layer", "head", "n") if name in table})

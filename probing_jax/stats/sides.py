@@ -44,7 +44,8 @@ def compare_by(
     probes = [probe] * 2 if isinstance(probe, str | None) else list(probe)
     if len(probes) != 2:
         raise InputError(f"probe is {probe!r}. Give one name, or one for each of the two sides.")
-    others = dict.fromkeys(side.e for e in run.real for side in rivals(e).values() if by == "probe")
+    named = (each for e in run.real for each in rivals(e).items() if by == "probe")
+    others = [replace(side.e, probes={name: side.e.probes[side.probe]}) for name, side in named]
     first, second = (_find([*run.real, *others], by, name, its) for name, its in zip((a, b), probes, strict=True))
     pairs, unpaired = _paired(first, second, str(a), str(b))
     c = at_best(pairs, str(a), str(b), metric, margin)

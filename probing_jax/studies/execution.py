@@ -36,9 +36,9 @@ def execute(
     def store_for(purpose: str) -> Checkpoints | None:
         return folder.checkpoints(plan, origin.model, purpose, origin.variant) if folder else None
 
-    def fit(part: Plan, x: Activations, name: str | None) -> list[LayerOutcome]:
+    def fit(part: Plan, x: Activations, name: str | None, keep: Any = None) -> list[LayerOutcome]:
         title = f"Fitting {plan.train.name} ({name or part.fits[0].role})"
-        return fit_or_resume(x, part, compute, store_for(name) if name else None, _about(part, origin, x), title)
+        return fit_or_resume(x, part, compute, store_for(name) if name else None, _about(part, origin, x), title, keep)
 
     store = store_for("probes") or TemporaryCheckpoints()
     outcomes = fit_or_resume(x, plan, compute, store, _about(plan, origin, x), f"Fitting {plan.train.name}")
@@ -55,8 +55,10 @@ def execute(
         own = replace(own, shaded=[text for each in texts for text in each])
 
     failures = [Failure(f"{plan.train.name} -> {name}", reason) for name, reason in plan.unscored.items()]
-    job = Job(plan, x, origin, untrained, place, fit)
+    job = Job(plan, x, origin, untrained, place, fit, store, compute)
     controls = [control.run(job) for control in registry.of_plan(plan)]
+    if isinstance(store, TemporaryCheckpoints):  # A stack's threshold is read off its own held-out scores.
+        store.run = joined([store.run, *controls])
     real = [replace(with_previews(e, plan), probes_in=store) for e in (own, *others)]
     return joined([Run(evaluations=real, failures=failures), *controls])
 

@@ -64,6 +64,7 @@ def write_plan(design: Design, probes: Mapping[str, Probe], settings: SplitSetti
         stratify=settings.stratify,
         control_column=asked.control_column,
         unscored=unscored,
+        **asked.further_fits,
     )
     fits = [plan.new_fit("real", fold, *rows, each) for each in settings.seeds for fold, rows in splits(each).items()]
     if settings.refit:

@@ -46,7 +46,7 @@ def cut_plan(
     plan: Plan, width: int, places: int, machine: Machine, compute: Compute, layout: Layout = VECTORS
 ) -> Chunks:
     """For probes that share a pooling."""
-    _check_room_for_scores(plan, places)
+    _check_room_for_scores(plan, places if plan.keeps_scores else 1)
     groups = [[plan.probes[name] for name in names] for names in _work_groups(plan)]
     shape = _shape(plan, width, layout, machine.tpu)
     itemsize = 2 if _is_narrow(plan, layout) else 4

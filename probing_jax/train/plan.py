@@ -67,6 +67,8 @@ class Plan:
         validation, stratify: the share of a fit's training rows in its inner split, if any, and how it is drawn.
         control_column: the column for whose values the control task draws labels; by default for each word.
         unscored: why datasets that were to be scored are not, by their names.
+        all_layers, shots, draws: the settings of those names.
+        keeps_scores: false where each layer's held-out scores are measured and then dropped.
     """
 
     probes: Mapping[str, Probe]
@@ -82,6 +84,10 @@ class Plan:
     stratify: bool = True
     control_column: str | None = None
     unscored: Mapping[str, str] = field(default_factory=dict)
+    all_layers: Sequence[str] = ()
+    shots: Sequence[int] = ()
+    draws: int = 10
+    keeps_scores: bool = True
 
     @property
     def train(self) -> Dataset:

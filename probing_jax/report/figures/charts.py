@@ -37,7 +37,7 @@ def sections(
     def each(maker: Callable[[Run, Evaluations, str | None], Iterable[Chart]]) -> Maker:
         return partial(_of_each_experiment, maker, metric)
 
-    of_controls = {kind: maker for control in CONTROLS for kind, maker in control.charts().items()}
+    of_controls = {kind: maker for c in CONTROLS if not c.flag for kind, maker in c.charts().items()}
     of_controls |= {c.name: each(partial(layer_plots.of_control, c)) for c in CONTROLS if c.figure}
     return {
         "Layers": {
@@ -46,6 +46,7 @@ def sections(
             "differences": each(layer_plots.differences),
             "layer_groups": each(layer_plots.layer_groups),
         },
+        **{c.name.replace("_", " ").capitalize(): dict(c.charts()) for c in CONTROLS if c.flag},
         "Models": {
             "models": each(matrix_plots.models),
             "depth": each(layer_plots.depth),
