@@ -6,11 +6,12 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from probing_jax.backend import devices
+from probing_jax.controls.all_layers import METHODS
 from probing_jax.errors import InputError
 from probing_jax.models.export import SEQUENCES, Export
 from probing_jax.probes.base import KINDS, Probe
@@ -20,12 +21,13 @@ from probing_jax.probes.members import members
 from probing_jax.probes.mlp import MLP
 from probing_jax.probes.recipes import _base_name, imported_probe
 from probing_jax.probes.shift import Sketch
-from probing_jax.results.checkpoints import PLAN_FILE, Checkpoints
+from probing_jax.results.checkpoints import PLAN_FILE, Checkpoints, Key
 from probing_jax.results.migrations import forward_in_format_1
 from probing_jax.scores.records import VARIANTS
 from probing_jax.support.files import StrPath
 
 _FORWARDS = {"affine": Probe(), "mlp": MLP()}  # These and the `SEQUENCES` need no code of the user's.
+_Place = tuple[Key, int | None]
 
 
 def load_probe(
@@ -47,7 +49,8 @@ def load_probe(
 
     Args:
         output_dir: a run's folder; or a file that `probe.export` wrote, which needs no other argument.
-        layer: a block number, or "best". The result's `layer` says which that is.
+        layer: a block number, or "best"; the result's `layer` says which that is. Or "stack" or "mix", from a run with
+            `all_layers`: these take [layers, examples, width] or a dump.
         probe: its name in the results, by default "logistic"; or the spec that was fitted, or "module:builder".
         model, dataset, experiment, site, pooling, revision: needed only where the run holds several.
         head: of that layer, where heads were probed. "best" chooses both.
@@ -130,25 +133,21 @@ def read_probe(
     names, layers = about["settings"]["probes"], about["settings"]["layers"]
     if name not in names:
         raise InputError(f"There is no probe {name!r} in {store.folder}. It has {', '.join(names)}.")
-    number: Any = about.get("best_layers", {}).get(name) if layer == "best" else layer
-    if isinstance(number, int | np.integer) and number < 0:
-        number += about["depth"]
-    if number is not None and number not in layers:
-        raise InputError(f'There is no layer {layer!r} in {store.folder}. Choose "best" or one of {layers}.')
-    if number is None or not store.has(number):
-        raise InputError(f"The run that wrote {store.folder} has not finished. Repeat its command to resume it.")
-    head, fits = _head(about, layer, name, head), about["fits"]
+    number, head = _place(store, about, layer, name, head)
+    of_all, fits = isinstance(number, str), about["fits"]
     if fold is None:
         chosen = [i for i, fit in enumerate(fits) if fit["role"] == "refit"] or list(range(len(fits)))
     elif not (chosen := [i for i, fit in enumerate(fits) if (fit["role"], fit["fold"]) == ("real", fold)][:1]):
         folds = sorted({fit["fold"] for fit in fits if fit["role"] == "real"})
         raise InputError(f"There is no fold {fold!r} in {store.folder}. It has {folds}.")
-    outcome = store.load(number, names, head)[name]
+    outcome = store.load(number, about["all_layers"][number] if of_all else names, head)[name]
     if not (fitted := members(outcome, chosen)):
         raise InputError(f"The {name} probe of layer {number} diverged, or had one class to learn from. Take another.")
     weights, forward = fitted[0].weights, about.get("forwards", {}).get(name)
     pooling = about.get("poolings", {}).get(name)
-    if not forward:
+    if of_all:
+        probe = _FORWARDS["affine"]
+    elif not forward:
         probe = forward_in_format_1(weights)
     elif forward != "own":
         probe = KINDS[forward]() if forward in SEQUENCES else _FORWARDS[forward]
@@ -160,13 +159,17 @@ def read_probe(
     elif isinstance(probe, Custom):
         replace(probe, name=name).check_fitted(weights, len(fitted[0].centre))
     task, label_names, classes = about["task"], tuple(about["label_names"]), _as_values(about["classes"])
-    logits = task != "regression" and name not in about["uncalibrated"]
+    logits = task != "regression" and (name not in about["uncalibrated"] or number == "stack")
+    sketch = Sketch(**outcome["sketch"]) if "sketch" in outcome else None
+    if of_all and not about["heads"]:
+        sketch = Sketch.joined([Sketch(**store.load(each, names)[name]["sketch"]) for each in layers])
     return FittedProbe(
-        *(name, int(number), task, label_names, classes, logits),
+        *(name, number, task, label_names, classes, logits),
         _probe=replace(probe, pooling=pooling) if pooling else probe,
         _fits=fitted,
-        _held_out=partial(_held_out, store, name, (int(number), head), fold, probe),
-        _sketch=Sketch(**outcome["sketch"]) if "sketch" in outcome else None,
+        _held_out=partial(_held_out, store, name, (number, head), fold, probe),
+        _sketch=sketch,
+        _several=tuple(layers) if of_all else (),
         _reading=about.get("reading"),
         _depth=about["depth"],
         _is_refit=fits[chosen[0]]["role"] == "refit",
@@ -187,6 +190,27 @@ def _among_namesakes(spec: Probe, name: str, names: Sequence[str]) -> str:
     return next((each for each in namesakes if own.issuperset(each[len(name) + 1 : -1].split(", "))), name)
 
 
+def _place(store: Checkpoints, about: Mapping[str, Any], layer: Key, name: str, head: int | None) -> _Place:
+    layers = about["settings"]["layers"]
+    if layer in METHODS:
+        if name not in about.get("all_layers", {}).get(layer, ()) or not store.has(layer):
+            raise InputError(
+                f"There is no {layer} of the {name} probe in {store.folder}. A run that is given all_layers "
+                f"(--all_layers={layer}) has one for each linear probe, once it has finished."
+            )
+        if head is not None:
+            raise InputError(f"A {layer} reads every head that was probed. Leave out head.")
+        return layer, None
+    number: Any = about.get("best_layers", {}).get(name) if layer == "best" else layer
+    if isinstance(number, int | np.integer) and number < 0:
+        number += about["depth"]
+    if number is not None and number not in layers:
+        raise InputError(f'There is no layer {layer!r} in {store.folder}. Choose "best" or one of {layers}.')
+    if number is None or not store.has(number := int(number)):
+        raise InputError(f"The run that wrote {store.folder} has not finished. Repeat its command to resume it.")
+    return number, _head(about, layer, name, head)
+
+
 def _head(about: Mapping[str, Any], layer: int | str, name: str, head: int | None) -> int | None:
     if not (heads := about.get("heads")):
         if head is not None:
@@ -199,15 +223,15 @@ def _head(about: Mapping[str, Any], layer: int | str, name: str, head: int | Non
     return int(head)  # type: ignore[arg-type]
 
 
-def _held_out(store: Checkpoints, name: str, place: tuple[int, int | None], fold: int | None, probe: Probe) -> HeldOut:
+def _held_out(store: Checkpoints, name: str, place: _Place, fold: int | None, probe: Probe) -> HeldOut:
     """The first seed's scores of the training set, each from the fit that held it out."""
-    about = described(store)
-    for e in store.scores().real:
+    about, role = described(store), place[0] if place[0] in METHODS else ""
+    for e in store.scores().evaluations:
         names = {"model": e.model, "dataset": e.train, "experiment": e.experiment, **e.variant}
-        if e.eval == e.train and names.items() <= about.items():
+        if e.control == role and e.eval == e.train and names.items() <= about.items():
             own = slice(None) if fold is None else e.folds == fold
             return HeldOut(
-                scores=e.probes[name].logits[0, e.places.index(place)][own],
+                scores=e.probes[name].logits[0, 0 if role else e.places.index(cast(Any, place))][own],
                 labels=e.labels[own],
                 groups=e.groups[own],
                 folds=e.folds[own],

@@ -41,7 +41,7 @@ def _reasons(study: Study) -> Iterator[tuple[set[str], str]]:
         yield fitting | files | reading | {"models", "datasets", "layers", "probes"}, "combining fits nothing"
     if "score" in experiments:
         needed = {*FOR_TEXTS, "class_files", "keep_columns", "label_columns", "group_column", "trim", "api_base_url"}
-        yield (fitting | files | reading) - needed, "scoring follows the saved run, on every text"
+        yield (fitting | files | reading) - needed - {"all_layers"}, "scoring follows the saved run, on every text"
     if study.run.activations is not None:
         is_pooled_here = study.data.file_column or os.path.isdir(str(study.run.activations)[:4096])
         yield (

@@ -105,6 +105,20 @@ def test_the_halves_keep_groups_whole_and_are_even_in_every_fold(groups):
     assert all(0.35 < side[fit.train].mean() < 0.65 for fit in plan.fits)
 
 
+@pytest.mark.parametrize("method", BOTH)
+def test_a_saved_probe_gives_its_runs_scores_in_every_form(halved, method, tmp_path):
+    probe = probing_jax.load_probe(halved.folder, layer=method, fold=0)
+    probe.export(tmp_path / "probe.safetensors", threshold=probe.threshold(fpr=0.2))
+    x, expected = X[:, FOLDS == 0], scores(halved, method)[FOLDS == 0, 0]
+    opened = probing_jax.load_probe(tmp_path / "probe.safetensors")
+    for score in (probe.decision_function, probe.module, opened.decision_function):
+        np.testing.assert_allclose(score(x), expected, atol=1e-3)
+    table = opened.evaluate(x, Y[FOLDS == 0])
+    assert 0.1 < table["fpr"].item() <= 0.2 and not table["shift"].item()
+    with pytest.raises(InputError, match="reads 4 layers"):
+        probe.decision_function(X[0])
+
+
 def test_a_run_resumes_with_what_it_has_fitted(halved, monkeypatch):
     (halved.folder / "all_layers.csv").unlink()
     monkeypatch.setattr("probing_jax.train.scheduler._train", None)
@@ -114,12 +128,17 @@ def test_a_run_resumes_with_what_it_has_fitted(halved, monkeypatch):
 
 
 def test_a_stack_reads_all_heads_and_a_mix_says_that_it_cannot():
-    result = sweep(X.reshape(2, 2, ROWS, 8))
+    result = sweep(heads := X.reshape(2, 2, ROWS, 8))
     heaviest = result.layer_weights.nlargest(2, "weight")
     assert sorted(zip(heaviest["layer"], heaviest["head"], strict=True)) == [(0, 1), (1, 1)]
     assert set(result.all_layers["method"]) == {"best_layer", "stack"}
     assert any("No mix of layers" in text for text in result.warnings)
     assert len(result.plot("layer_weights").numbers) == 4
+    stack = result.probe(layer="stack", fold=1)
+    np.testing.assert_allclose(stack.decision_function(heads)[1::3], scores(result, "stack")[1::3, 0], atol=1e-3)
+    assert np.isfinite(stack.threshold(fpr=0.2))
+    with pytest.raises(InputError, match="no mix of the logistic probe"):
+        result.probe(layer="mix")
 
 
 @pytest.mark.slow

@@ -57,11 +57,12 @@ class _Scorer:
 
 
 def find_scorers(study: Study) -> list[_Scorer]:
-    """What is not narrowed down is every model and probe, at its best layer."""
+    """What is not narrowed down is every model and probe, at its best layer and in any stack or mix."""
     if not all(isinstance(model, str) for model in study.run.models):
         raise InputError("In scoring, models picks among the saved run's models, by name. For another, use load_probe.")
     scorers, machine = [], {name: getattr(study.model.extraction(), name) for name in MACHINE_SETTINGS}
-    layers: Sequence[int | str] = study.model.layer_numbers or ["best"]
+    methods = study.controls.all_layers
+    layers: Sequence[int | str] = study.model.layer_numbers or ["best"] * (not methods)
     stores = [store for run in study.run.runs for store in saved_plans(run)]
     variants = [name for name in telling_apart(stores) if name in VARIANTS]
     for store in stores:
@@ -74,6 +75,10 @@ def find_scorers(study: Study) -> list[_Scorer]:
         heads = range(about["heads"]) if about.get("heads") and "best" not in layers else [None]
         places = [(layer, head) for layer in layers for head in heads]
         fitted = [read_probe(store, at, name, None, spec, head) for name, spec in wanted.items() for at, head in places]
+        saved = about.get("all_layers", {})
+        for method in methods or (saved if layers == ["best"] else ()):
+            names = [name for name in wanted if name in saved.get(method, ())]
+            fitted += [read_probe(store, method, name) for name in names or (wanted if methods else ())]
         model = open_model(stored["model"])
         blocks = sorted({layer for probe in fitted for layer in probe.layers})
         settings = Extraction(**stored["settings"] | machine, layers=blocks)
@@ -82,9 +87,9 @@ def find_scorers(study: Study) -> list[_Scorer]:
                 f"The model {stored['model']} has changed since the probes in {store.folder} were fitted, so their "
                 "scores would be wrong. Restore the model (for an API, --api_base_url), or fit the probes again."
             )
-        names = {"experiment": about["experiment"], "model": about["model"], "train": about["dataset"]}
-        names |= {name: described(store)[name] for name in variants}
-        scorers.append(_Scorer(model, names, settings, fitted, digest(about)))
+        whose = {"experiment": about["experiment"], "model": about["model"], "train": about["dataset"]}
+        whose |= {name: described(store)[name] for name in variants}
+        scorers.append(_Scorer(model, whose, settings, fitted, digest(about)))
     if absent := [name for name in study.run.models if all(name != scorer.about["model"] for scorer in scorers)]:
         problem = f"{', '.join(study.run.runs)} holds no probes for {listing(absent)} (--models)."
         if not scorers:
