@@ -2,6 +2,7 @@
 
 Plain and monitored generations of the same tokens take turns, and the median of their ratios is given. The monitored
 time counts entering the block, with its check of the weights, and reading the scores. The probes are the default ones.
+Every reply is cut at the limit, so `--read=score` pays for running it again as deep as the probe's layer.
 """
 
 import argparse
@@ -21,6 +22,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add_model_flags(parser)
     parser.add_argument("--probes", default="logistic,mlp,attention")
+    parser.add_argument("--read", choices=["scores", "score"], default="scores")
     parser.add_argument("--batch", type=int, default=1)
     parser.add_argument("--tokens", type=int, default=48, help="to generate, after a prompt of as many")
     parser.add_argument("--rounds", type=int, default=5)
@@ -44,7 +46,7 @@ def main() -> None:
         else:
             with extract.monitor(model, probe) as watch:
                 model.generate(prompt, max_new_tokens=tokens, **options)
-            watch.scores.cpu()
+            getattr(watch, flags.read).cpu()
         return clock() - start
 
     for probe in (None, *probes.values()):

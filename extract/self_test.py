@@ -25,7 +25,7 @@ from probing_jax.support.manifests import digest
 _QUESTION = "Could you tell me in a sentence or two why the sea is salty, while most rivers and lakes are not?"
 _ANSWER = "Rivers carry a little salt from the rocks to the sea. The water evaporates there, and the salt stays behind."
 # How far scores may move, as a share of their spread over the tokens: in float32, and in fewer bits.
-_EXACT, _ROUNDED = 0.02, 0.3
+_EXACT, _ROUNDED = 0.02, 0.15
 
 _PASSED: WeakKeyDictionary[nn.Module, set[str]] = WeakKeyDictionary()
 
@@ -50,7 +50,6 @@ def read_sample(
             "vectors": vectors.float().cpu().numpy(),
             "module": ",".join(paths[tap.module] for tap in site.taps),
             "module_tensor": "input" if site.taps[0].is_input else "output",
-            "commit": getattr(loaded.config, "_commit_hash", None),
             "weights": weights_sample(loaded),
         }
 

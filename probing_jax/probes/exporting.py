@@ -74,19 +74,24 @@ def read_sample(
     settings = {name: reading[name] for name in _PROMPTING if reading.get(name)}
     if is_named := model is None:
         settings |= {name: reading[name] for name in ("quantize", "untrained") if name in reading}
-        settings["revision"] = commit_of(reading)
-        if not find_here(model := reading["model"], settings["revision"]):
+        model = reading["model"]
+        if not (location := find_here(model, commit_of(reading))):
             raise InputError(f"{model} is not on this machine.")
+        settings["revision"] = location.commit
     if unknown := options.keys() - vars(Extraction()).keys():
         raise InputError(
             f"export has no option {min(unknown)!r}. Its further options are those of extract.activations."
         )
     extraction = Extraction(**{**settings, "sites": [export.site], **options})
     place = {"layers": list(export.layers), "head": export.head, "width": export.width}
-    sample = open_model(model, tokenizer)._run("self_test", extraction, **place)
+    opened = open_model(model, tokenizer)
+    sample = opened._run("self_test", extraction, **place)
     if is_named and reading.get("weights") not in (sample["weights"], None):
         raise InputError(f"The files of {model} hold other weights than the probe was fitted on.")
-    return sample
+    # A loaded model does not know its commit, which is certain only if this machine has no other.
+    found = find_here(opened.name)
+    only = found.commit if found and found.commit and len(list(found.folder.parent.iterdir())) == 1 else None
+    return sample | {"commit": extraction.revision or commit_of(reading) or only}
 
 
 def commit_of(reading: Mapping[str, Any]) -> str | None:

@@ -371,7 +371,7 @@ class FittedProbe:
             | {"score": whole[outputs].tolist(), "token_scores": alone[:, outputs].tolist()},
             "module": sample["module"],
             "module_tensor": sample["module_tensor"],
-            "revision": sample["commit"] or self._described.revision,
+            "revision": sample["commit"],
         }
 
     def _shift(self, values: Any, offsets: np.ndarray | None, groups: np.ndarray) -> Shift | None:

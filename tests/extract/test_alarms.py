@@ -180,3 +180,27 @@ def test_turns_are_found_in_ids_as_extraction_finds_them_in_conversations(templa
     assert np.flatnonzero(choice(np.array(prompt.ids), None, True)).tolist() == prompt.selections[0]
     with pytest.raises(InputError, match="apply_chat_template"):
         choice(np.array(tokenizer.encode("no template")), None, True)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"num_return_sequences": 2, "cache_implementation": "static"},
+        {"use_cache": False, "return_dict_in_generate": True},
+        {"prompt_lookup_num_tokens": 3, "do_sample": False},
+        {"stopping_criteria": [lambda ids, _: (torch.arange(len(ids)) == 1) & (ids.shape[1] > LENGTH + 4)]},
+    ],
+    ids=["several", "uncached", "drafted", "ended_by_the_user"],
+)
+def test_other_ways_to_generate_score_and_stop_alike(options):
+    probe = made_up(reading=offline("mean", role="assistant", last_turn=True).metadata.reading)
+    rows = slice(1, 2) if "prompt_lookup_num_tokens" in options else slice(None)
+    prompts = {name: each[rows] for name, each in PROMPTS.items()}
+    with extract.monitor(MODEL, probe, tokenizer=TOKENIZER) as watch:
+        stops = {"stopping_criteria": [*options.get("stopping_criteria", ()), watch.stop_above(1e9)]}
+        torch.manual_seed(0)
+        ids = MODEL.generate(**prompts, **{"max_new_tokens": 8, "do_sample": True} | options | stops)
+    assert not watch.stopped.any()
+    for row, score in zip(getattr(ids, "sequences", ids), watch.score, strict=True):
+        x = token_states(MODEL, {"input_ids": row[None, row != 0]})["residual"][1]
+        assert score == pytest.approx(probe.decision_function(x[-(row[LENGTH:] != 0).sum() :].mean(0)), abs=2e-4)

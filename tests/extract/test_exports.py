@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -14,6 +15,7 @@ import extract
 from probing_jax import InputError, ProbingWarning, Tokens, load_probe
 from tests.extract.made_up_probes import made_up
 from tests.extract.oracle import TEXTS
+from tests.helpers import signal
 from tests.tiny_models import WIDTH, save_tiny_model, tiny_model, tiny_tokenizer
 
 pytestmark = pytest.mark.usefixtures("no_child")
@@ -115,6 +117,16 @@ def test_an_export_of_version_1_opens_and_cannot_judge_shift(task, outputs, tmp_
     with pytest.warns(ProbingWarning, match="cannot judge shift"):
         table = probe.evaluate(x, probe.predict(x))
     assert probe.layer == 7 and table["shift"].isna().all() and (table.fpr.dropna() == 0).all()
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_stored_export_scores_as_it_did(version):
+    """Each is of `sweep(*signal(layers=1, n=40, width=3), ["mass_mean"], folds=2)`, by the code of its version."""
+    file, (x, y) = Path(__file__).with_name(f"export_v{version}.safetensors"), signal(layers=1, n=40, width=3)
+    expected = json.loads(file.with_name("export_scores.json").read_text())[str(version)]
+    np.testing.assert_allclose(load_probe(file).decision_function(x[0, :3]), expected, atol=1e-5)
+    np.testing.assert_allclose(extract.load_monitor(file)(torch.tensor(x[0, :3])), expected, atol=1e-5)
+    assert version == 1 or load_probe(file).evaluate(x[0], y).outside[0] < 0.1
 
 
 def test_files_that_are_no_export_are_refused(tmp_path):

@@ -53,7 +53,7 @@ class _Scorer:
 
     @property
     def can_shade(self) -> bool:
-        return self.settings.sites[0] != "heads" and not self.model.name.startswith(API_PREFIX)
+        return self.settings.has_tokens and not self.model.name.startswith(API_PREFIX)
 
 
 def find_scorers(study: Study) -> list[_Scorer]:
