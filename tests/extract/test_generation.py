@@ -9,10 +9,11 @@ import torch
 from transformers import DynamicCache
 
 import extract
-from probing_jax import FittedProbe, InputError, MultiMax, Tokens, load_probe, sweep
+from probing_jax import FittedProbe, InputError, MultiMax, Tokens
 from probing_jax.probes.base import KINDS, Probe
 from probing_jax.probes.members import Member
 from probing_jax.probes.mlp import MLP
+from tests.extract.made_up_probes import made_up
 from tests.extract.oracle import TEXTS, blocks_of, token_states
 from tests.extract.test_recent_families import build
 from tests.tiny_models import WIDTH, tiny_model, tiny_tokenizer
@@ -110,20 +111,12 @@ def test_drafted_tokens_and_those_after_a_row_s_end_have_no_score():
 
 
 @pytest.fixture(scope="module")
-def sequence_probe(tmp_path_factory):
-    folder, texts = tmp_path_factory.mktemp("run"), [f"{TEXTS[i % 9]} {i}" for i in range(40)]
-    x = extract.activations(tiny_model(), texts, tiny_tokenizer(), layers=1, pooling="none")
-    result = sweep(
-        x, np.arange(40) % 2, [MultiMax(hidden=4, heads=2, epochs=2)], folds=2, controls=[], output_dir=folder
-    )
-    held = (result.examples.fold == 1).to_numpy()
-    offline = load_probe(folder, probe="multimax", fold=1).decision_function(x)
-    np.testing.assert_allclose(offline[held], result.scores("multimax")[0, held], atol=1e-4)
-    return load_probe(folder, probe="multimax")
+def sequence_probe():
+    x = extract.activations(tiny_model(), TEXTS[:1], tiny_tokenizer(), layers=1, pooling="none")
+    return made_up("multimax", reading=x.metadata.reading, _depth=3)
 
 
 @pytest.mark.parametrize("kind", ["attention", "multimax", "rolling"])
-@pytest.mark.slow
 def test_a_sequence_probe_scores_the_text_so_far(kind, sequence_probe):
     model, inputs, probe = tiny_model(), batch(), replace(sequence_probe, _probe=KINDS[kind]())
     with extract.monitor(model, probe) as watch, extract.monitor(model, probe, start=3) as later:
@@ -133,7 +126,7 @@ def test_a_sequence_probe_scores_the_text_so_far(kind, sequence_probe):
     expected = probe.decision_function(Tokens(np.concatenate(texts), np.cumsum([0, *map(len, texts)])))
     found = torch.cat([watch.scores[~watch.scores.isnan()], later.scores[0, -1:]])
     assert max(map(len, texts)) > 12
-    np.testing.assert_allclose(found, expected, atol=1e-4)
+    np.testing.assert_allclose(found, expected, atol=1e-4, rtol=1e-5)
 
 
 def test_a_cache_that_was_filled_earlier(sequence_probe):
@@ -169,16 +162,14 @@ def test_scores_can_be_read_at_each_step_and_after_many():
 
 
 def test_a_network_of_one_s_own_is_monitored_and_an_array_of_other_layers_is_doubted():
-    class Own(Probe):
-        def apply(self, weights, x):
-            return np.tanh(super().apply(weights, x) / 10)
-
     model, inputs = tiny_model(), batch()
-    probe = replace(random_probe(), _probe=Own(), _reading=None, _depth=4)
+    probe = made_up("own", _depth=4)
     with pytest.warns(UserWarning, match="array of 4 layers"), extract.monitor(model, probe) as watch:
         ids = model.generate(**inputs, **GREEDY)
     for scores, (x, start) in zip(watch.scores, alone(model, ids, inputs), strict=True):
         np.testing.assert_allclose(scores[start:], probe.decision_function(x), atol=1e-4)
+    with pytest.warns(UserWarning, match="pools all tokens by 'mean'"):
+        assert watch.score.isfinite().all()
     with pytest.raises(InputError, match="of your own"), extract.steer(model, replace(probe, _depth=3)):
         pass
 

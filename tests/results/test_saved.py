@@ -191,7 +191,9 @@ def test_a_stored_folder_of_format_1_opens_whole():
 def test_loading_and_scoring_start_no_device(saved, tmp_path):
     """Starting JAX fails where the platform that it is told to use is absent."""
     tokens = Tokens(X[2], np.arange(61) * 3)
-    sweep(tokens, Y[:60], [Rolling(4, 2, epochs=1)], folds=2, controls=[], output_dir=tmp_path)
+    result = sweep(tokens, Y[:60], [Rolling(4, 2, epochs=1)], folds=2, controls=[], output_dir=tmp_path)
+    each = [load_probe(tmp_path, probe="rolling", fold=fold).decision_function(tokens) for fold in (0, 1)]
+    np.testing.assert_allclose(np.choose(result.examples.fold, each), result.scores("rolling")[0], atol=1e-4)
     code = f"""
 import numpy as np, probing_jax
 x = np.ones((6, 10))
