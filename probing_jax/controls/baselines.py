@@ -1,9 +1,10 @@
-"""Does it take a model? What the majority class, the text's length and its words predict.
+"""Does it take a model? What the majority class, an example's size, and its words, pixels or spectrum predict.
 
 They use the probes' own splits. Word counts are sparse, which scikit-learn fits faster than a dense trainer can.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import ClassVar, TypeAlias
 from weakref import WeakKeyDictionary
 
@@ -15,6 +16,7 @@ from threadpoolctl import threadpool_limits
 from probing_jax.activations.layers import Place
 from probing_jax.controls.base import Control, Job, Look, clearly_above_chance, unbeaten
 from probing_jax.controls.mdl import code_length
+from probing_jax.controls.media_features import media_features
 from probing_jax.scores.readout import evaluation
 from probing_jax.scores.records import BASELINE_LAYER, Evaluation, ProbeScores, Run
 from probing_jax.solvers.fits import Task
@@ -27,12 +29,17 @@ Scores = dict[str, Float[np.ndarray, "examples outputs"]]
 FeatureMatrix: TypeAlias = np.ndarray | spmatrix
 
 _PENALTIES = (1.0, 10.0, 100.0)  # C, for TF-IDF rows of unit length.
+_TUNED = ("bag_of_words", "pixels", "mel_spectrogram")
 _ABSENT = -30.0  # The logit of a class that the training rows lack.
 _KNOWN: WeakKeyDictionary[Fit, Scores] = WeakKeyDictionary()  # By a plan's first fit, which all models and sites share.
 _LOOKS = {
     "majority": Look("majority", ":", "|"),
     "length": Look("text length", "-.", "x"),
     "bag_of_words": Look("bag of words", (0, (6, 2)), "+"),
+    "image_size": Look("image size", "-.", "x"),
+    "pixels": Look("pixels", (0, (6, 2)), "+"),
+    "duration": Look("duration", "-.", "x"),
+    "mel_spectrogram": Look("mel spectrogram", (0, (6, 2)), "+"),
 }
 
 
@@ -46,7 +53,7 @@ class Baselines(Control):
         ),
         "baseline_wins": "The {baseline} baseline, which never sees the model, beats the {probe} probe.",
         "only_baseline_works": (
-            "The {baseline} baseline does beat chance, so the texts show the label and the activations miss it. "
+            "The {baseline} baseline does beat chance, so the examples show the label and the activations miss it. "
             "Check the layers, the pooling and the order of the rows."
         ),
     }
@@ -77,7 +84,7 @@ class Baselines(Control):
 
 
 def baseline_scores(plan: Plan) -> Scores:
-    """Held-out logits of each baseline. Without texts there is only the majority."""
+    """Held-out logits of each baseline. Without texts, images or clips there is only the majority."""
     if plan.fits[0] not in _KNOWN:
         with threadpool_limits(1):  # Threads slow these small fits down several times.
             _KNOWN[plan.fits[0]] = _fit(plan)
@@ -86,22 +93,33 @@ def baseline_scores(plan: Plan) -> Scores:
 
 def _fit(plan: Plan) -> Scores:
     task, targets = plan.task, plan.targets[0]
-    # The words of a sentence share its text, so a span's baselines read the span alone.
-    texts = [text for data in plan.datasets for text in data.words or data.shown]
-    names = ["majority", "length", "bag_of_words"] if len(texts) == len(targets) else ["majority"]
-    scores = {name: np.full((len(targets), task.labels, task.classes), np.nan, targets.dtype) for name in names}
-    counts = _counts(texts) if "length" in names else None
+    features_for, scores = _featuriser(plan), {}
     for fit in plan.splits:
-        features = _features(*counts, fit.train) if counts else {}
+        features = features_for(fit.train)
+        for name in ("majority", *features):
+            if name not in scores:
+                scores[name] = np.full((len(targets), task.labels, task.classes), np.nan, targets.dtype)
         for label, y in enumerate(targets.T):
             train, validation = (rows[~np.isnan(y[rows])] for rows in (fit.train, fit.validation))
             if len(np.unique(y[train])) < 2:
                 continue
             scores["majority"][fit.test, label] = _prior(task, y[train])
             for name, x in features.items():
-                c = _choose_penalty(task, x, y, train, validation) if name == "bag_of_words" else 1.0
+                c = _choose_penalty(task, x, y, train, validation) if name in _TUNED else 1.0
                 scores[name][fit.test, label] = _predict(task, c, x[train], y[train], x[fit.test])
     return {name: values.reshape(len(targets), -1) for name, values in scores.items()}
+
+
+def _featuriser(plan: Plan) -> Callable[[np.ndarray], Mapping[str, FeatureMatrix]]:
+    """Gives each baseline's features of all examples, scaled by some training rows."""
+    if all(data.media is not None for data in plan.datasets):
+        return partial(
+            media_features, [each for data in plan.datasets if data.media is not None for each in data.media]
+        )
+    if not all(data.texts for data in plan.datasets):  # A file's name is no text, and often holds its label.
+        return lambda train: {}
+    # The words of a sentence share its text, so a span's baselines read the span alone.
+    return partial(_features, *_counts([text for data in plan.datasets for text in data.words or data.shown]))
 
 
 def _counts(texts: Sequence[str]) -> tuple[np.ndarray, csr_matrix]:
