@@ -15,7 +15,6 @@ from extract.attention import RowAttention
 from extract.kernels import replaced_forward
 from extract.language_model import Edit, LanguageModel
 from extract.prefix_tree import grow
-from extract.prefix_tree import in_rows as in_rows
 
 
 class Recording:

@@ -109,8 +109,6 @@ class Model:
         check_readable(data, settings)
         return data
 
-    passages = inputs
-
     def dumps(self, datasets: Mapping[str, Readable], settings: Extraction, cache_dir: StrPath | None) -> Dumps:
         """Activations on several named datasets or lists of texts, as `dumps[name][site, pooling]`.
 
