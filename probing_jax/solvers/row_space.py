@@ -15,7 +15,7 @@ from probing_jax.solvers.conjugate import Line, Point, intercept_only, line_sear
 from probing_jax.solvers.endings import Ending
 from probing_jax.solvers.fits import Task
 
-_TOLERANCE = 5e-3  # A bound on the error of the weights, as a share of their norm.
+_TOLERANCE = 1e-2  # A bound on the error of the weights, as a share of their norm.
 
 
 class _Vector(NamedTuple):
