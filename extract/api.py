@@ -71,14 +71,15 @@ def activations(
 
     Args:
         model: A hub name or a folder, of a model or of a LoRA adapter; a loaded model; or `openai:NAME`.
-        texts: Strings; conversations, each a list of {"role": ..., "content": ...}; or a Dataset.
-        tokenizer: By default the one saved with the model.
+        texts: Strings; conversations, each a list of {"role": ..., "content": ...}; or a Dataset. Or
+            images or clips: each a `pathlib.Path`, a PIL image or (samples, rate).
+        tokenizer: By default the one saved with the model. For images or clips it is the model's processor.
         layers: "all" or block numbers. Layer i is the output of block i before any final norm; -1 is the last.
         site: residual, attention, mlp, heads, neurons, router, module:PATH, embeddings, final, or output for the
             embedding that a sentence-transformers model returns; or a list of them.
         pooling: last, first, mean, max, a position such as -2, or none for every token; or a list of them. By
             default it follows the model: its own if it is a sentence-transformers model, the mean for another
-            encoder, and the last token for a decoder.
+            encoder, and the last token for a decoder. For images and clips, the class token if any, else the mean.
         spans: (start, end) in characters for each text; by default a Dataset's own. The pooling then works on the
             tokens that overlap the span, so "last" is its last token. A text with several spans runs once.
         cache_dir: Where dumps are kept. A loaded model is cached only if this is given: it is then known by its

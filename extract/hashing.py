@@ -57,7 +57,9 @@ def weights_sample(model: PreTrainedModel) -> str | None:
 
 
 def _tokenizer_hash(tokenizer: PreTrainedTokenizerBase) -> str:
-    """Leaves out the padding and truncation that its last call left behind."""
+    """Leaves out the padding and truncation that its last call left behind. A processor is its settings."""
+    if not isinstance(tokenizer, PreTrainedTokenizerBase):
+        return digest([type(tokenizer).__name__, tokenizer.to_json_string()])
     if hasattr(tokenizer, "backend_tokenizer"):
         rules = {**json.loads(tokenizer.backend_tokenizer.to_str()), "padding": None, "truncation": None}
     else:

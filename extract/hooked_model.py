@@ -14,7 +14,7 @@ from extract.sites import BETWEEN_BLOCKS, Tap, absent, find_tap
 from probing_jax.errors import InputError
 from probing_jax.support.phrases import listing
 
-UNUSED_WEIGHTS = ("pooler.", "vision_tower.", "multi_modal_projector.")
+UNUSED_WEIGHTS = ("pooler.", "vision_tower.", "multi_modal_projector.", "masked_spec_embed")
 _BATCH, _TOKENS = 2, 5  # unequal, so that the axes can be told apart
 
 Visit = Callable[[str, int, Tensor], None]

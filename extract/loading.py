@@ -21,12 +21,14 @@ from extract.placement import check_device_map, choose_placement
 from extract.prompts import PromptTokenizer
 from extract.quantized import quantizer, weight_bytes, weights_only
 from extract.sites import check_sites
+from extract.towers import tower_size
 from probing_jax.activations.extraction import Extraction
 from probing_jax.errors import InputError
 from probing_jax.models.dtypes import mixes_on_cpu
 from probing_jax.models.info import CAUSAL_CLASSES, ModelSize
 from probing_jax.models.locate import Location, explain_load_failure, locate
 from probing_jax.models.sources import ModelSource, TokenizerSource
+from probing_jax.models.towers import Family, family_of
 
 _PHRASE = "the cat sat on the mat"
 
@@ -86,6 +88,8 @@ def measure(model: ModelSource, tokenizer: TokenizerSource, settings: Extraction
         stored = weight_bytes(built, location.stored_dtype(), location)
         has_head = type(built.config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
         has_head = has_head or _is_multimodal_decoder(built.config)
+    if family_of(built.config.to_dict()):
+        return tower_size(built, settings.sites, stored)
     stack = text_stack(built)
     if settings.blocks:
         named_blocks(built, settings.blocks)
@@ -103,7 +107,11 @@ def looks_ahead(stack: torch.nn.Module) -> bool:
 
 
 def load_tokenizer(model: ModelSource, tokenizer: TokenizerSource, settings: Extraction) -> PreTrainedTokenizerBase:
-    """The tokenizer given, the one that it names, or the model's own."""
+    """The tokenizer given, the one that it names, or the model's own. For images or clips it is a processor."""
+    is_named = isinstance(model, str | os.PathLike)
+    config = locate(str(model), settings.revision).config() if is_named else model.config.to_dict()  # type: ignore[union-attr,operator]
+    if family := family_of(config):
+        return _load_processor(model, tokenizer, settings, family)
     found: PreTrainedTokenizerBase
     if isinstance(tokenizer, str | os.PathLike):
         with _loading(name := os.fspath(tokenizer)):
@@ -119,6 +127,28 @@ def load_tokenizer(model: ModelSource, tokenizer: TokenizerSource, settings: Ext
             "PreTrainedTokenizerFast in the model's tokenizer_config.json, or pass a tokenizer of that class."
         )
     return found
+
+
+def _load_processor(model: ModelSource, given: Any, settings: Extraction, family: Family) -> Any:
+    """Pillow's backend is taken even where torchvision is installed, since the two resize differently."""
+    is_image = family.kind == "image"
+    if given is not None and not isinstance(given, str | os.PathLike):
+        found = getattr(given, "image_processor" if is_image else "feature_extractor", given)
+        if not isinstance(
+            found, transformers.ImageProcessingMixin if is_image else transformers.SequenceFeatureExtractor
+        ):
+            raise InputError(f"A model of {family.kind}s takes its processor as tokenizer, not {type(given).__name__}.")
+        return found
+    loader = transformers.AutoImageProcessor if is_image else transformers.AutoFeatureExtractor
+    options: dict[str, Any] = {"backend": "pil"} if is_image else {}
+    if given is not None:
+        with _loading(name := os.fspath(given)):
+            return loader.from_pretrained(name, trust_remote_code=settings.trust_remote_code, **options)
+    if not (name := model if isinstance(model, str) else getattr(model, "name_or_path", "")):
+        raise InputError("This model was not loaded from a name or a folder, so pass its processor too, as tokenizer.")
+    location = locate(name, settings.revision)
+    has_own = any(location.folder.glob("*processor_config.json"))
+    return _from_pretrained(loader, location if has_own else location.base, settings, **options)
 
 
 def _own_tokenizer(model: ModelSource, settings: Extraction) -> PreTrainedTokenizerBase:

@@ -25,6 +25,7 @@ from probing_jax.activations.writer import DumpWriter, check_free_space
 from probing_jax.errors import InputError
 from probing_jax.models.ranks import this_rank
 from probing_jax.models.sources import ModelSource, TokenizerSource
+from probing_jax.models.towers import FAMILIES
 from probing_jax.support.progress import progress_bar
 
 SHARD_TEXTS = 1024
@@ -68,10 +69,12 @@ def _embedder(model: ModelSource, tokenizer: TokenizerSource, name: str, setting
             yield source
     else:
         from extract.loading import opened
+        from extract.media_reader import MediaReader
         from extract.reader import Reader
 
         with opened(model, tokenizer, settings) as (loaded, tokenizer):
-            yield Reader(loaded, tokenizer, settings, name, is_named=isinstance(model, str))
+            reader = MediaReader if loaded.config.model_type in FAMILIES else Reader
+            yield reader(loaded, tokenizer, settings, name, is_named=isinstance(model, str))
 
 
 def _fill(request: Request, outputs: Sequence[Output], source: Embedder, title: str, dtype_was_auto: bool) -> None:
@@ -104,7 +107,7 @@ def _fill(request: Request, outputs: Sequence[Output], source: Embedder, title: 
 
     waiting = sorted(range(len(shards)), key=lambda i: (i % ranks != rank, i if i % ranks == rank else -i))
     begun = int(done().sum())
-    unit = "span" if request.inputs[0].spans else "text"
+    unit = "span" if request.inputs[0].spans else about[outputs[0]].unit
     with progress_bar(f"Extracting {title}", len(kept), unit, initial=begun, disable=rank > 0) as bar:
         for patience in (0, -1):  # first the shards that nobody holds, then wait for the others
             for i in list(waiting):
@@ -168,6 +171,6 @@ def _check_finite(vectors: np.ndarray, about: Metadata, rows: np.ndarray) -> Non
         if len(bad := rows[~np.isfinite(values).all(-1)]):
             raise InputError(
                 f"{about.model} gave a non-finite value (NaN or infinity) at layer {layer}, site {about.site}, for "
-                f"row {bad.min()} of the texts, computing in {about.dtype}. Check the weights and that text, or try "
-                "dtype float32 (--dtype)."
+                f"row {bad.min()} of the {about.unit}s, computing in {about.dtype}. Check the weights and that "
+                f"{about.unit}, or try dtype float32 (--dtype)."
             )

@@ -40,6 +40,7 @@ _OUTPUTS = {
 _INPUTS = {
     "heads": r"(?i)(.+\.)?(self_?)?(attn|attention)\.(o_proj|out_proj|c_proj|out_lin|(output\.)?dense|wo|o)",
     "neurons": r"(?i)(mlp|ffn?|feed_forward)\.(down_proj|c_proj|dense_4h_to_h|fc2|fc_out|lin2|layer_2|w2|wo)"
+    r"|feed_forward\.output_dense"  # wav2vec2
     r"|fc2|output\.dense|albert_layers\.0\.ffn_output|layer\.1\.DenseReluDense\.wo",
 }
 # A block of Nemotron-H has one sublayer, called mixer. The end of its class's name gives its usual name.

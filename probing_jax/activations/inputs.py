@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -17,6 +18,7 @@ from probing_jax.support.phrases import listed, listing
 
 if TYPE_CHECKING:
     from probing_jax.data.dataset import Dataset
+    from probing_jax.data.media.examples import Media
 
 Span = Sequence[int]
 """The start and end of a slice of a string."""
@@ -29,10 +31,13 @@ class Input(NamedTuple):
     spans: list[Span] | None
     rows: list[list[int]]
     tokens: TokenIds | None = None  # of a generated reply, which are read in place of the text
+    media: "Media | None" = None  # an image or a clip, for whose content the text then stands
 
 
 def distinct_inputs(data: "Dataset", trim: bool) -> list[Input]:
     """Sorted, so that texts which start alike share a shard. `trim` removes the white space around a text or turn."""
+    if data.media is not None:
+        return _distinct_media(data)
     found: dict[tuple[str, str], tuple[Text, TokenIds | None, dict[Span, list[int]]]] = {}
     kept = data.exact_ids() or [None] * len(data)
     for row, (given, tokens) in enumerate(zip(data.texts, kept, strict=True)):
@@ -43,6 +48,15 @@ def distinct_inputs(data: "Dataset", trim: bool) -> list[Input]:
         rows_by_span.setdefault(tuple(span), []).append(row)
     ordered = (found[key] for key in sorted(found))
     return [Input(text, None if () in rows else list(rows), list(rows.values()), ids) for text, ids, rows in ordered]
+
+
+def _distinct_media(data: "Dataset") -> list[Input]:
+    found: dict[str, Input] = {}
+    for row, media in enumerate(() if data.media is None else data.media):
+        found.setdefault(media.digest, Input(f"{media.kind} {media.digest}", None, [[]], media=media)).rows[0].append(
+            row
+        )
+    return list(found.values())
 
 
 def spelt(text: Text) -> str:
@@ -79,11 +93,21 @@ def _stripped_span(text: str, span: Span) -> list[int]:
 
 
 def as_dataset(source: Any, spans: ArrayLike | None = None) -> "Dataset":
-    """Takes a Dataset, or a list of texts or of conversations. Refuses what no model could read."""
+    """Takes a Dataset, or a list of texts, conversations, images or clips. Refuses what no model could read."""
     from probing_jax.data.dataset import Dataset, make_dataset  # Imports pandas, which a model's process does without.
+    from probing_jax.data.loading import load_texts
+    from probing_jax.data.media.in_memory import is_media
 
     is_dataset = isinstance(source, Dataset)
+    if is_dataset and source.media is not None and len(source):
+        if spans is not None:
+            raise InputError(f"spans are characters of texts, but these are {source.unit}s. Remove them.")
+        return source
     given = listed_texts(source.texts if is_dataset else source)
+    if odd := [row for row, each in enumerate(given) if is_media(each) or isinstance(each, os.PathLike)]:
+        if len(odd) < len(given):
+            raise InputError(f"Row {odd[0]} is an image, a clip or a path, but not all rows are. Give one kind.")
+        return as_dataset(load_texts(given), spans)
     spans = source.spans if is_dataset and spans is None else spans
     if isinstance(given[0], Mapping):
         raise InputError("texts must be a list of strings or of conversations. Put a single conversation in a list.")

@@ -62,6 +62,8 @@ class Metadata:
     # Sets of examples, numbered among all that were asked for, whose whole texts reached the model as the same tokens.
     # None in an older dump, which did not record them.
     same_input: Sequence[Sequence[int]] | None = None
+    unit: str = "text"  # or image, or clip
+    widths: Sequence[int] | None = None  # each layer's own, where some are narrower and are padded with zeros
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -96,7 +98,9 @@ class Metadata:
             )
         if self.truncated:
             limit = "bytes, the API's limit" if self.method == "api" else "tokens (max_length, or the model's limit)"
-            found.append(f"{self.truncated} of {self.examples} texts were truncated to {self.max_length} {limit}.")
+            found.append(
+                f"{self.truncated} of {self.examples} {self.unit}s were truncated to {self.max_length} {limit}."
+            )
         if self.untrimmed:
             found.append(
                 f"{self.untrimmed} of {self.examples} texts end in whitespace, which can be the pooled last "

@@ -11,6 +11,7 @@ from probing_jax.activations.aligned import Aligned
 from probing_jax.activations.layers import Activations
 from probing_jax.copies.families import Ids
 from probing_jax.copies.in_activations import Sketch
+from probing_jax.copies.in_media import MediaCopies
 from probing_jax.copies.in_texts import similar_texts
 from probing_jax.data.dataset import Dataset
 from probing_jax.data.groups import link
@@ -35,7 +36,13 @@ class LeakGuard:
         self._sketches: list[tuple[Aligned, Sketch]] = []
 
     def observe(self, found: Aligned) -> None:
-        """Takes note of the examples that one model's activations show to be identical."""
+        """Takes note of the examples that one model's activations show to be identical.
+
+        Images and clips are judged by their own content, and a certain copy of one counts as identical.
+        """
+        if self.data.media is not None:
+            self._identical = [self._media_copies.ids(self._allowed, certain=True)]
+            return
         if found.same_input is not None:
             self._identical.append(found.same_input)
             if self.data.texts or self.data.grouped:
@@ -82,6 +89,8 @@ class LeakGuard:
     def _similar(self, together: Ids) -> Ids:
         if self.data.texts:
             return self._similar_texts
+        if self.data.media is not None:
+            return self._small(link(together, self._media_copies.ids(self._allowed, certain=False)))
         found = [self._similar_rows(together, *each) for each in self._sketches]
         return self._small(link(together, *found))  # The families of different models may form a chain.
 
@@ -96,6 +105,11 @@ class LeakGuard:
         ids = np.full(len(together), np.nan)
         ids[members] = sketch.similar(rows, classes, lambda ids: self._allowed(ids[position], members))[position]
         return ids
+
+    @cached_property
+    def _media_copies(self) -> MediaCopies:
+        assert self.data.media is not None
+        return MediaCopies(list(self.data.media))
 
     @cached_property
     def _similar_texts(self) -> Ids:
@@ -150,6 +164,9 @@ def copies_across(datasets: Sequence[Dataset], models: Sequence[Sequence[Aligned
     None where the texts already tell that, or where the activations cannot.
     """
     starts = np.cumsum([0, *map(len, datasets)])
+    media = [each for data in datasets if data.media is not None for each in data.media]
+    if len(media) == starts[-1] and len({each.kind for each in media}) == 1:
+        return link(MediaCopies(media).ids(lambda ids: np.bincount(ids) <= _MANY * len(datasets), certain=True))
     keys = []
     for found in models:
         told = all(

@@ -9,6 +9,7 @@ from typing import Any
 from probing_jax.activations.extraction import AUTO, DEFAULT_MAX_LENGTH, Extraction
 from probing_jax.models.info import CAUSAL_CLASSES
 from probing_jax.models.locate import Location, read_json
+from probing_jax.models.towers import MOST_FRAMES, family_of
 
 # A config does not say whether attention is causal. A test holds this list to transformers' masked language models.
 _ENCODER_NAMES = """
@@ -27,7 +28,10 @@ def follow_model(settings: Extraction, config: Mapping[str, Any], location: Loca
     """The settings with a definite pooling and length limit. `location` has the model's files, if it has any."""
     if AUTO not in settings.poolings and settings.max_length:
         return settings
-    pooling, max_length = _declared(location.of_modules, config) if location else (None, None)
+    family = family_of(config)
+    pooling, max_length = _declared(location.of_modules, config) if location and not family else (None, None)
+    if family:
+        pooling, max_length = family.pooling, MOST_FRAMES
     if "output" in settings.sites:  # as sentence-transformers does
         max_length = max_length or (config.get("text_config") or config).get("max_position_embeddings")
     pooling = AUTO if settings.sites == ("output",) else pooling or ("mean" if is_encoder(config) else "last")

@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any
 
 from probing_jax.errors import InputError
+from probing_jax.models.towers import family_of, tower_sizes
 
 # Every run wants these two at once, and asking AutoConfig takes seconds. It is asked where a config has other names.
 _DEPTH = ("num_hidden_layers", "n_layer", "n_layers", "num_layers")
@@ -34,7 +35,8 @@ class ModelInfo:
 
     def __init__(self, name: str, config: Mapping[str, Any], measure: Callable[[], ModelSize]) -> None:
         self.name, self.model_type, self._measure = name, str(config.get("model_type", "unknown")), measure
-        self._config, self._classes = config.get("text_config") or config, config.get("architectures") or ()
+        self._config = tower_sizes(config) if family_of(config) else config.get("text_config") or config
+        self._classes = config.get("architectures") or ()
 
     @property
     def family(self) -> str:
@@ -61,6 +63,11 @@ class ModelInfo:
             return None, self._stated(_NEURONS) or 4 * self.width
         names = {"router": _EXPERTS, "final": ("word_embed_proj_dim",)}.get(site, ())
         return None, self._stated(names) or self.width
+
+    @property
+    def patch_size(self) -> int:
+        """In pixels, for forecasts. The last stage of a convolutional network has a position for 32 of them."""
+        return self._stated(["patch_size"]) or 32
 
     def require_language_model(self) -> None:
         """Refuses, before anything is read, a model that gives no next-token logits."""

@@ -38,6 +38,7 @@ from probing_jax.models.old_dumps import valid_key_versions
 from probing_jax.models.replies import Sampling, as_prompts, as_replies, stored_replies
 from probing_jax.models.sentence_modules import with_modules
 from probing_jax.models.sources import ModelSource, TokenizerSource
+from probing_jax.models.towers import check_suits
 from probing_jax.support.files import StrPath, cache_root
 from probing_jax.support.manifests import digest
 
@@ -106,6 +107,7 @@ class Model:
         data = as_dataset(given)
         if self.name.startswith(API_PREFIX):
             check_api_can_read(self.name, settings, data.unit)
+        check_suits(self.name, self._config(settings), data, settings)
         check_readable(data, settings)
         return data
 
@@ -277,7 +279,8 @@ class _Scratch:
 
 def open_model(model: ModelSource, tokenizer: TokenizerSource = None, *, in_child: bool = True) -> Model:
     """A named model runs in a child process, which returns all of its memory, unless it comes with a tokenizer."""
-    if not (tokenizer is None or isinstance(tokenizer, str | os.PathLike) or hasattr(tokenizer, "all_special_ids")):
+    is_loaded = hasattr(tokenizer, "all_special_ids") or hasattr(tokenizer, "model_input_names")  # or a processor
+    if not (tokenizer is None or isinstance(tokenizer, str | os.PathLike) or is_loaded):
         raise InputError(f"tokenizer must be a name, a folder or a loaded one, not {type(tokenizer).__name__}.")
     if isinstance(model, str | os.PathLike):
         kind = ApiModel if (name := os.fspath(model)).startswith(API_PREFIX) else Model

@@ -10,6 +10,8 @@ from probing_jax.activations.layers import Layout
 from probing_jax.backend.devices import this_machine
 from probing_jax.controls import registry
 from probing_jax.data.dataset import Dataset
+from probing_jax.models.info import ModelInfo
+from probing_jax.models.towers import likely_tokens
 from probing_jax.settings.study import Study
 from probing_jax.studies.planning import for_pooling
 from probing_jax.studies.probed_model import ProbedModel
@@ -19,6 +21,11 @@ from probing_jax.train.scheduler import chunks_for
 
 _RUNTIME = 0.8e9  # Python, JAX and the compiled programs.
 _CHARACTERS = 4  # In a token of English.
+_GUESSES = {
+    "text": f"a token has {_CHARACTERS} characters",
+    "image": "an image is read at 224 pixels a side",
+    "clip": "a second has 50 frames",
+}
 
 
 def size(count: float) -> str:
@@ -42,13 +49,14 @@ def describe_model(
     download = info.size.stored_bytes if location and not location.base.weights() else 0
     yield f"  download {size(download)}; memory for the weights {weights}"
     needs[f"download {probed.title}"] = download
-    tokens = {name: _tokens_kept(data, settings) for name, data in planned.datasets.items()}
+    tokens = {name: _tokens_kept(data, settings, info) for name, data in planned.datasets.items()}
+    unit = next((data.unit for data in planned.datasets.values()), "text")
     for site, pooling in settings.outputs if tokens else ():
         layers, heads, width = probed.expected_shape(site)
         rows = sum(each.sum() if pooling == "none" else len(each) for each in tokens.values())
         stored = int(rows) * layers * (heads or 1) * width * (2 if narrow else 4) * (1 + untrained)
         needs["activations"] += stored
-        guess = f", if a token has {_CHARACTERS} characters" if pooling == "none" else ""
+        guess = "" if pooling != "none" else f", if {_GUESSES.get(unit, _GUESSES['text'])}"
         yield f"  site {site}, pooling {pooling}: activations {size(stored)}{guess}"
         for plan in planned.plans:
             offsets = np.cumsum(np.concatenate([[0], *(tokens[data.name] for data in plan.datasets)]))
@@ -95,8 +103,10 @@ def describe_needs(needs: Counter[str]) -> str:
     )
 
 
-def _tokens_kept(data: Dataset, settings: Extraction) -> np.ndarray:
+def _tokens_kept(data: Dataset, settings: Extraction, info: ModelInfo) -> np.ndarray:
     """About how many each example has, for pooling "none"."""
+    if data.media is not None:
+        return np.array([likely_tokens(each, info.patch_size, settings.token_limit) for each in data.media])
     if data.spans is not None:
         lengths = np.diff(data.spans)[:, 0]
     else:

@@ -12,6 +12,7 @@ import soundfile
 from PIL import Image
 
 import probing_jax
+from probing_jax.data.joining import join
 from probing_jax.data.loading import load_texts
 from probing_jax.errors import InputError
 from tests.media.samples import clip_table, image_folder, melody, picture
@@ -217,3 +218,5 @@ def test_identical_files_share_a_group_and_may_be_left_out(tmp_path):
     with pytest.warns(UserWarning, match=r"2 of 8 rows .* another label \(the first is plain/1\.png"):
         assert probing_jax.load_dataset(root).groups.tolist() == [0, 1, 2, 3, 4, 5, 3, 1]
     assert len(probing_jax.load_dataset(root, deduplicate=True)) == 5
+    both = join("both", {"a": probing_jax.load_dataset(root / "red"), "b": probing_jax.load_dataset(root / "plain")})
+    assert (both.unit, len(both), len(set(both.groups))) == ("image", 8, 6)

@@ -20,6 +20,7 @@ from probing_jax.models.model import Model, open_model
 from probing_jax.probes.base import Probe
 from probing_jax.probes.evaluation import label_matrix
 from probing_jax.probes.recipes import choose_probes, get_recipe
+from probing_jax.report.previews import preview
 from probing_jax.results.folder import OutputFolder, Work
 from probing_jax.results.result import Result
 from probing_jax.results.saved import FittedProbe, described, read_probe, saved_plans, telling_apart
@@ -236,4 +237,5 @@ def _shaded(
             origin = ", ".join(value for name, value in scorer.about.items() if name != "experiment")
             label = f"{data.name}: {row['class'] or row['label']} {row['score']:+.2f} ({origin})"
             shades = probe.token_scores(values if values[1:] else values[0])[:, output]
-            yield ShadedText(probe.name, probe.layers[-1], int(row["row"]), tokens.tokens(at), shades, label)
+            shown = "" if data.media is None else preview(data.media[example])
+            yield ShadedText(probe.name, probe.layers[-1], int(row["row"]), tokens.tokens(at), shades, label, shown)
