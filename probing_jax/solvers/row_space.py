@@ -16,6 +16,7 @@ from probing_jax.solvers.endings import Ending
 from probing_jax.solvers.fits import Task
 
 _TOLERANCE = 1e-2  # A bound on the error of the weights, as a share of their norm.
+_DIRECTIONS = 64  # About as many share the variance of activations.
 
 
 class _Vector(NamedTuple):
@@ -63,37 +64,52 @@ def solve(
     to_scores = z @ z.T if dual else lax.optimization_barrier(z.T)
     spread = weight @ jnp.square(z).sum(1) / weight.sum()
 
-    def dot(first: _Vector, second: _Vector) -> Array:
+    def dot(first: _Vector, second: _Vector) -> Float[Array, " classes"]:
         """Of the weights that they stand for."""
-        return jnp.vdot(first.w, second.scores if dual else second.w)
+        return (first.w * (second.scores if dual else second.w)).sum(1)
+
+    def descent_at(state: _State) -> tuple[_Vector, Array]:
+        """The preconditioned gradient; and the gradient's squared norm, with each bias at its optimum.
+
+        A class's loss curves only at the few rows near its boundary. About their mean, its weights and its bias are
+        independent, and its weights are scaled by that curvature. This halves the steps, and takes no further product.
+        """
+        bend = jnp.abs(state.residual) * (1 - jnp.abs(state.residual)) * weight[None]
+        curvature = bend.sum(1) + 1e-6 / (c * spread + 1)
+        bias_step = state.residual @ weight / curvature
+        pull = state.residual * weight[None] - bend * bias_step[:, None]
+        w = (pull if dual else pull @ z) + state.point.w / c
+        scores = w @ to_scores
+        gradient = _Vector(w, scores, -(bend * scores).sum(1) / curvature)
+        squares = dot(gradient, gradient).sum() + curvature @ jnp.square(bias_step) / c
+
+        scale = c / (1 + c * curvature * spread / _DIRECTIONS)
+        descent = _Vector(scale[:, None] * w, scale[:, None] * scores, scale * gradient.b + bias_step)
+        if task.kind == "multiclass":  # A shift of all classes changes nothing.
+            descent = jax.tree.map(lambda a: a - (jnp.ones(len(a), a.dtype) @ a / len(a))[None], descent)
+        return descent, squares
 
     def step(state: _State) -> _State:
         point = state.point
-        pull = state.residual * weight[None]
-        w = (pull if dual else pull @ z) + point.w / c
-        bias_slope = state.residual @ weight
-
-        # The bias is scaled to curve about as much as a principal component does.
-        curvature = (jnp.abs(state.residual) @ weight).mean() / 2
-        descent = _Vector(w, w @ to_scores, bias_slope * (1 / (c * curvature + 1e-12) + spread / 16))
+        descent, squares = descent_at(state)
 
         def slope(along: _Vector) -> Array:
-            return dot(along, descent) + bias_slope @ along.b
+            return ((state.residual * (along.scores + along.b[:, None])) @ weight + dot(point, along) / c).sum()
 
         # Polak-Ribiere, restarted when it would not lead downhill.
-        decrement = slope(descent)
+        decrement, onwards = slope(descent), slope(state.direction)
         beta = jnp.maximum((decrement - slope(state.descent)) / state.decrement, 0)
-        beta = jnp.where(beta * slope(state.direction) < decrement / 2, beta, 0)
+        beta = jnp.where(beta * onwards < decrement / 2, beta, 0)
         direction = jax.tree.map(jnp.negative, descent).plus(beta, state.direction)
 
         # The objective is strongly convex, so no weight is further from the optimum than `c` times the gradient.
-        converged = c * c * decrement <= _TOLERANCE**2 * dot(point, point)
+        converged = c * c * squares <= _TOLERANCE**2 * dot(point, point).sum()
         line = Line(
             point.scores + point.b[:, None],
             direction.scores + direction.b[:, None],
-            slope=slope(direction),
-            penalty_slope=dot(point, direction) / c,
-            penalty_curvature=dot(direction, direction) / c,
+            slope=beta * onwards - decrement,
+            penalty_slope=dot(point, direction).sum() / c,
+            penalty_curvature=dot(direction, direction).sum() / c,
         )
         length, residual, lost = line_search(task, y, weight, line, state.residual, ~converged)
         steps = state.steps + ~converged
