@@ -30,7 +30,9 @@ from probing_jax.scores import metrics
 from probing_jax.train.plan import Fit
 
 SHOTS = [1, 2, 4, 8, 16]
-SETTINGS = [{"solver": solver, "tol": 10.0**-power} for solver in ("lbfgs", "newton-cg") for power in (4, 4.5, 5, 5.5, 6)]
+SETTINGS = [
+    {"solver": solver, "tol": 10.0**-power} for solver in ("lbfgs", "newton-cg") for power in (4, 4.5, 5, 5.5, 6)
+]
 
 
 def made_up() -> tuple[np.ndarray, np.ndarray]:
@@ -50,8 +52,10 @@ def logits_of(x: np.ndarray, y: np.ndarray, fit: Fit, **setting: Any) -> np.ndar
     return x[fit.test] @ kernel + (model.intercept_ - scaler.mean_ @ kernel).astype(x.dtype)
 
 
-def one_draw(x: np.ndarray, y: np.ndarray, fits: list[Fit], settings: list[dict[str, Any]]) -> tuple[float, list[float]]:
-    """Its CPU seconds, and its accuracy at each size."""
+def one_draw(
+    x: np.ndarray, y: np.ndarray, fits: list[Fit], settings: list[dict[str, Any]]
+) -> tuple[float, list[float]]:
+    """Its CPU seconds and its accuracy at each size."""
     start, accuracies = time.process_time(), []
     with threadpool_limits(1):
         for fit, setting in zip(fits, settings, strict=True):
@@ -109,12 +113,11 @@ def main() -> None:
     for name, settings in (("within 1% of the optimum", tuned), ("at its default tolerance", [{}] * len(SHOTS))):
         tasks = [delayed(one_draw)(x[layer], y, draws[draw], settings) for layer, draw in sample]
         wall, found = timed(partial(Parallel(CORES), tasks))
-        cpu, accuracies = zip(*found, strict=True)
+        seconds, accuracies = zip(*found, strict=True)
         gap = np.abs(np.array(accuracies) - [table.loc[each, "accuracy"] for each in sample]).max()
-        print(
-            f"scikit-learn {name}: {scale * wall:.1f} s ({scale * sum(cpu):.1f} CPU s), {scale * wall / ours['wall']:.1f}x "
-            f"({scale * sum(cpu) / ours['cpu']:.1f}x). Accuracies differ by up to {gap:.4f}. {settings}"
-        )
+        wall, cpu = scale * wall, scale * sum(seconds)
+        print(f"scikit-learn {name}: {wall:.1f} s ({cpu:.1f} CPU s), with {settings}")
+        print(f"  {wall / ours['wall']:.1f}x ({cpu / ours['cpu']:.1f}x). Accuracies differ by up to {gap:.4f}.")
 
 
 if __name__ == "__main__":

@@ -47,13 +47,13 @@ SIGNATURES = {
     "sweep": (
         "x labels probes recipe folds groups seed",
         "layers task holdout repeats controls texts name refit output_dir memory_gb precision progress resplit "
-        "control_column slice_columns keep_columns",
+        "control_column slice_columns keep_columns all_layers shots draws",
     ),
     "study": ("models datasets experiment", "output_dir flagfile tokenizer progress"),
     "transfer": (
         "datasets probes recipe",
         "seed layers task holdout eval_rows repeats controls refit output_dir memory_gb precision progress "
-        "control_column slice_columns keep_columns",
+        "control_column slice_columns keep_columns all_layers shots draws",
     ),
     "activations": ("model texts tokenizer layers site pooling", "cache_dir"),
     "generate": ("model prompts tokenizer", "max_new_tokens samples temperature top_p seed cache_dir"),
@@ -64,6 +64,7 @@ SIGNATURES = {
 }
 TYPES = "Dataset Dump FittedProbe InputError Probe ProbingWarning Result"
 FLAGS = """
+all_layers shots draws
 experiment recipe models datasets eval_datasets layers probes controls refit runs also text_column label_columns
 group_column task positive sheet trim deduplicate activations labels lexicon group_table folds holdout validation
 stratify keep_groups balance max_examples eval_rows seed repeats solver C max_steps alpha shrinkage class_weight hidden
@@ -97,6 +98,7 @@ def test_results_keep_their_attributes(tmp_path):
     result = probing_jax.sweep(*signal(layers=1), ["mass_mean", "lda"], output_dir=tmp_path)
     for value, names in [
         (result, "table controls examples scores compare best_layer plot save select"),
+        (result, "all_layers layer_weights few_shot"),
         (result, "comparisons description_length learning_curve patching intervention predictions failures warnings"),
         (result, "folder parts message complete"),
         (result.compare("lda", "mass_mean"), "difference interval pvalue verdict by_layer note"),

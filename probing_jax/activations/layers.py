@@ -89,6 +89,11 @@ class Activations:
         narrow = all(str(values.dtype).endswith("bfloat16") for values in self._stored(self.places[0]))
         return Layout(narrow, self.offsets)
 
+    @property
+    def is_padded(self) -> bool:
+        """Whether some layers are narrower than `width`, and end in zeros."""
+        return isinstance(first := self._datasets[0], Dump) and len(set(first.metadata.widths or ())) > 1
+
     @classmethod
     def joined(cls, parts: Sequence["Activations"]) -> "Activations":
         """Several whole datasets as one, at the layers of the first."""

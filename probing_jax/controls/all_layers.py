@@ -87,10 +87,11 @@ class AllLayers(Control):
             yield at_best([(side, Side(e, side.probe))], name, side.probe)
 
     def answer_each(self, run: Run, e: Evaluation) -> Iterator[str]:
-        openings = {"better": "Yes.", "inconclusive": "Not clearly."}
         for side, c in zip(self.rivals(run, e).values(), self.comparisons(run, e), strict=True):
+            may_gain = c.verdict == "inconclusive" and not c.interval[1] <= c.margin
+            opening = "Yes." if c.verdict == "better" else "Not clearly." if may_gain else "No."
             text = (
-                f"{openings.get(c.verdict, 'No.')} The {side.probe} probe's {METRICS[c.metric]}, for the "
+                f"{opening} The {side.probe} probe's {METRICS[c.metric]}, for the "
                 f"{side.e.control} and for the best {'head' if e.heads else 'layer'}, is {evidence(c)}."
             )
             if clearly_above_chance(side):
@@ -116,13 +117,13 @@ def _hindrance(method: str, x: Activations) -> str:
         return "only one layer was probed"
     if method == "mix" and x.heads:
         return "heads share no features that could be added up. A stack reads them all"
-    if method == "mix" and len({x.slab(*place).width for place in x.places}) > 1:
+    if method == "mix" and x.is_padded:
         return "the layers differ in width, and cannot be added up. A stack reads them all"
     return ""
 
 
 def _stacks(plan: Plan, job: Job) -> LayerOutcome:
-    def kernels(outcome: LayerOutcome) -> LayerOutcome:
+    def kernels(_: object, outcome: LayerOutcome) -> LayerOutcome:
         return {
             name: {"kernels": affine(probe, outcome[name])[0], "ended": outcome[name]["ended"]}
             for name, probe in plan.probes.items()
@@ -135,7 +136,7 @@ def _stacks(plan: Plan, job: Job) -> LayerOutcome:
         fitted.append(job.fit(replace(plan, fits=fits), job.x, f"stack_half_{number}", kernels))
     names = list(job.plan.probes)
     real = (job.store.load_places(layer, names, job.x.heads) for layer in job.x.layers)
-    fitted.append([kernels(outcome) for each in real for outcome in each])
+    fitted.append([kernels(None, outcome) for each in real for outcome in each])
 
     def combine(name: str, index: int, layers: list[Layer]) -> Combined:
         three = [[each[name]["kernels"][index] for each in place] for place in zip(*fitted, strict=True)]

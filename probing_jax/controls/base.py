@@ -1,6 +1,6 @@
 """What the driver, the tables, the report and the figures ask of a control."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -28,6 +28,7 @@ class Job(NamedTuple):
         best: the place at which a probe scored highest.
         fit: trains a plan on activations. With a name it keeps checkpoints in a folder of that name, and resumes. A
             fourth argument says what to keep of each place's outcome, as in `fit_or_resume`.
+        real: the real probes' evaluation of each view.
         store, compute: the real probes' checkpoints, and how the machine may be used.
     """
 
@@ -37,6 +38,7 @@ class Job(NamedTuple):
     untrained: Activations | None
     best: Place
     fit: Callable[..., list[LayerOutcome]]
+    real: Sequence[Evaluation]
     store: Any
     compute: Compute
 

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from probing_jax.activations.layers import Activations, Layout
+from probing_jax.activations.layers import Activations, Layout, Place
 from probing_jax.backend import devices
 from probing_jax.backend.compute import Compute
 from probing_jax.probes.members import members, merged_layers
@@ -28,7 +28,7 @@ def fit_or_resume(
     store: Checkpoints | None,
     about: Mapping[str, Any],
     title: str,
-    keep: Callable[[LayerOutcome], LayerOutcome] | None = None,
+    keep: Callable[[Place, LayerOutcome], LayerOutcome] | None = None,
 ) -> list[LayerOutcome]:
     """For each place and probe: "logits" and the `PER_FIT` arrays.
 
@@ -61,10 +61,10 @@ def fit_or_resume(
         store.begin(_settings(plan, x, compute, store.resumes), about)
         for layer in filter(store.has, x.layers):
             done[layer] = list(map(slim, store.load_places(layer, list(plan.probes), x.heads)))
-    with_sketches = sketcher(x, plan)
+    stored = keep or sketcher(x, plan)
     waiting: list[LayerOutcome] = []
     for place, outcome in train(x, plan, [place for place in x.places if place.layer not in done], compute, title):
-        waiting.append(keep(outcome) if keep else with_sketches(place, outcome))
+        waiting.append(stored(place, outcome))
         if len(waiting) == (x.heads or 1):
             if store:
                 store.save(place.layer, _stacked(waiting) if x.heads else waiting[0])

@@ -103,7 +103,7 @@ def solve(
         direction = jax.tree.map(jnp.negative, descent).plus(beta, state.direction)
 
         # The objective is strongly convex, so no weight is further from the optimum than `c` times the gradient.
-        converged = c * c * squares <= _TOLERANCE**2 * dot(point, point).sum()
+        converged = (c * c * squares <= _TOLERANCE**2 * dot(point, point).sum()) | (spread == 0)
         line = Line(
             point.scores + point.b[:, None],
             direction.scores + direction.b[:, None],

@@ -55,7 +55,7 @@ def execute(
         own = replace(own, shaded=[text for each in texts for text in each])
 
     failures = [Failure(f"{plan.train.name} -> {name}", reason) for name, reason in plan.unscored.items()]
-    job = Job(plan, x, origin, untrained, place, fit, store, compute)
+    job = Job(plan, x, origin, untrained, place, fit, Run(evaluations=[own, *others]).real, store, compute)
     controls = [control.run(job) for control in registry.of_plan(plan)]
     if isinstance(store, TemporaryCheckpoints):  # A stack's threshold is read off its own held-out scores.
         store.run = joined([store.run, *controls])

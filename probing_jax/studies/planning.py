@@ -90,10 +90,6 @@ def pairs_of(data: Dataset, probes: Mapping[str, Probe]) -> Rows | None:
     return np.where(paired, ids, len(ids) + np.arange(len(ids))) if paired.mean() > 0.5 else None
 
 
-def needs_tokens(probe: Probe) -> bool:
-    return probe.needs_tokens
-
-
 def for_pooling(plan: Plan, pooling: str) -> Plan:
     """With only the probes that can read activations of this pooling."""
     probes = {name: probe for name, probe in plan.probes.items() if pooling == "none" or not probe.needs_tokens}

@@ -15,11 +15,11 @@ from probing_jax.solvers.endings import Ending
 from probing_jax.solvers.fits import Task
 from tests.helpers import planned
 
-ROWS = 384
+ROWS = 480
 FOLDS = np.arange(ROWS) % 3
 Y = np.random.default_rng(0).random(ROWS) < 0.1
 X = np.random.default_rng(1).normal(size=(2, ROWS, 48)) + np.reshape([0, 0.6], (2, 1, 1)) * Y[:, None]
-SETTINGS = {"folds": FOLDS, "shots": [64, 1, 4], "draws": 3, "controls": "none"}
+SETTINGS = {"folds": FOLDS, "shots": [250, 1, 4], "draws": 3, "controls": "none"}
 PROBE = Logistic(1.0, scaling="standardise", class_weight="balanced")
 
 
@@ -49,7 +49,7 @@ def test_draws_differ_nest_and_take_only_training_rows(fits):
     for one, four, many in zip(fits[::3], fits[1::3], fits[2::3], strict=True):
         assert set(one.train) < set(four.train) < set(many.train) and not set(many.train) & set(many.test)
         assert np.bincount(Y[four.train]).tolist() == [4, 4]
-        assert np.bincount(Y[many.train]).tolist() == [64, Y[many.fold != FOLDS].sum()]
+        assert np.bincount(Y[many.train]).tolist() == [250, Y[many.fold != FOLDS].sum()]
 
 
 @pytest.mark.slow
@@ -67,7 +67,7 @@ def test_every_draw_equals_scikit_learn_on_the_whole_held_out_part(result, fits)
 
 
 def test_a_class_with_too_few_rows_is_named(result):
-    assert set(result.few_shot.query("note != ''")["shots"]) == {64}
+    assert set(result.few_shot.query("note != ''")["shots"]) == {250}
     fewest = min(Y[fold != FOLDS].sum() for fold in range(3))
     assert any(f"give all that they have: True ({fewest})" in text for text in result.warnings)
 
@@ -77,6 +77,12 @@ def test_the_figure_has_the_range_of_the_draws_at_the_best_layer(result):
     point = result.plot("few_shot").numbers.set_index("examples of each class").loc[4]
     assert point[["value", "low", "high"]].tolist() == pytest.approx(draws.agg(["mean", "min", "max"]).tolist())
     assert f"{draws.mean():.3f} with 4" in (result.folder / "report.html").read_text()
+
+
+def test_the_curve_does_not_flatter_the_luckiest_layer():
+    noise = probing_jax.sweep(np.random.default_rng(2).normal(size=(20, ROWS, 48)), Y, PROBE, **SETTINGS)
+    luckiest = noise.table.groupby("fold")["auroc"].max().mean()
+    assert noise.plot("few_shot").numbers["value"][2] < 0.57 < 0.6 < luckiest
 
 
 def test_a_run_resumes_with_what_it_has_measured(result, monkeypatch):

@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from sklearn.metrics import roc_auc_score
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import extract
 from probing_jax import InputError, load_probe, study
@@ -86,3 +87,19 @@ def test_labelled_texts_are_evaluated_and_get_alarms(tiny_qwen):
     assert "auroc" in repr(result) and "labels are not used" in repr(result) and not found["shift"].any()
     with pytest.raises(InputError, match="no column 'verdict'"):
         study(datasets=TABLE[:8], label_columns="verdict", **scoring)
+
+
+@pytest.mark.slow
+def test_a_stack_scores_new_texts_alike_offline_and_in_a_monitor(tiny_qwen):
+    fitting = {"probes": "mass_mean", "layers": [1, 2], "folds": 2, "controls": None, "label_columns": "label"}
+    study(tiny_qwen, TABLE, output_dir="run", all_layers="stack", **fitting, **TEXT)
+    table = study(experiment="score", runs="run", datasets=TABLE[:5], **TEXT).predictions
+    stack, scores = load_probe("run", "stack", "mass_mean"), table.score[table.layer == "stack"].to_numpy()
+    expected = stack.decision_function(extract.activations(tiny_qwen, list(TABLE.text[:5])))
+    np.testing.assert_allclose(scores, expected, atol=1e-3 * expected.std())
+
+    model, tokenizer = AutoModelForCausalLM.from_pretrained(tiny_qwen), AutoTokenizer.from_pretrained(tiny_qwen)
+    stack.export("stack.safetensors", model=model)
+    with extract.monitor(model, extract.load_monitor("stack.safetensors", model)) as watch:
+        model(**tokenizer(TABLE.text[0], return_tensors="pt"))
+    assert watch.score.item() == pytest.approx(expected[0], abs=1e-2 * expected.std())
