@@ -14,11 +14,6 @@ ORDERED = np.arange(400) % 2
 MIXED = ORDERED ^ (np.random.default_rng(1).random(200) < 0.6)[PAIRS]
 
 
-@pytest.fixture
-def optimised():
-    """No test here is about rounding, so they compile as quickly as they can."""
-
-
 def planted(y, truth=3.0, template=0.0, nuisance=0.0):
     rng = np.random.default_rng(0)
     x = 0.5 * rng.normal(size=(400, 48)) + 5

@@ -19,11 +19,6 @@ X, Y = signal(layers=2)
 FOLDS = np.arange(180) // 60
 
 
-@pytest.fixture
-def optimised():
-    """These programs are mostly the user's own, so they compile as quickly as they can."""
-
-
 def network(activation=nnx.gelu, dropout=0.0, fixed=False):
     def build(width, outputs, rngs):
         first = nnx.Rngs(7) if fixed else rngs

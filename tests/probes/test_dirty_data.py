@@ -17,11 +17,6 @@ EXACT = ["logistic", "ridge", "lda", "mass_mean"]
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::UserWarning")]
 
 
-@pytest.fixture
-def optimised():
-    """These compile as quickly as they can."""
-
-
 def run(x, y, probes, **keywords):
     return sweep(x, y, probes, folds=FOLDS[: len(y)], controls=[], **keywords)
 

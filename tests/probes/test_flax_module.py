@@ -18,11 +18,6 @@ normal = np.random.default_rng(0).normal
 X = normal(size=(7, WIDTH)) + 100
 
 
-@pytest.fixture
-def optimised():
-    """Nothing here is about rounding."""
-
-
 @dataclass(frozen=True)
 class Squashed(Probe):
     def apply(self, weights, x):

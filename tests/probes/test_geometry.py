@@ -32,6 +32,7 @@ def planted(concept, awkward, seed=0):
 
 @pytest.mark.parametrize("awkward", [False, True], ids=["plain", "offset-and-massive"])
 @pytest.mark.parametrize("concept", CONCEPTS)
+@pytest.mark.usefixtures("optimised")
 def test_the_mlp_is_better_only_where_the_concept_is_not_linear(concept, awkward):
     result = sweep(*planted(concept, awkward), folds=np.arange(800) % 4)
     assert (result.compare("mlp", "logistic").verdict == "better") == (concept in ("xor", "ring"))
@@ -87,6 +88,7 @@ def test_the_chosen_penalty_is_nearly_the_best_in_hindsight():
     assert chosen > max(fixed) - 0.01 > min(fixed)
 
 
+@pytest.mark.usefixtures("optimised")
 def test_an_under_trained_linear_probe_does_not_pass_for_non_linearity():
     weak = Linear(name="logistic", bias=False, epochs=2, learning_rate=1e-4)
     comparison = sweep(*planted("linear", True), [weak, "mlp"], folds=np.arange(800) % 4).compare("mlp", "logistic")
@@ -94,6 +96,7 @@ def test_an_under_trained_linear_probe_does_not_pass_for_non_linearity():
 
 
 @pytest.mark.parametrize("strength", [5, 30])
+@pytest.mark.usefixtures("optimised")
 def test_strong_directions_that_hide_a_linear_concept_do_not_end_the_search_for_a_penalty(strength):
     rng = np.random.default_rng(0)
     x, y = planted("separable", False)
@@ -103,6 +106,7 @@ def test_strong_directions_that_hide_a_linear_concept_do_not_end_the_search_for_
     assert result.compare("mlp", "logistic").verdict != "better"
 
 
+@pytest.mark.usefixtures("optimised")
 def test_a_gradient_trained_linear_probe_that_stalls_is_no_evidence_of_non_linearity():
     stalled = Linear(name="logistic", learning_rate=1e-7)
     result = sweep(*planted("linear", False), [stalled, "mlp"], folds=np.arange(800) % 4)

@@ -145,6 +145,7 @@ def test_a_full_batch_takes_the_same_steps_whether_rows_or_weights_are_scaled():
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("optimised")
 def test_the_default_mlps_optimiser_takes_pytorchs_steps():
     (x,), y = signal(layers=1)
     x, y, rows = x - 5, y[:, None].astype(np.float32), np.arange(140)

@@ -16,11 +16,6 @@ pytestmark = pytest.mark.slow
 FOLDS = np.arange(1000) % 2
 
 
-@pytest.fixture
-def optimised():
-    """Nothing here is about rounding."""
-
-
 @pytest.mark.parametrize("world", ["uneven spectrum", "heavy tails", "loud direction"])
 def test_it_is_near_scikit_learns_best_penalty(world):
     for seed in range(3):

@@ -14,7 +14,7 @@ from sklearn.preprocessing import StandardScaler
 from probing_jax import LDA, MLP, Logistic, MassMean, Ridge, sweep
 from probing_jax.backend import compiling, linalg
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("optimised")]
 
 N, WIDTH = 240, 24
 FOLDS = np.arange(N) % 3

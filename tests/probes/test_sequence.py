@@ -13,11 +13,6 @@ from probing_jax.solvers.ragged import Ragged
 from probing_jax.solvers.token_scale import token_scale
 
 
-@pytest.fixture
-def optimised():
-    """No test here is about rounding, so they compile as quickly as they can."""
-
-
 def planted(lengths, y, seed=0):
     """Noise, in which one token of each text of class c > 0 stands out in feature c."""
     rng, offsets = np.random.default_rng(seed), np.cumsum([0, *lengths])

@@ -19,11 +19,6 @@ LABELS = np.where(RNG.random((240, 2)) < 0.1, np.nan, NOISY[:, :2] > 0.5)
 FOLDS = np.arange(240) // 120
 
 
-@pytest.fixture
-def optimised():
-    """The benchmark checks the optimised program."""
-
-
 def agree(folder, result, name, y, *steps):
     """Yields our weights for each label of one fold, with `steps` fitted to it, once their scores are the same."""
     kernel = load_probe(folder, 0, name, fold=0).gradient(X[0]).reshape(y.shape[1], -1, 24)
