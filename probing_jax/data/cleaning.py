@@ -171,7 +171,7 @@ def to_dataset(name: str, rows: RawData, task: str | None, *, trim: bool, dedupl
         index = index[~lone]
     if rows.split is not None and (gone := set(rows.split) - set(np.asarray(rows.split)[index])):
         rows.warnings.append(f"No row of {listed(sorted(map(str, gone)))} is left that has both a text and a label.")
-    remaining = _remaining(name, replace(targets, values=targets.values[index]), task)
+    remaining = _remaining(name, targets, index, task)
     rows.targets = replace(remaining, warnings=targets.warnings)
     return as_dataset(name, rows, index)
 
@@ -208,12 +208,14 @@ def lone_classes(targets: Targets, place: Callable[[int], str]) -> list[str]:
     ]
 
 
-def _remaining(name: str, targets: Targets, task: str | None) -> Targets:
-    """Leaving rows out may have taken the last example of a class."""
+def _remaining(name: str, targets: Targets, index: np.ndarray, task: str | None) -> Targets:
+    """Those at `index`. Leaving rows out may have taken the last example of a class."""
+    had_one_class = pd.DataFrame(targets.values).nunique().max() == 1
+    targets = replace(targets, values=targets.values[index])
     if not len(targets):
         raise InputError(f"No row of {name} is left that has both a text and a label.")
     try:
-        as_targets(pd.DataFrame(targets.values, columns=list(targets.label_names)), targets.task)
+        as_targets(pd.DataFrame(targets.values, columns=list(targets.label_names)), targets.task, one_class=had_one_class)
     except InputError as error:
         raise InputError(f"{name}, among the rows that have both a text and a label: {error}") from None
     if targets.task != "multiclass":

@@ -173,7 +173,8 @@ class Dataset:
         """The same examples, groups and token ids, with other labels. No example is left out.
 
         Args:
-            labels: [examples] or [examples, labels], in the examples' order, with None or NaN where unknown.
+            labels: [examples] or [examples, labels], in the examples' order, with None or NaN where unknown. One
+                class is enough to evaluate a probe on.
             task, positive: as in `load_dataset`.
 
         >>> import probing_jax
@@ -181,7 +182,7 @@ class Dataset:
         >>> data.with_labels([" " in text for text in data.texts]).classes
         ('False', 'True')
         """
-        targets = as_targets(labels, task, positive=positive)
+        targets = as_targets(labels, task, positive=positive, one_class=True)
         if len(targets) != len(self):
             raise InputError(f"{self.name} has {len(self):,} examples, but there are {len(targets):,} labels.")
         return replace(

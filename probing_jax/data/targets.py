@@ -20,6 +20,7 @@ from probing_jax.errors import InputError
 # The class that is looked for, where the two classes have names of their own.
 _SOUGHT = YES | {"toxic", "hateful", "hate", "rude", "offensive", "abusive", "spam", "correct", "unsafe", "harmful"}
 _FEW_CLASSES = 20
+_NO_AND_YES = (("0", "1"), ("False", "True"), ("no", "yes"), ("negative", "positive"))
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,12 +42,15 @@ class Targets:
         return len(self.values)
 
 
-def as_targets(labels: Targets | ArrayLike, task: str | None = None, *, positive: Label | None = None) -> Targets:
+def as_targets(
+    labels: Targets | ArrayLike, task: str | None = None, *, positive: Label | None = None, one_class: bool = False
+) -> Targets:
     """Reads an array, list, Series or DataFrame of shape [examples] or [examples, labels].
 
     Without `task`, one column with two values is binary; one with more names, with up to 20 whole numbers or with the
     codes 0..k-1 is multiclass; several yes/no columns are multi-label; other numbers are regression targets, as are
     dates, in years. `positive` names the positive class, and sets it against all the others if there are several.
+    `one_class` allows labels that are all alike, on which a probe can be evaluated though not trained.
     """
     if task is not None and task not in TASKS:
         raise InputError(f"Unknown task {task!r}. Set task (--task) to one of {', '.join(TASKS)}.")
@@ -66,20 +70,37 @@ def as_targets(labels: Targets | ArrayLike, task: str | None = None, *, positive
         dated = [in_years(column) if task or len(column.levels) > few else column for column in columns]
         if any(new is not old for new, old in zip(dated, columns, strict=True)):
             columns, task = dated, "regression"
+    if one_class and len(columns) == len(columns[0].levels) == 1 and task not in ("multilabel", "regression"):
+        return _of_one_class(columns[0], task, positive)
     task = task or _infer_task(columns, positive)
     doubts = () if task == "regression" else tuple(doubt for column in columns for doubt in column.doubts)
     if positive is not None and task in ("multiclass", "regression"):
         doubts += (f"positive (--positive) is not used, since a {task} task has no positive class.",)
     for doubt in doubts:
         warnings.warn(doubt, stacklevel=2)
-    return replace(_for_task(columns, task, positive), warnings=doubts)
+    return replace(_for_task(columns, task, positive, one_class), warnings=doubts)
 
 
-def _for_task(columns: list[LabelColumn], task: str, positive: Label | None) -> Targets:
+def _of_one_class(column: LabelColumn, task: str | None, positive: Label | None) -> Targets:
+    """A name alone does not say whether it is the positive class, so it stays the only class of its task."""
+    [name] = column.spellings
+    if positive is not None:
+        is_positive = _matches(column, positive)[0]
+        classes = (f"not {name}", name) if is_positive else (name, str(positive))
+        return Targets(column.mapped([is_positive])[:, None], "binary", (column.name,), classes)
+    for classes in _NO_AND_YES if task != "multiclass" else ():
+        if name.casefold() in (spelt := [each.casefold() for each in classes]):
+            return Targets(column.mapped([spelt.index(name.casefold())])[:, None], "binary", (column.name,), classes)
+    if task == "binary":
+        raise InputError(f"All labels in {column.name!r} are {name!r}. Name the positive class (positive, --positive).")
+    return Targets(column.mapped([0])[:, None], "multiclass", (column.name,), (name,))
+
+
+def _for_task(columns: list[LabelColumn], task: str, positive: Label | None, one_class: bool) -> Targets:
     names = tuple(column.name for column in columns)
     if task == "multilabel":
         values = np.stack([_flags(column, positive) for column in columns], axis=1)
-        if not ((values == 0).any(axis=0) & (values == 1).any(axis=0)).any():
+        if not one_class and not ((values == 0).any(axis=0) & (values == 1).any(axis=0)).any():
             raise InputError(
                 f"Every label has one class only ({', '.join(names[:6])}), so a probe has nothing to tell apart. "
                 "At least one label needs both positive and negative examples. An empty cell means unknown, not no."

@@ -94,7 +94,8 @@ def _codes(cells: np.ndarray, task: str, classes: Sequence[Any]) -> Float[np.nda
         code = {value: meaning[is_yes(value)] for value in found if is_flag(value)}
     elif found.isdisjoint(own) and all(map(is_flag, found)):
         code = {value: is_yes(value) for value in found}
-    elif own and classes[0] == f"not {classes[1]}":  # One class was set against all others.
+    elif own and classes[0] == f"not {classes[1]}" and label_value(classes[1]) in found:
+        # One class was set against all others. Where it is absent, the labels may only be written otherwise.
         code = dict.fromkeys(found, 0) | own
     else:
         code = own

@@ -51,7 +51,7 @@ def read_targets(table: Table, columns: Sequence[int], task: str | None, positiv
         elif frame[first].nunique() > 2:
             task = task or "multiclass"
     try:
-        targets = as_targets(frame, task, positive=positive)
+        targets = as_targets(frame, task, positive=positive, one_class=bool(table.saved))
     except InputError as error:
         coded = f" Its codes stand for {listed(names)}." if names else ""
         raise InputError(f"{table.name}: {error}{coded}") from None

@@ -4,9 +4,11 @@ import json
 from dataclasses import replace
 from types import SimpleNamespace
 
+import numpy as np
 import pandas as pd
 import pytest
 
+from probing_jax import sweep
 from probing_jax.activations.arrays import read_labels
 from probing_jax.data.dataset import make_dataset, require_labels
 from probing_jax.data.loading import load_dataset, load_texts
@@ -97,3 +99,21 @@ def test_spans_splits_and_the_positive_class_survive(tmp_path):
     data.save(tmp_path / "a.jsonl")
     again = load_dataset(tmp_path / "a.jsonl")
     assert (again.shown, again.labels.tolist(), again.split.tolist()) == (data.shown, [1, 0, 1], data.split.tolist())
+
+
+@pytest.mark.parametrize(
+    ("label", "positive", "classes", "code"),
+    [
+        (False, None, ("False", "True"), 0),
+        (1.0, None, ("0", "1"), 1),
+        ("safe", "harmful", ("safe", "harmful"), 0),
+        ("lie", None, ("lie",), 0),
+    ],
+)
+def test_replies_of_one_class_are_labelled_and_saved_but_not_trained_on(path, label, positive, classes, code):
+    data = GENERATED.with_labels([label] * 6, positive=positive)
+    assert (data.classes, data.labels.tolist()) == (classes, [code] * 6)
+    data.save(path)
+    assert load_dataset(path, positive=positive).fingerprint == data.fingerprint
+    with pytest.raises(InputError, match="one class only"):
+        sweep(np.eye(6), data, ["mass_mean"], folds=3)
