@@ -27,8 +27,8 @@ class TorchProbe(nn.Module):
         self._export, self._spreads = export, export.spreads
         self.threshold, self.running_threshold = export.threshold, export.running_threshold
         self.layers, self.classes, self.label_names = export.layers, export.classes, export.label_names
-        for name, array in export.tensors.items():
-            self.register_buffer(name.replace(".", "_"), torch.from_numpy(array))
+        # Not buffers, which would be rounded when a model that holds this module is cast to fewer bits.
+        self._weights: dict[torch.device, dict[str, Tensor]] = {}
 
     def forward(self, x: Tensor | Sequence[Tensor], mask: Tensor | None = None) -> Float[Tensor, "batch ..."]:
         """What `decision_function` gives.
@@ -39,14 +39,22 @@ class TorchProbe(nn.Module):
             mask: [batch, tokens], true on the tokens to read. A row without any gets NaN.
         """
         export, is_sequence = self._export, self._export.network in SEQUENCES
-        x = torch.stack([x] if len(self.layers) == 1 else list(x), -2)  # type: ignore[arg-type,list-item]
+        each = list(x) if isinstance(x, list | tuple) or len(self.layers) > 1 else [x]
+        if len(each) != len(self.layers) or not all(isinstance(part, Tensor) and part.numel() for part in each):
+            raise InputError(
+                f"This probe takes one tensor, not empty, for each of the layers {self.layers}. Hook the modules that "
+                "its file names, or use extract.monitor: the last of `hidden_states` is after the final norm."
+            )
+        x = torch.stack(each, -2)  # type: ignore[arg-type]
         if x.shape[-2:] != (len(self.layers), export.width) or x.ndim not in (4, 3 + is_sequence):
             shapes = f"[batch, tokens, {export.width}]" + ("" if is_sequence else f" or [batch, {export.width}]")
             raise InputError(f"This probe takes {shapes} of each of the layers {self.layers}, not {[*x.shape[:-2]]}.")
         if x.ndim == 3:
             scores = self.per_token(x[:, None])
         else:
-            read = x.new_ones(x.shape[:2]) if mask is None else mask.to(x.device)
+            read = x.new_ones(x.shape[:2]) if mask is None else torch.as_tensor(mask, device=x.device)
+            if read.shape != x.shape[:2] or (read < 0).any():
+                raise InputError(f"The mask must have shape {[*x.shape[:2]]}, with 1 on the tokens to read, else 0.")
             scores = self.running(self.per_token(x) if is_sequence else x, read.bool(), x.shape[1] - 1)
         return scores[:, 0] if export.has_axis else scores[:, 0, 0]
 
@@ -55,13 +63,12 @@ class TorchProbe(nn.Module):
         x, network = x.float().flatten(2), self._export.network
         if self._export.own:
             return x.new_tensor(self._export.own(x.flatten(0, 1).cpu().numpy())).unflatten(0, x.shape[:2])
-        with torch.inference_mode(False):
-            w = dict(self.to(x.device).named_buffers())
+        w = self._on(x.device)
         with torch.autocast(x.device.type, enabled=False):
             if network == "linear":
                 return x @ w["weight"].T + w["bias"]
             if network == "mlp":
-                return (x @ w["0_weight"].T + w["0_bias"]).relu() @ w["2_weight"].T + w["2_bias"]
+                return (x @ w["0.weight"].T + w["0.bias"]).relu() @ w["2.weight"].T + w["2.bias"]
             x = (x[:, :, None] - w["mean"]) * w["inverse"]
             x = x * w["far"] / x.square().mean(-1, keepdim=True).sqrt().maximum(w["far"])
             units = torch.einsum("btnw,nwu->btnu", x, w["kernel"]) + w["hidden_bias"]
@@ -90,6 +97,13 @@ class TorchProbe(nn.Module):
             scores = self.per_token(x.cumsum(1)[rows, last] / (last + 1).clamp(min=1)[..., None, None])
         return scores.masked_fill(last[..., None] < 0, torch.nan)
 
+    def _on(self, device: torch.device) -> dict[str, Tensor]:
+        if device not in self._weights:
+            with torch.inference_mode(False):
+                arrays = self._export.tensors.items()
+                self._weights[device] = {name: torch.tensor(each).to(device, torch.float32) for name, each in arrays}
+        return self._weights[device]
+
     def _pooled_heads(self, outputs: _Heads) -> Float[Tensor, "batch tokens outputs"]:
         queries, values = outputs[..., :1], outputs[..., 1:]
         if self._export.network == "multimax":
@@ -97,11 +111,11 @@ class TorchProbe(nn.Module):
         elif self._export.network == "attention":
             heads = _running_means(queries, values)
         else:
-            window = int(self.get_buffer("window"))
+            window = self._export.tensors["window"].astype(int).item()
             heads = _window_means(queries, values, window)
             if heads.shape[1] > window:  # A shorter text is one window.
                 heads = torch.cat([heads[:, : window - 1], heads[:, window - 1 :].cummax(1).values], 1)
-        return heads.sum((2, 3)) + self.get_buffer("bias").sum(0)
+        return heads.sum((2, 3)) + self._on(heads.device)["bias"].sum(0)
 
 
 def _running_means(queries: _Heads, values: _Heads) -> _Heads:

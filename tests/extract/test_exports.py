@@ -30,6 +30,7 @@ def test_every_kind_scores_the_same_from_its_file(kind, layers, tmp_path):
     mask = np.arange(16) % [[16], [1], [5]] < [[1], [1], [4]]  # One token, all, and runs with gaps.
     tokens = Tokens(x[:, mask], np.cumsum([0, *mask.sum(1)]))
     expected, module, opened = probe.decision_function(tokens), extract.load_monitor(file), load_probe(file)
+    module.to(torch.bfloat16)  # As a model that holds it may be. That must not round its weights.
     padded = torch.tensor(np.where(mask[..., None], x, np.nan)).squeeze(0)
     np.testing.assert_allclose(module(padded, torch.tensor(mask)), expected, atol=1e-4, rtol=1e-4)
     np.testing.assert_allclose(opened.decision_function(tokens), expected, atol=1e-4, rtol=1e-4)
@@ -144,8 +145,15 @@ def test_files_that_are_no_export_are_refused(tmp_path):
                 load(tmp_path / name)
     with pytest.raises(InputError, match="already exists"):
         made_up().export(tmp_path / "whole")
-    with pytest.raises(InputError, match=r"\[batch, 32\]"):
-        extract.load_monitor(tmp_path / "whole")(torch.zeros(2, 7))
+    module, x = extract.load_monitor(tmp_path / "whole"), torch.zeros(2, 7, WIDTH)
+    for given, message in [
+        ([x[..., 0]], r"\[batch, 32\]"),
+        ([(x, x, x)], "hidden_states"),
+        ([x, torch.ones(2, 8)], r"shape \[2, 7\]"),
+        ([x, torch.full((2, 7), -torch.inf)], "with 1 on the tokens"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            module(*given)
 
 
 @pytest.mark.slow
