@@ -215,7 +215,9 @@ def _remaining(name: str, targets: Targets, index: np.ndarray, task: str | None)
     if not len(targets):
         raise InputError(f"No row of {name} is left that has both a text and a label.")
     try:
-        as_targets(pd.DataFrame(targets.values, columns=list(targets.label_names)), targets.task, one_class=had_one_class)
+        as_targets(
+            pd.DataFrame(targets.values, columns=list(targets.label_names)), targets.task, one_class=had_one_class
+        )
     except InputError as error:
         raise InputError(f"{name}, among the rows that have both a text and a label: {error}") from None
     if targets.task != "multiclass":

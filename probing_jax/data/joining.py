@@ -1,5 +1,6 @@
 """Several datasets as one, as when a probe is trained on statements together with their negations."""
 
+import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
@@ -8,8 +9,9 @@ import pandas as pd
 
 from probing_jax.data.dataset import UNLABELLED, Dataset, make_dataset
 from probing_jax.data.groups import link
-from probing_jax.data.targets import Targets
+from probing_jax.data.targets import Targets, is_evident
 from probing_jax.errors import InputError
+from probing_jax.support.phrases import listed
 
 SOURCE = "source"
 
@@ -83,6 +85,12 @@ def _targets(name: str, parts: Sequence[Dataset]) -> Targets | None:
         raise InputError(
             f"Cannot join {name}: {kinds}. Give them one task (--task), and the same positive class (--positive)."
         )
+    for a, b in itertools.permutations(parts, 2) if first.task == "binary" else ():
+        if not is_evident(*a.classes) and set(map(str.casefold, a.classes)).isdisjoint(map(str.casefold, b.classes)):
+            raise InputError(
+                f"Cannot join {name}: nothing says which of {listed(a.classes)} in {a.name} stands for "
+                f"{b.classes[1]!r} in {b.name}. Write the labels alike, or as yes and no."
+            )
     if first.task == "multiclass":
         classes = tuple(dict.fromkeys(each for part in parts for each in part.classes))
         codes = [pd.Series(p.targets.values[:, 0]).map(dict(enumerate(map(classes.index, p.classes)))) for p in parts]

@@ -238,8 +238,14 @@ def _positive_index(column: LabelColumn, positive: Label | None) -> int:
     first, second = column.levels
     if second in _SOUGHT:
         return 1
-    denies_first = re.fullmatch(rf"(non|not|no|un|in|im)[ _-]?{re.escape(str(first))}", str(second))
-    return 0 if isinstance(second, str) and (first in _SOUGHT or first == 1 or second in NO or denies_first) else 1
+    return 0 if isinstance(second, str) and is_evident(second, first) else 1
+
+
+def is_evident(negative: Label | None, positive: Label | None) -> bool:
+    """Whether the names of two classes say that they stand in this order."""
+    negative, positive = label_value(negative), label_value(positive)
+    is_denied = re.fullmatch(rf"(non|not|no|un|in|im)[ _-]?{re.escape(str(positive))}", str(negative))
+    return bool(positive in _SOUGHT or positive == 1 or negative in NO or is_denied)
 
 
 def _binary(column: LabelColumn, positive: Label | None) -> tuple[np.ndarray, tuple[str, ...]]:

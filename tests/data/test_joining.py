@@ -41,6 +41,15 @@ def test_classes_and_labels_are_matched_by_name():
             join("both", {"a": usual, "b": other})
 
 
+def test_two_classes_are_not_matched_by_the_alphabet():
+    def joined(*labels):
+        return join("both", {str(i): make_dataset(str(i), [], each) for i, each in enumerate(labels)}).labels.tolist()
+
+    assert joined(["honest", "lie"], ["lie", "fair"]) == joined(["ok", "toxic"], [1, 0]) == [0, 1, 1, 0]
+    with pytest.raises(InputError, match="which of 'honest', 'lie' in 0 stands for 'truthful'"):
+        joined(["honest", "lie"], ["deceptive", "truthful"])
+
+
 def test_the_command_line_keeps_a_statement_and_its_negation_in_one_fold(write):
     places = [f"town {i}" for i in range(20)]
     files = [write(f"{word}.csv", statements(word, places).to_csv()) for word in ("is", "isn't")]

@@ -116,4 +116,4 @@ def test_replies_of_one_class_are_labelled_and_saved_but_not_trained_on(path, la
     data.save(path)
     assert load_dataset(path, positive=positive).fingerprint == data.fingerprint
     with pytest.raises(InputError, match="one class only"):
-        sweep(np.eye(6), data, ["mass_mean"], folds=3)
+        sweep(np.eye(6), replace(data, groups=np.arange(6)), ["mass_mean"], folds=3)
