@@ -54,9 +54,9 @@ class Ensemble:
         total = sum(f.share[:, None] * _call(jacobian, f.weights, rows - f.centre) for f in self.fits)
         return np.reshape(total, (*values.shape[:-1], -1, values.shape[-1]))
 
-    def highest(self, values: Any, offsets: np.ndarray | None, examples: Any = None) -> np.ndarray:
+    def highest(self, values: Any, offsets: np.ndarray | None) -> np.ndarray:
         """Each text's highest score at any of its tokens, [examples, outputs]."""
-        return np.array([scores.max(0) for scores in self.running(values, offsets, examples)])
+        return np.array([scores.max(0) for scores in self.running(values, offsets)])
 
     def running(self, values: Any, offsets: np.ndarray | None, examples: Any = None) -> Iterator[np.ndarray]:
         """For each text, the score of what it has so far at each token, [tokens, outputs]."""

@@ -165,11 +165,8 @@ class FittedProbe:
             )
         if negatives is not None:
             values, offsets = self._select(negatives)
-            scores = (
-                self._ensemble.highest(values, offsets)
-                if running
-                else np.atleast_2d(self._ensemble.score(values, offsets))
-            )
+            score = self._ensemble.highest if running else self._ensemble.score
+            scores = np.atleast_2d(score(values, offsets))
             labels, ids = np.zeros_like(scores), inputs.group_ids(groups, negatives, len(scores))
         else:
             held = self._held_out()
@@ -212,6 +209,8 @@ class FittedProbe:
         """
         values, offsets = self._select(x)
         scores = np.atleast_2d(self._ensemble.score(values, offsets))
+        if not len(scores):
+            raise InputError("There are no examples to evaluate the probe on.")
         if isinstance(labels, Dataset):
             groups = labels.groups if groups is None else groups
             labels = labels if labels.label_names else None
@@ -388,7 +387,7 @@ class FittedProbe:
         return found
 
     def _highest_held_out(self, held: HeldOut, tokens: Dump | Tokens) -> np.ndarray:
-        """The same for the held-out negatives, each by its own fold's probe. The run's scores show which are meant."""
+        """Each held-out negative's highest score, by its own fold's probe. The run's scores show which are meant."""
         values, offsets = self._select(tokens)
         count, allowed = len(inputs.offsets_of(offsets)) - 1, 0.1 * np.nanstd(held.scores, axis=0)
         probes = {fold: held.probe_of(fold) for fold in np.unique(held.folds).tolist()}

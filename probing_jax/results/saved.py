@@ -180,7 +180,7 @@ def read_probe(
 def _leave_the_gpu_free(probe: Probe | None) -> None:
     """Only a user's network needs JAX, which would otherwise start by reserving most of the GPU's memory."""
     if isinstance(probe, Custom):
-        devices._local_devices()
+        devices.platform()
 
 
 def _among_namesakes(spec: Probe, name: str, names: Sequence[str]) -> str:

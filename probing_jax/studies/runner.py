@@ -162,7 +162,8 @@ def _run(checked: _Checked, say: Say, needs: Counter[str]) -> Result:
         result = replace(work.run(folder), folder=folder.path) if scored else folder.stored_result()
     else:
         result = folder.fill(fingerprints, run) if folder else run(None)
-    say(f"\n{result!r}")
+    if not result.message:  # which the command line prints last
+        say(f"\n{result!r}")
     return result
 
 

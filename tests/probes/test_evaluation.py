@@ -65,6 +65,7 @@ def test_other_tasks_missing_labels_and_one_class():
         ((True, False), ["yes", "no"], [0, 1]),
         (("not spam", "spam"), ["ham", "spam"], [0, 1]),
         (("rude", "civil"), load_dataset({"text": ["a", "b"], "y": ["civil", "rude"]}), [1, 0]),
+        (("not spam", "spam"), ["ham", "junk"], "hold 'ham'"),
         ((1, 2), [0, 1], "hold '0'"),
         (("civil", "rude"), ["civil", "toxic"], "hold 'toxic'"),
     ],
@@ -80,6 +81,8 @@ def test_labels_are_matched_by_what_they_mean(classes, labels, expected):
 def test_labels_of_other_examples_are_refused():
     with pytest.raises(InputError, match="300 examples, but 299 labels"):
         probe().evaluate(X, Y[1:])
+    with pytest.raises(InputError, match="no examples"):
+        probe().evaluate(X[:0], Y[:0])
 
 
 @pytest.mark.parametrize("alike", [0.0, 0.8])
