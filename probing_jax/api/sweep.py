@@ -87,7 +87,7 @@ def sweep(
         slice_columns, keep_columns: a Dataset's columns, to give scores by, or to carry into `examples`.
         texts: one per example, for the baselines and the report. Duplicates then share a fold.
         name: of the examples, in the results; by default the Dataset's, or "data".
-        refit: also fit on all examples, for `load_probe`.
+        refit: also fit on all examples, for `result.probe` and `load_probe`.
         output_dir: a folder for the probes, tables and report. The same call resumes from it.
         memory_gb: what the arrays may take on each device; by default half of its memory.
         precision: "float32", "tensorfloat32" or "bfloat16", for the products in gradient training. "auto" is the

@@ -100,10 +100,6 @@ class Study:
             recipe = replace(recipe, logistic=replace(recipe.logistic, search="split"))  # type: ignore[call-arg]
         return choose_probes(recipe, settings.probes, task, settings.overrides)
 
-    def require_folder_for_refit(self) -> None:
-        if self.splits.refit and self.machine.output_dir is None:
-            raise InputError("refit fits a probe for load_probe, which needs a place to save it. Give an output_dir.")
-
 
 def refuse_folds_with_holdout(folds: object, holdout: object) -> None:
     """For keywords. Flags get a warning, since one of the two may come from a flagfile."""

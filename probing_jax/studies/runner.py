@@ -96,8 +96,6 @@ def _check(study: Study, say: Say, path: str | Path | None, home: Path | None = 
     warn(*unused_flags(study))
     if path:
         OutputFolder(path, study.identity).check({})
-    elif home is None:
-        study.require_folder_for_refit()
     work = _work(study, say)
     if not path and home is None:
         return _Checked(study, work, None, {})
@@ -175,7 +173,6 @@ def run_call(
     **identity: object,
 ) -> Result:
     """The rest of `sweep` and `transfer`. `identity` is what else a call must share with the one that it resumes."""
-    study.require_folder_for_refit()
     work = prepare(study, datasets, models, speaker(False), sources)
     first = next(iter(datasets))
     probes = ", ".join(study.probes_for(datasets[first].task))

@@ -137,7 +137,6 @@ def test_a_dry_run_warns_of_what_is_known_and_writes_nothing(tiny_qwen, tmp_path
     ("given", "message"),
     [
         ({"folds": 3, "holdout": 0.2}, "not both"),
-        ({"refit": True}, "Give an output_dir"),
         ({"models": 3}, "not int"),
         ({"task": "regression"}, "loaded already"),
         ({"patch_pairs": ["a", "b"]}, "list of .clean, corrupted"),

@@ -33,7 +33,6 @@ NAN[1, 17, 3] = np.nan
         ({"folds": np.arange(180) % 3, "holdout": 0.2}, "not both"),
         ({"holdout": "0.2"}, "must be a number"),
         ({"probes": []}, "is empty"),
-        ({"refit": True}, "Give an output_dir"),
         ({"x": {}}, "at least one entry"),
         ({"x": {"a": X, "b": X[:, :90]}}, "same examples"),
         ({"labels": load_dataset("demo").take(range(180)), "task": "regression"}, "Give it to load_dataset"),

@@ -116,11 +116,10 @@ def test_heads_and_tokens_are_found_and_pooled_as_they_were_fitted(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_refit_is_scikit_learns_fit_on_all_rows(tmp_path):
+def test_a_refit_is_scikit_learns_fit_on_all_rows():
     y = np.arange(180) % 4 % 3
-    sweep(X, y, [Logistic(C=1.0)], refit=True, output_dir=tmp_path)
+    probe = sweep(X, y, [Logistic(C=1.0)], refit=True).probe(layer=-1)
     expected = make_pipeline(StandardScaler(), LogisticRegression(tol=1e-9)).fit(X[2], y)
-    probe = load_probe(tmp_path, -1)
     np.testing.assert_allclose(probe.predict_proba(X[1]), expected.predict_proba(X[1]), atol=1e-3)
     np.testing.assert_allclose(probe.decision_function(X[1]), expected.decision_function(X[1]), atol=3e-3)
 
