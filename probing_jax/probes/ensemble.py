@@ -65,8 +65,8 @@ class Ensemble:
         bounds = inputs.offsets_of(offsets)
         for i in range(len(bounds) - 1) if examples is None else examples:
             rows = inputs.checked(values[bounds[i] : bounds[i + 1]], self.layer, self.width)
-            if self.probe.traits.tokens:
-                yield self.mean(partial(_prefix_scores, self.probe), rows)
+            if isinstance(self.probe, sequence.SequenceProbe):
+                yield self.mean(self.probe.prefix_scores, rows)
             else:
                 yield self.score_rows(inputs.pooled_prefixes(rows, self.pooling))
 
@@ -117,13 +117,6 @@ class Ensemble:
 
     def mean(self, forward: Callable[..., Any], rows: np.ndarray) -> np.ndarray:
         return np.sum([f.share * _call(forward, f.weights, rows - f.centre) + f.offset for f in self.fits], axis=0)
-
-
-def _prefix_scores(probe: Any, weights: Weights, x: np.ndarray) -> np.ndarray:
-    """A sequence probe's score of one text up to each token."""
-    queries, values = sequence._tokens(weights, x)
-    heads = [probe.pool_text(queries[:end], values[:end]) for end in range(1, len(x) + 1)]
-    return np.sum(heads, axis=1) + weights["network"]["bias"]
 
 
 def _call(forward: Callable[..., Any], weights: Weights, rows: np.ndarray) -> np.ndarray:

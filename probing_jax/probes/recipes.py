@@ -85,8 +85,8 @@ def choose_probes(
         raise InputError("probes (--probes) is empty. Name at least one, such as logistic.")
     chosen: dict[str, Probe] = {}
     for spec in specs:
-        base = _base_name(spec)
-        namesakes = [other for other in specs if _base_name(other) == base]
+        base = base_name(spec)
+        namesakes = [other for other in specs if base_name(other) == base]
         shown = [_settings(other) for other in namesakes]
         differing = [
             f"{setting}={value}"
@@ -100,7 +100,7 @@ def choose_probes(
     return chosen
 
 
-def _base_name(probe: Probe) -> str:
+def base_name(probe: Probe) -> str:
     return probe.name or (probe.kind if probe.pooling == "mean" else f"{probe.kind}@{probe.pooling}")
 
 

@@ -89,6 +89,14 @@ class SequenceProbe(GradientProbe):
         texts = (self.pool_text(*_tokens(weights, x[start:end])) for start, end in itertools.pairwise(offsets))
         return np.array([heads.sum(0) for heads in texts]) + weights["network"]["bias"]
 
+    def prefix_scores(
+        self, weights: Weights, x: Float[np.ndarray, "tokens width"]
+    ) -> Float[np.ndarray, "tokens outputs"]:
+        """The score of one text up to each token."""
+        queries, values = _tokens(weights, x)
+        heads = [self.pool_text(queries[:end], values[:end]) for end in range(1, len(x) + 1)]
+        return np.sum(heads, axis=1) + weights["network"]["bias"]
+
     def token_scores(self, weights: Weights, x: Any) -> Any:
         """Each token's logit as a text of its own."""
         return _tokens(weights, x)[1].sum(1) + weights["network"]["bias"]

@@ -19,7 +19,7 @@ from probing_jax.probes.custom import Builder, Custom
 from probing_jax.probes.fitted import FittedProbe, HeldOut
 from probing_jax.probes.members import members
 from probing_jax.probes.mlp import MLP
-from probing_jax.probes.recipes import _base_name, imported_probe
+from probing_jax.probes.recipes import base_name, imported_probe
 from probing_jax.probes.shift import Sketch
 from probing_jax.results.checkpoints import PLAN_FILE, Checkpoints, Key
 from probing_jax.results.migrations import forward_in_format_1
@@ -80,7 +80,7 @@ def load_probe(
         return read_probe(plans[0], layer, probe if isinstance(probe, str) else "logistic", fold, spec, head)
     # A bare builder has no name, which is no loss while the run has one probe that needs it.
     own = [name for name, forward in about.get("forwards", {}).items() if forward == forward_of(spec) == "own"]
-    name = own[0] if len(own) == 1 and not spec.name else _base_name(spec)
+    name = own[0] if len(own) == 1 and not spec.name else base_name(spec)
     name = _among_namesakes(spec, name, about["settings"]["probes"])
     return read_probe(plans[0], layer, name, fold, spec, head)
 
