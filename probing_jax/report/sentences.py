@@ -56,6 +56,10 @@ SENTENCES: Sentences = {
     ),
     "not_scored": "{count} {unit}s of {dataset} are not scored, since {train} trains on them.",
     "labels_not_shared": "Labels that the training set lacks are not scored: {labels}.",
+    "classes_paired": (
+        "The probe for {ours!r} is scored on finding {theirs!r}. If those are opposites, write the labels alike, or "
+        "load one dataset with the other class as `positive`."
+    ),
     "lost_by_others": "{count} examples of {dataset} are not scored for any model, since some lost them to truncation.",
     "unpaired": "{count} examples of {dataset} have no partner, so {probes} cannot learn from them.",
     "zero_weights": (

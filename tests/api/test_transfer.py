@@ -8,6 +8,9 @@ from sklearn.preprocessing import StandardScaler
 from probing_jax import InputError, Logistic, ProbingWarning, load_probe, transfer
 from probing_jax.data.dataset import make_dataset
 from probing_jax.data.targets import Targets
+from probing_jax.settings.stages import SplitSettings
+from probing_jax.studies.experiments.transfer import split_for_transfer
+from probing_jax.support.findings import Finding
 from tests.helpers import planned
 
 X = np.random.default_rng(0).normal(size=(3, 100, 6))
@@ -100,3 +103,17 @@ def test_groups_that_straddle_an_official_split_leave_the_training_rows():
     data = examples("a", range(60), np.arange(60) % 2, split=["train"] * 42 + ["test"] * 18, groups=np.arange(60) // 4)
     assert list(planned(data, experiment="transfer").splits[0].train) == list(range(40))
     assert len(planned(data, experiment="transfer", holdout=0.5).splits[0].test) in (28, 32)
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs", "said"),
+    [
+        (("honest", "lie"), ("deceptive", "truthful"), [{"ours": "lie", "theirs": "truthful"}]),
+        (("honest", "lie"), ("Honest", "Lie"), []),
+        (("civil", "rude"), ("non-toxic", "toxic"), []),
+    ],
+)
+def test_classes_that_only_their_order_pairs_are_named(ours, theirs, said):
+    a, b = dataset("a", range(20), np.tile(ours, 10)), dataset("b", range(20, 40), np.tile(theirs, 10))
+    design = split_for_transfer(a, [b], SplitSettings())
+    assert design.views[1].warnings == [Finding("classes_paired", values) for values in said]
