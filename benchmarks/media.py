@@ -26,12 +26,12 @@ from benchmarks.extraction_common import DEVICE, machine, timed
 
 IMAGES, CLIPS = "eurosat/*/*.jpg", "fsdd/recordings/*.wav"
 CASES = {  # The files, how many of them, and the peer's batch sizes.
-    "facebook/dinov2-small": (IMAGES, 64, (4, 16)),
-    "microsoft/resnet-50": (IMAGES, 96, (4, 16)),
-    "facebook/wav2vec2-base-960h": (CLIPS, 96, (1, 8, 32)),
-    "openai/whisper-tiny": (CLIPS, 16, (1, 4)),
+    "facebook/dinov2-small": (IMAGES, 48, (4, 16)),
+    "microsoft/resnet-50": (IMAGES, 48, (4, 16)),
+    "facebook/wav2vec2-base-960h": (CLIPS, 64, (1, 8)),
+    "openai/whisper-tiny": (CLIPS, 12, (1, 4)),
 }
-JOB_MODEL, JOB_IMAGES, JOB_BATCH = "facebook/dinov2-small", 300, 4
+JOB_MODEL, JOB_IMAGES, JOB_BATCH = "facebook/dinov2-small", 200, 4
 
 
 def some_files(flags: argparse.Namespace, pattern: str, count: int) -> list[Path]:

@@ -81,7 +81,7 @@ class MediaReader:
     def describe(self, output: Output, first: Input) -> dict[str, Any]:
         site, tower = output[0], self._tower
         heads = tower.heads if site == "heads" else None
-        widths = [tower.layer_widths[site][layer] for layer in self._layers[site]]
+        widths = [tower.layer_widths[site].get(layer, tower.widths[site]) for layer in self._layers[site]]
         return self._common | {
             "layers": self._layers[site],
             "width": tower.widths[site] // (heads or 1),

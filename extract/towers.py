@@ -53,7 +53,7 @@ class Tower(HookedModel):
     """A `HookedModel` whose tokens are patches or frames.
 
     Attributes:
-        layer_widths: by site and layer. `widths` has a site's greatest, over all layers that it has.
+        layer_widths: by site and layer, for a staged model. `widths` has a site's greatest, over all its layers.
         sample_tokens: how many the last layer gave for the sample.
     """
 
@@ -76,9 +76,12 @@ class Tower(HookedModel):
         def note(site: str, layer: int, tokens: Tensor) -> None:
             shapes[site, layer] = tokens.shape
 
-        layers = {site: set(each) for site, each in wanted.items()} | {"residual": set(range(self.depth))}
+        if self.staged:
+            layers = {site: set(each) for site, each in wanted.items()} | {"residual": set(range(self.depth))}
+        else:  # The first block stands for all.
+            layers = {site: {self.depth - 1 if site == "final" else 0} for site in (*wanted, "residual")}
         self.run([sample], layers, note)
-        self.sample_tokens = shapes["residual", self.depth - 1][1]
+        self.sample_tokens = shapes["residual", max(layers["residual"])][1]
         for (site, layer), shape in shapes.items():
             if len(shape) != 3 or (shape[:2] != (1, self.sample_tokens) and not self.staged):
                 raise InputError(

@@ -89,7 +89,7 @@ def page(run: Run, images: Sequence[Named]) -> str:
 
 def _folded(run: Run) -> Iterator[tuple[str, str, list[Table], list[dict[str, Any]]]]:
     """The last sections: a title, what to click on, tables and shaded texts."""
-    warning = "Content warning: these texts come from the data, and may be offensive or upsetting. Show them."
+    warning = "Content warning: these examples come from the data, and may be offensive or upsetting. Show them."
     yield "Latents", warning, list(latent_tables(run)), list(latent_blocks(run))
     yield "Examples", warning, list(example_tables(run)), shaded_texts(run)
     if run.recipe != "default" and len(tests := tables.paper_tests(comparisons(run))):

@@ -13,6 +13,7 @@ from probing_jax.scores.records import ShadedText, group_by
 from probing_jax.support.files import write_atomically
 
 _MOST_TOKENS = 400
+_PARTS = {"data:image": "patches", "data:audio": "frames"}
 _HIGH, _LOW = "230 159 0", "86 180 233"
 
 
@@ -30,7 +31,9 @@ def shaded(texts: Sequence[ShadedText], subject: str = "") -> list[dict[str, Any
         # Not the largest, which is often a first token's and would leave all others blank.
         scale = float(np.quantile(sizes, 0.95)) if len(sizes) else 1.0
         title = ", ".join(filter(None, (subject, f"{probe} probe", f"layer {layer}")))
-        blocks.append({"title": title, "scale": f"{scale:.2g}", "texts": [_text(text, scale) for text in own]})
+        parts = _PARTS.get(own[0].preview.partition("/")[0], "tokens")
+        shown = [_text(text, scale) for text in own]
+        blocks.append({"title": title, "parts": parts, "scale": f"{scale:.2g}", "texts": shown})
     return blocks
 
 

@@ -57,7 +57,7 @@ _MACROS = """\
 {% macro tokens(blocks) %}
 {% for block in blocks %}
 <h3>{{ block.title }}</h3>
-<p class="note">Orange tokens score above zero and blue ones below, in full colour from {{ block.scale }}.
+<p class="note">Orange {{ block.parts }} score above zero and blue ones below, in full colour from {{ block.scale }}.
 Point at one for its score.</p>
 <div class="overlays">{% for text in block.texts if text.preview %}{{ overlay(text) }}{% endfor %}</div>
 {% for text in block.texts if not text.preview %}

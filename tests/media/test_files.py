@@ -177,6 +177,11 @@ def test_hugging_face_columns(tmp_path):
     assert "torchcodec" not in sys.modules
 
 
+def test_images_that_use_few_of_their_16_bits_are_warned_of():
+    with pytest.warns(UserWarning, match="nearly black"):
+        probing_jax.load_dataset([Image.fromarray(np.array(GREY, np.uint16) * 16)])
+
+
 def png_header(width, height):
     """Of an image that is not there, so that only a refusal by the header can name its size."""
     fields = b"IHDR" + struct.pack(">IIBBBBB", width, height, 8, 2, 0, 0, 0)

@@ -12,6 +12,8 @@ from probing_jax.data.readers.table import Table
 from probing_jax.errors import InputError
 from probing_jax.support.phrases import listed
 
+_NEARLY_BLACK = 17  # Of 255. The largest value of 12 bits comes to 16.
+
 
 def with_file_column(table: Table, options: ColumnOptions) -> ColumnOptions:
     """A column that held images or clips is the one of files, unless the options ask for texts."""
@@ -41,3 +43,5 @@ def add_media(table: Table, rows: RawData) -> None:
     names = [name.encode(errors="replace").decode() for name in names]  # A file's name need not be UTF-8.
     rows.media = survey(paths, names)
     rows.place = names.__getitem__
+    if rows.media[0].kind == "image" and max(each.sketch.max() for each in rows.media) < _NEARLY_BLACK:
+        rows.warnings.append("Every image is nearly black. If they use 12 bits or fewer of 16, scale them to all 16.")
