@@ -10,6 +10,7 @@ from .data.loading import load_dataset as load_dataset
 from .errors import InputError as InputError
 from .errors import ProbingWarning as ProbingWarning
 from .probes.base import Probe as Probe
+from .probes.bilinear import Bilinear as Bilinear
 from .probes.contrast import CCS as CCS
 from .probes.contrast import PairPCA as PairPCA
 from .probes.custom import Custom as Custom
@@ -24,6 +25,8 @@ from .probes.sequence import Attention as Attention
 from .probes.sequence import MultiMax as MultiMax
 from .probes.sequence import Rolling as Rolling
 from .probes.sparse import Sparse as Sparse
+from .probes.structural import Depth as Depth
+from .probes.structural import Distance as Distance
 from .results.result import Result as Result
 from .results.result import load_results as load_results
 from .results.saved import load_probe as load_probe

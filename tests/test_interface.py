@@ -20,6 +20,9 @@ TRAINING = (
 # Positional arguments, then keywords.
 SIGNATURES = {
     "Attention": ("hidden heads", TRAINING),
+    "Bilinear": ("rank", TRAINING),
+    "Depth": ("rank", f"{TRAINING} whiten"),
+    "Distance": ("rank", f"{TRAINING} whiten"),
     "CCS": ("", "name sides restarts epochs learning_rate weight_decay"),
     "Custom": ("builder", TRAINING),
     "LDA": ("shrinkage", "name"),
@@ -38,7 +41,7 @@ SIGNATURES = {
     "load_dataset": (
         "source",
         "text_column label_columns group_column task positive sheet trim deduplicate identity_groups lexicon data_dir "
-        "cache_dir file_column",
+        "cache_dir file_column second_span_column",
     ),
     "load_probe": ("output_dir layer probe", "model dataset experiment fold head site pooling revision"),
     "load_results": ("folders", ""),
@@ -64,6 +67,7 @@ SIGNATURES = {
 }
 TYPES = "Dataset Dump FittedProbe InputError Probe ProbingWarning Result"
 FLAGS = """
+second_span_column rank
 all_layers shots draws
 experiment recipe models datasets eval_datasets layers probes controls refit runs also text_column label_columns
 group_column task positive sheet trim deduplicate activations labels lexicon group_table folds holdout validation

@@ -127,6 +127,10 @@ def check_readable(data: "Dataset", settings: Extraction) -> None:
         raise InputError("chat_options are given but chat is off. Turn chat on, or drop the options.")
     if are_conversations and settings.template != PLACEHOLDER:
         raise InputError("Conversations are laid out by the model's chat template. Drop template (--template).")
+    if data.second_spans is not None and "none" in settings.poolings:
+        raise InputError("Each of two spans gives one vector. Set pooling (--pooling) to mean, first, last or max.")
+    if data.second_spans is not None and settings.sae:
+        raise InputError("An autoencoder's latents (--sae) are probed for one span. Remove second_span_column.")
     if role is None:
         return
     if data.spans is not None:

@@ -12,6 +12,7 @@ from jaxtyping import Float
 from probing_jax.activations.dump import Dump
 from probing_jax.activations.extraction import check_layers
 from probing_jax.activations.slabs import TOKEN_POOLINGS, Picked, Pooled, Rows, Slab, checked_layers, shape_of
+from probing_jax.activations.span_pairs import SideBySide, one_span
 from probing_jax.activations.tokens import Tokens
 from probing_jax.errors import InputError
 from probing_jax.support.phrases import listing
@@ -83,6 +84,7 @@ class Activations:
         self.shape = (len(self._held), *heads, self.examples, self.width)
         self.offsets = None if self._offsets[0] is None else np.cumsum(np.concatenate([[0], *lengths]))
         self._checked: set[Place] = set()
+        self._span: int | None = None
 
     @cached_property
     def layout(self) -> Layout:
@@ -114,6 +116,14 @@ class Activations:
             vars(one).pop(known, None)
         one.layers, one.places, one.heads = (layer,), [Place(layer, head)], None
         return one
+
+    def span(self, number: int) -> "Activations":
+        """Of vectors that are two spans' side by side, those of the first (0) or of the second (1)."""
+        half = copy.copy(self)
+        for known in ("fingerprint", "warnings"):
+            vars(half).pop(known, None)
+        half._span, half.width, half.shape = number, self.width // 2, (*self.shape[:-1], self.width // 2)
+        return half
 
     def slab(self, layer: int, head: int | None = None, pooling: str = "mean") -> Slab:
         """A row for each example. Where tokens are kept they are pooled, or with "none" are the rows themselves."""
@@ -176,7 +186,8 @@ class Activations:
         """Of each dataset. Other libraries pick rows in their own ways, and JAX cannot within a running program."""
         layers = (x[held.index(place.layer)] for x, held in zip(self._arrays, self._held_by_each, strict=True))
         found = (layer if place.head is None else layer[place.head] for layer in layers)
-        return [values if hasattr(values, "detach") else np.asanyarray(values) for values in found]
+        arrays = [x if hasattr(x, "detach") or isinstance(x, SideBySide) else np.asanyarray(x) for x in found]
+        return arrays if self._span is None else [one_span(values, self._span) for values in arrays]
 
     def _finite_blocks(self, place: Place) -> Iterator[np.ndarray]:
         slab = self.slab(*place, "none")

@@ -69,6 +69,8 @@ class Control:
         caption: a sentence under a figure that shows it.
         figure: the title of a figure by layer that is its own. Without one, its curves join the real probes'.
         selectivity: whether controls.csv gives the real fit's score minus its own.
+        is_baseline: whether "baselines" asks for it too, wherever it can work.
+        takes_trees: whether it can work on a tree task.
     """
 
     name: ClassVar[str]
@@ -79,6 +81,8 @@ class Control:
     caption: ClassVar[str] = ""
     figure: ClassVar[str] = ""
     selectivity: ClassVar[bool] = False
+    is_baseline: ClassVar[bool] = False
+    takes_trees: ClassVar[bool] = False
 
     def obstacle(self, plan: Plan) -> str | None:
         """Why it cannot work here, to follow "The NAME control". It is then refused, or left out of "all"."""
@@ -137,8 +141,8 @@ class Control:
 
 def clearly_above_chance(side: Side) -> bool:
     """Over all layers, and at the level of 0.1%, since a run may hold hundreds of controls."""
-    low, _ = estimate(*side, default_metric(side.e)).mean().interval(0.001)
-    return bool(low[0] > chance(side.e))
+    low, _ = estimate(*side, default_metric(*side)).mean().interval(0.001)
+    return bool(low[0] > chance(side.e, default_metric(*side)))
 
 
 def unbeaten(c: Comparison | None) -> bool:

@@ -4,13 +4,14 @@ They use the probes' own splits. Word counts are sparse, which scikit-learn fits
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import ClassVar, TypeAlias
 from weakref import WeakKeyDictionary
 
 import numpy as np
 from jaxtyping import Float
-from scipy.sparse import csr_matrix, spmatrix
+from scipy.sparse import csr_matrix, hstack, spmatrix
 from threadpoolctl import threadpool_limits
 
 from probing_jax.activations.layers import Place
@@ -20,7 +21,9 @@ from probing_jax.controls.media_features import media_features
 from probing_jax.scores.readout import evaluation
 from probing_jax.scores.records import BASELINE_LAYER, Evaluation, ProbeScores, Run
 from probing_jax.solvers.fits import Task
-from probing_jax.stats.estimates import Side
+from probing_jax.solvers.parsing import WORD_SCORES, word_scores
+from probing_jax.stats.comparison_table import reference_probe
+from probing_jax.stats.estimates import Side, default_metric
 from probing_jax.stats.sides import at_best
 from probing_jax.support.findings import Finding
 from probing_jax.train.plan import Fit, Plan
@@ -40,12 +43,16 @@ _LOOKS = {
     "pixels": Look("pixels", (0, (6, 2)), "+"),
     "duration": Look("duration", "-.", "x"),
     "mel_spectrogram": Look("mel spectrogram", (0, (6, 2)), "+"),
+    "chain": Look("chain", "-.", "x"),
+    "chain_depth": Look("first word as root", "-.", "x"),
 }
+_CHAINS = {"chain": "uuas", "chain_depth": "root_accuracy"}  # The tree in which each word heads the next.
 
 
 class Baselines(Control):
     name = "baselines"
     roles = ("baseline",)
+    takes_trees = True
     caption = "Grey marks are baselines, which never see the model."
     sentences: ClassVar = {
         "baseline_unbeaten": (
@@ -61,7 +68,10 @@ class Baselines(Control):
     def run(self, job: Job) -> Run:
         plan, places = job.plan, [Place(BASELINE_LAYER)]
         logits = baseline_scores(plan)
-        scores = {name: ProbeScores(logits=each[None, None], linear=True) for name, each in logits.items()}
+        scores = {
+            name: ProbeScores(logits=each[None, None], linear=True, metric=_CHAINS.get(name, ""))
+            for name, each in logits.items()
+        }
         found = [evaluation(plan, view, job.origin, scores, places, plan.seeds[:1], "baseline") for view in plan.views]
         return Run(evaluations=found)
 
@@ -72,6 +82,8 @@ class Baselines(Control):
     def findings(self, run: Run, e: Evaluation, probe: str) -> Iterator[Finding]:
         for name, rival in self.rivals(run, e).items():
             facts = {"baseline": _LOOKS[name].label}
+            if probe and default_metric(e, probe) != default_metric(*rival):
+                probe = reference_probe(e.by_metric()[default_metric(*rival)])
             if not probe and clearly_above_chance(rival):
                 yield Finding("only_baseline_works", facts)
             elif probe and unbeaten(c := at_best([(Side(e, probe), rival)], probe, name)):
@@ -87,8 +99,20 @@ def baseline_scores(plan: Plan) -> Scores:
     """Held-out logits of each baseline. Without texts, images or clips there is only the majority."""
     if plan.fits[0] not in _KNOWN:
         with threadpool_limits(1):  # Threads slow these small fits down several times.
-            _KNOWN[plan.fits[0]] = _fit(plan)
+            _KNOWN[plan.fits[0]] = _chains(plan) if plan.task.kind == "tree" else _fit(plan)
     return _KNOWN[plan.fits[0]]
+
+
+def _chains(plan: Plan) -> Scores:
+    rows = np.unique(np.concatenate([fit.test for fit in plan.splits]))
+    trees = plan.trees.take(rows)
+    paths = np.arange(1, trees.ids.max()) < trees.ids[:, None]  # As `ancestors` would give them.
+    scores = {}
+    for name, metric in _CHAINS.items():
+        if any(probe.traits.metric == metric for probe in plan.probes.values()):
+            scores[name] = np.full((len(plan.folds), len(WORD_SCORES)), np.nan, np.float32)
+            scores[name][rows] = word_scores(metric, paths, trees)
+    return scores
 
 
 def _fit(plan: Plan) -> Scores:
@@ -119,7 +143,12 @@ def _featuriser(plan: Plan) -> Callable[[np.ndarray], Mapping[str, FeatureMatrix
     if not all(data.texts for data in plan.datasets):  # A file's name is no text, and often holds its label.
         return lambda train: {}
     # The words of a sentence share its text, so a span's baselines read the span alone.
-    return partial(_features, *_counts([text for data in plan.datasets for text in data.words or data.shown]))
+    lengths, words = _counts([text for data in plan.datasets for text in data.words or data.shown])
+    if plan.train.second_spans is not None:
+        seconds = (replace(data, spans=data.second_spans).words or () for data in plan.datasets)
+        more_lengths, more_words = _counts([text for own in seconds for text in own])
+        lengths, words = np.hstack([lengths, more_lengths]), hstack([words, more_words], format="csr")
+    return partial(_features, lengths, words)
 
 
 def _counts(texts: Sequence[str]) -> tuple[np.ndarray, csr_matrix]:

@@ -15,6 +15,7 @@ from probing_jax.controls.few_shot import FewShot
 from probing_jax.controls.mdl import DescriptionLength
 from probing_jax.controls.planted import Planted
 from probing_jax.controls.shuffled import Shuffled
+from probing_jax.controls.single_span import SingleSpan
 from probing_jax.controls.untrained import Untrained
 from probing_jax.errors import InputError
 from probing_jax.scores import metrics
@@ -25,8 +26,21 @@ from probing_jax.stats.comparison_table import comparisons_table
 from probing_jax.stats.estimates import Side
 from probing_jax.train.plan import Plan
 
-CONTROLS = [Baselines(), Shuffled(), DescriptionLength(), Erasure(), ControlTask(), Untrained(), Planted()]
+CONTROLS = [
+    Baselines(),
+    SingleSpan(),
+    Shuffled(),
+    DescriptionLength(),
+    Erasure(),
+    ControlTask(),
+    Untrained(),
+    Planted(),
+]
 CONTROLS += [AllLayers(), FewShot()]
+
+_NOT_FOR_TREES = (
+    "needs a label for each example, and a tree has none. The controls for trees are baselines and untrained."
+)
 
 
 def chosen(named: Sequence[str], everything: bool, plan: Plan) -> list[Control]:
@@ -36,9 +50,11 @@ def chosen(named: Sequence[str], everything: bool, plan: Plan) -> list[Control]:
         raise InputError(f"Unknown controls {unknown}. Choose controls (--controls) among {', '.join(known)}.")
     found = []
     for control in CONTROLS:
-        if not (getattr(plan, control.flag) if control.flag else everything or control.name in named):
+        asked = everything or control.name in named or (control.is_baseline and "baselines" in named)
+        if not (getattr(plan, control.flag) if control.flag else asked):
             continue
-        if not (obstacle := control.obstacle(plan)):
+        fits_task = control.takes_trees or plan.task.kind != "tree"
+        if not (obstacle := control.obstacle(plan) if fits_task else _NOT_FOR_TREES):
             found.append(control)
         elif control.flag:
             raise InputError(f"{control.flag} (--{control.flag}) {obstacle}")

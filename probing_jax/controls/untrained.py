@@ -17,6 +17,7 @@ from probing_jax.train.plan import Plan
 class Untrained(Control):
     name = "untrained"
     roles = ("untrained",)
+    takes_trees = True
     question = "Does it come from the model's training?"
     caption = "The untrained model has the same shape, and random weights."
     sentences: ClassVar = {

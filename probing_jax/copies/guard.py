@@ -121,7 +121,7 @@ class LeakGuard:
         """For each id, whether its set fits in a fold. One that holds most of a class is the concept, and no copy."""
         allowed = np.bincount(ids) <= self._largest
         targets = self.data.targets
-        for column in targets.values[members].T if targets.task != "regression" else ():
+        for column in targets.values[members].T if targets.task not in ("regression", "tree") else ():
             known = ~np.isnan(column)
             classes = column[known].astype(np.int64)
             sizes = np.bincount(classes)

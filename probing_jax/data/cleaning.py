@@ -7,13 +7,14 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 import pandas as pd
 
-from probing_jax.data.dataset import Dataset, make_dataset
+from probing_jax.data.dataset import RELATIONS, Dataset, make_dataset
 from probing_jax.data.groups import Column, text_key
 from probing_jax.data.limits import MAX_SPAN_CHARS, MAX_TEXT_CHARS
 from probing_jax.data.media.examples import Media
 from probing_jax.data.targets import Targets, as_targets
 from probing_jax.data.texts import Columns, Spans, Text, contents, flatten, show, trimmed
 from probing_jax.data.token_ids import TokenIds
+from probing_jax.data.trees import whole_sentences
 from probing_jax.errors import InputError
 from probing_jax.support.phrases import listed
 
@@ -28,6 +29,9 @@ class RawData:
     split: Column | None = None
     positions: Column | None = None  # Each row's position in the source, where that is not its own.
     spans: Spans | None = None
+    second_spans: Spans | None = None
+    word_ids: np.ndarray | None = None
+    punctuation: np.ndarray | None = None
     pairs: np.ndarray | None = None
     sides: bool | None = None
     files: list[str] | None = None
@@ -86,14 +90,17 @@ def _clean_texts(name: str, rows: RawData, *, trim: bool) -> np.ndarray:
         if rows.spans is not None:
             margins = np.array([[len(text) - len(text.lstrip()), len(text.strip())] for text in map(str, rows.texts)])
             rows.spans = np.clip(rows.spans - margins[:, :1], 0, margins[:, 1:])
+            if rows.second_spans is not None:
+                rows.second_spans = np.clip(rows.second_spans - margins[:, :1], 0, margins[:, 1:])
         rows.texts = list(map(trimmed, rows.texts))
     filled = filled_texts(name, rows.texts)
     rows.notes += left_out(rows.place, ~filled, "a blank text")
-    if rows.spans is None:
-        return filled
-    marked = np.array([bool(str(text[a:b]).strip()) for text, (a, b) in zip(rows.texts, rows.spans, strict=True)])
-    rows.notes += left_out(rows.place, filled & ~marked, "a blank span")
-    return filled & marked
+    for spans, cause in ((rows.spans, "a blank span"), (rows.second_spans, "having no second span")):
+        if spans is not None:
+            marked = np.array([bool(str(text[a:b]).strip()) for text, (a, b) in zip(rows.texts, spans, strict=True)])
+            rows.notes += left_out(rows.place, filled & ~marked, cause)
+            filled &= marked
+    return filled
 
 
 def as_dataset(name: str, rows: RawData, index: np.ndarray) -> Dataset:
@@ -108,7 +115,7 @@ def as_dataset(name: str, rows: RawData, index: np.ndarray) -> Dataset:
     doubts = [f"{name}: {doubt}" for doubt in rows.warnings]
     for doubt in doubts:
         warnings.warn(doubt, stacklevel=4)
-    return make_dataset(
+    data = make_dataset(
         name,
         [rows.texts[int(i)] for i in index] if rows.texts else [],
         rows.targets,
@@ -125,6 +132,7 @@ def as_dataset(name: str, rows: RawData, index: np.ndarray) -> Dataset:
         media=take(rows.media),
         columns={key: cells[index] for key, cells in rows.columns.items()},
     )
+    return replace(data, **{name: own[index] for name in RELATIONS if (own := getattr(rows, name)) is not None})
 
 
 def to_texts(name: str, rows: RawData, *, trim: bool) -> Dataset:
@@ -145,7 +153,9 @@ def to_dataset(name: str, rows: RawData, task: str | None, *, trim: bool, dedupl
     unlabelled = keep & np.isnan(targets.values).all(axis=1)
     notes += left_out(rows.place, unlabelled, "a missing label")
     index = np.flatnonzero(keep & ~unlabelled)
-    shown = show([texts[int(i)] for i in index], None if spans is None else spans[index])
+    shown = show([texts[int(i)] for i in index], *(own[index] for own in (spans, rows.second_spans) if own is not None))
+    if rows.word_ids is not None:  # The words of a multiword token may share a span.
+        shown = [f"{number} {text}" for number, text in zip(rows.word_ids[index], shown, strict=True)]
     keys = shown if rows.files else list(map(text_key, shown))
     first = ~pd.Index(keys, dtype=object).duplicated()
     conflicting = conflicts(keys, targets.values[index])
@@ -165,6 +175,10 @@ def to_dataset(name: str, rows: RawData, task: str | None, *, trim: bool, dedupl
             f"first is {rows.place(index[conflicting.argmax()])}). No probe can get these conflicting labels all "
             f"right. {'deduplicate' if rows.files else context} (--deduplicate) leaves them out."
         )
+    if rows.word_ids is not None:
+        whole = whole_sentences(rows.word_ids, np.isin(np.arange(len(keep)), index))[index]
+        notes += left_out(lambda row: rows.place(index[row]), ~whole, "having lost another word of their sentence")
+        index = index[whole]
     if rows.pairs is not None:
         lone = np.bincount(rows.pairs[index])[rows.pairs[index]] < 2
         notes += left_out(lambda row: rows.place(index[row]), lone, "having lost the other member of their pair")
@@ -179,6 +193,8 @@ def to_dataset(name: str, rows: RawData, task: str | None, *, trim: bool, dedupl
 def describe(targets: Targets) -> str:
     """One sentence on the task and its classes."""
     values, count = targets.values, len(targets)
+    if targets.task == "tree":
+        return f"{count:,} words in {(values == 0).sum():,} trees."
     if targets.task == "regression":
         return f"{count:,} examples, with {listed(targets.label_names)} as numbers to predict."
     if targets.task == "multilabel":
@@ -214,6 +230,8 @@ def _remaining(name: str, targets: Targets, index: np.ndarray, task: str | None)
     targets = replace(targets, values=targets.values[index])
     if not len(targets):
         raise InputError(f"No row of {name} is left that has both a text and a label.")
+    if targets.task == "tree":
+        return targets
     try:
         as_targets(
             pd.DataFrame(targets.values, columns=list(targets.label_names)), targets.task, one_class=had_one_class

@@ -21,12 +21,14 @@ from probing_jax.data.splits import hold_out
 from probing_jax.data.targets import Targets, as_targets, narrowed
 from probing_jax.data.texts import Columns, Spans, Text, show
 from probing_jax.data.token_ids import TokenIds, text_hash
+from probing_jax.data.trees import Trees
 from probing_jax.errors import InputError
 from probing_jax.support.files import StrPath, replacing
 
 UNLABELLED = "unlabelled"  # The task of texts without labels.
+RELATIONS = ("second_spans", "word_ids", "punctuation")  # Fields that are set on what `make_dataset` gives.
 _PER_EXAMPLE: tuple[str, ...] = ("labels", "groups", "split", "rows", "spans", "pairs", "split_by", "identical")
-_PER_EXAMPLE += ("token_ids", "files", "media", "group_names")
+_PER_EXAMPLE += ("token_ids", "files", "media", "group_names", *RELATIONS)
 
 Rows = Int[np.ndarray, " rows"]
 """Positions among the examples."""
@@ -42,13 +44,15 @@ class Dataset:
         texts: for each example a string, or a conversation as a list of {"role": ..., "content": ...}.
         labels: [examples] of 0/1, class indices or float64 numbers; or [examples, labels], with NaN for unknown.
         groups: one id per example. Examples that share one must share a fold; duplicate texts always do.
-        task: "binary", "multilabel", "multiclass" or "regression".
+        task: "binary", "multilabel", "multiclass", "regression", or "tree", whose labels are heads as in CoNLL-U.
         classes: the name of each class index; for a binary task, negative and then positive.
         split: the publisher's "train", "dev" or "test" for each example, if there is such a split.
         rows: each example's position among the data rows of its source, from zero.
         notes: what the user should know about how the source was read.
         warnings: what weakens any result on these examples, such as conflicting labels.
         spans: the start and end, in characters, of the part of each text that is the example, if there are such.
+        second_spans: the same of a second part, if an example is a relation between two.
+        word_ids, punctuation: for trees, each word's number in its sentence, from 1; and whether it is punctuation.
         pairs: the id that the two members of a contrast pair share, if there are pairs.
         columns: the source's other columns. They hold strings ("" where empty), or a typed source's numbers.
         grouped: whether the source gave the groups, by a column or as pairs. If not, they only join duplicate texts.
@@ -94,6 +98,9 @@ class Dataset:
     media: Shaped[np.ndarray, " examples"] | None = None
     group_names: Shaped[np.ndarray, " examples"] | None = None
     slices: tuple[str, ...] = ()
+    second_spans: Spans | None = None
+    word_ids: Int[np.ndarray, " examples"] | None = None
+    punctuation: Bool[np.ndarray, " examples"] | None = None
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -118,7 +125,11 @@ class Dataset:
     @cached_property
     def shown(self) -> list[str]:
         """One plain string for each example: a conversation has a line for each turn, and a span is marked ⟦so⟧."""
-        return show(self.texts, self.spans) if self.media is None else [each.name for each in self.media]
+        return (
+            show(self.texts, self.spans, self.second_spans)
+            if self.media is None
+            else [each.name for each in self.media]
+        )
 
     @cached_property
     def text_keys(self) -> list[str]:
@@ -129,6 +140,11 @@ class Dataset:
     def together(self) -> Int[np.ndarray, " examples"]:
         """The ids of the sets that a split keeps on one side."""
         return self.groups if self.split_by is None else self.split_by
+
+    @property
+    def vectors(self) -> int:
+        """How many a model gives for one example, side by side."""
+        return 1 if self.second_spans is None else 2
 
     @property
     def words(self) -> list[str] | None:
@@ -157,7 +173,15 @@ class Dataset:
         """The labels with their task and names, as the trainer and the splits take them."""
         dtype = np.float64 if self.task == "regression" else np.float32
         values = self.labels.reshape(len(self), len(self.label_names)).astype(dtype)
+        if self.task == "tree":  # As offsets to the heads, which also show where the sentences end.
+            values = np.where(self.labels == 0, 0, self.labels - self.trees.ids).astype(dtype)[:, None]
         return Targets(values, self.task, self.label_names, self.classes)
+
+    @property
+    def trees(self) -> Trees:
+        """The words of a tree task."""
+        assert self.word_ids is not None and self.punctuation is not None
+        return Trees(self.word_ids, self.labels, self.punctuation)
 
     def take(self, indices: ArrayLike) -> "Dataset":
         """The examples at some indices, or under a mask. Group ids and source rows keep their values."""
@@ -224,6 +248,8 @@ class Dataset:
             fields["split"] = self.split.tolist()
         if self.spans is not None:
             fields["span_start"], fields["span_end"] = self.spans.T.tolist()
+        if self.second_spans is not None:
+            fields["second_start"], fields["second_end"] = self.second_spans.T.tolist()
         carried = {name: cells.tolist() for name, cells in self.columns.items()}
         if "cut" in carried:
             fields["cut"] = carried.pop("cut")
@@ -240,6 +266,8 @@ class Dataset:
 
     def _spelt_labels(self) -> dict[str, list]:
         """Classes by their names, unless reading those would make the other one positive."""
+        if self.task == "tree":
+            return {self.label_names[0]: self.labels.tolist()}
         named = self.task == "multiclass" or (
             self.task == "binary" and as_targets(self.classes).classes == self.classes
         )
@@ -263,6 +291,8 @@ class Dataset:
         digest.update(pd.factorize(self.groups)[0].astype("<i8").tobytes())
         if self.spans is not None:
             digest.update(b"spans" + self.spans.astype("<i8").tobytes())
+        for marks in (self.second_spans, self.punctuation):
+            digest.update(b"" if marks is None else marks.astype("<i8").tobytes())
         if self.pairs is not None:
             digest.update(b"pairs" + pd.factorize(self.pairs)[0].astype("<i8").tobytes())
         if self.token_ids is not None and any(self.token_ids):
@@ -343,4 +373,5 @@ def _labels(targets: Targets) -> np.ndarray:
     values = targets.values
     if targets.task == "multilabel" or values.shape[1] != 1:
         return values
-    return values[:, 0].astype(np.int64) if targets.classes and not np.isnan(values).any() else values[:, 0]
+    whole = targets.task == "tree" or (targets.classes and not np.isnan(values).any())
+    return values[:, 0].astype(np.int64) if whole else values[:, 0]

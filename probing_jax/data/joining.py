@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
-from probing_jax.data.dataset import UNLABELLED, Dataset, make_dataset
+from probing_jax.data.dataset import RELATIONS, UNLABELLED, Dataset, make_dataset
 from probing_jax.data.groups import link
 from probing_jax.data.targets import Targets, is_evident
 from probing_jax.errors import InputError
@@ -26,6 +26,8 @@ def join(name: str, datasets: Mapping[str, Dataset]) -> Dataset:
         raise InputError(f"Cannot join {name}: some of its datasets have spans or words, and others whole texts.")
     if len({part.unit for part in parts}) > 1 and any(part.media is not None for part in parts):
         raise InputError(f"Cannot join {name}: it would mix {' and '.join(f'{part.unit}s' for part in parts)}.")
+    if len({part.second_spans is None for part in parts}) > 1:
+        raise InputError(f"Cannot join {name}: only some of its datasets have two spans.")
     owner = np.repeat(np.arange(len(parts)), list(map(len, parts)))
 
     def each(field: str) -> np.ndarray:
@@ -57,6 +59,7 @@ def join(name: str, datasets: Mapping[str, Dataset]) -> Dataset:
         files=each("files") if all_have("files") else None,
         media=each("media") if all_have("media") else None,
     )
+    data = replace(data, **{field: each(field) for field in RELATIONS if all_have(field)})  # type: ignore[arg-type]
     shared = int((pd.Series(owner).groupby(data.groups).nunique() > 1).sum())
     notes = [f"{source}: {' '.join(part.notes)}" for source, part in datasets.items() if part.notes]
     notes.append(f"Joined, they have {shared:,} groups with examples from several datasets, and each shares a fold.")
@@ -91,6 +94,8 @@ def _targets(name: str, parts: Sequence[Dataset]) -> Targets | None:
                 f"Cannot join {name}: nothing says which of {listed(a.classes)} in {a.name} stands for "
                 f"{b.classes[1]!r} in {b.name}. Write the labels alike, or as yes and no."
             )
+    if first.task == "tree":
+        return replace(first.targets, values=np.concatenate([part.labels for part in parts])[:, None])
     if first.task == "multiclass":
         classes = tuple(dict.fromkeys(each for part in parts for each in part.classes))
         codes = [pd.Series(p.targets.values[:, 0]).map(dict(enumerate(map(classes.index, p.classes)))) for p in parts]

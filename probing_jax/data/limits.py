@@ -6,3 +6,4 @@ MAX_CELLS = 20_000_000  # In a sheet, counting the empty ones among the others.
 MAX_SPAN_CHARS = 2**30  # In all texts together, where a text counts once for each of its spans.
 MAX_NESTING = 32
 MAX_LABELS = 10_000
+MAX_TREE_WORDS = 1000  # In a sentence, whose cost is their square.

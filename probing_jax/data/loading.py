@@ -41,6 +41,7 @@ def load_dataset(
     label_columns: str | Sequence[str] | None = None,
     group_column: str | None = None,
     span_column: str | Sequence[str] | None = None,
+    second_span_column: str | Sequence[str] | None = None,
     turn_columns: Sequence[str] | None = None,
     text_format: str | None = None,
     pair_columns: Sequence[str] | None = None,
@@ -71,6 +72,7 @@ def load_dataset(
         text_column, label_columns: needed only where they are not obvious.
         group_column: rows with the same value in it share a fold. By default a column "group"; "none" for no column.
         span_column: the example is a part of its text. A column holds that part, or "start,end" columns its offsets.
+        second_span_column: the same for a second part, whose vector follows the first's. For words it is "head".
         turn_columns: the turns of a conversation, by the user and the assistant in turn.
         text_format: makes each text from columns, as in "Q: {question} A: {answer}".
         pair_columns: the negative and the positive member of a contrast pair. In `text_format` each is {text}.
@@ -78,7 +80,7 @@ def load_dataset(
         file_column: each example is the file that this column names, by a path that counts from the table's folder.
         class_files: in place of `source`, a file for each class, which is named after it. The negative one is first.
         split_column: the publisher's split, as train, dev and test, or as yes and no under a name like is_test.
-        task: "binary", "multilabel", "multiclass" or "regression", where the labels do not show it.
+        task: "binary", "multilabel", "multiclass" or "regression", where the labels do not show it; or "tree".
         positive: the positive class.
         sheet: the sheet of a workbook that has several.
         trim: remove the whitespace around each text. Built-in datasets are always trimmed.
@@ -108,6 +110,7 @@ def load_dataset(
         split_column=split_column,
         label_columns=label_columns,
         span_column=span_column,
+        second_span_column=second_span_column,
         turn_columns=turn_columns,
         pair_columns=pair_columns,
         choice_column=choice_column,

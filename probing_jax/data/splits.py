@@ -111,7 +111,7 @@ def _deal(values: np.ndarray, task: str, ids: np.ndarray, shares: np.ndarray, se
     large groups and those with rare labels, go first, each to the part where it adds least to sum(load^2 / share).
     """
     rng = np.random.default_rng(seed)
-    strata = [np.zeros(len(ids), np.int32), *(_strata(values, task) if stratify else [])]
+    strata = [np.zeros(len(ids), np.int32), *(_strata(values, task) if stratify and task != "tree" else [])]
     offsets = np.cumsum([0, *(stratum.max() + 1 for stratum in strata)], dtype=np.int32)
     columns = (np.stack(strata, axis=1) + offsets[:-1]).ravel()
     starts = np.arange(0, len(columns) + 1, len(strata))

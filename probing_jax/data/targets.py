@@ -61,6 +61,11 @@ def as_targets(
         if labels.classes and (positive is not None or labels.task == "multiclass"):
             cells = np.array([*labels.classes, None])[np.nan_to_num(cells, nan=-1).astype(int)]
         return as_targets(pd.DataFrame(cells, columns=list(labels.label_names)), task, positive=positive)
+    if task == "tree":
+        raise InputError(
+            'A tree task needs sentences of words. Read CoNLL-U, or lists of tokens and heads, with task="tree" '
+            "(--task=tree), and give that Dataset as the labels."
+        )
     given = _split_columns(labels)
     if len(given) == 1 and (lists := split_joined(*given[0], task)):
         return as_targets(indicator_frame(lists, positive), "multilabel" if positive is None else "binary")

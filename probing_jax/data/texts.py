@@ -25,9 +25,17 @@ def trimmed(text: Text) -> Text:
     return text.strip() if isinstance(text, str) else [turn | {"content": turn["content"].strip()} for turn in text]
 
 
-def show(texts: Sequence[Text], spans: Spans | None = None) -> list[str]:
-    """One plain string for each example, with its span marked as ⟦word⟧."""
+def show(texts: Sequence[Text], spans: Spans | None = None, second_spans: Spans | None = None) -> list[str]:
+    """One plain string for each example, with its span marked as ⟦word⟧, and its second span as ⟪word⟫."""
     plain = list(map(flatten, texts))
     if spans is None:
         return plain
-    return [f"{text[:a]}⟦{text[a:b]}⟧{text[b:]}" for text, (a, b) in zip(plain, spans.tolist(), strict=True)]
+    bounds = spans if second_spans is None else np.hstack([spans, second_spans])
+    return list(map(_marked, plain, bounds.tolist()))
+
+
+def _marked(text: str, bounds: Sequence[int]) -> str:
+    # From the end, so that no mark moves another. Where two spans touch, the earlier one closes first.
+    for at, _, mark in sorted(zip(bounds, (1, 0, 2, -1), "⟦⟧⟪⟫", strict=False), reverse=True):
+        text = text[:at] + mark + text[at:]
+    return text

@@ -25,6 +25,7 @@ from probing_jax.activations.extraction import (
 )
 from probing_jax.activations.inputs import as_dataset, check_readable, distinct_inputs
 from probing_jax.activations.metadata import UNCACHED
+from probing_jax.activations.span_pairs import PairDump, distinct_spans
 from probing_jax.errors import InputError
 from probing_jax.models.api_info import api_base_url, api_config, check_api_can_read, measure_api
 from probing_jax.models.autoencoders import with_autoencoders
@@ -120,8 +121,15 @@ class Model:
         settings, scratch = self.resolve(settings, cache_dir), None if self._caches(cache_dir) else _Scratch()
         revision = UNCACHED if scratch else self.revision(settings, cache_dir)
         cache = scratch.folder if scratch else cache_root(cache_dir)
-        asked = {name: self._request(revision, each, settings, cache) for name, each in datasets.items()}
-        return {name: request.dumps(scratch) for name, request in self._served(asked, settings, cache).items()}
+        inputs, pairs = {}, {}
+        for name, each in datasets.items():
+            inputs[name], pairs[name] = distinct_spans(self.inputs(each, settings))
+        asked = {name: self._request(revision, each, settings, cache) for name, each in inputs.items()}
+        found = {name: request.dumps(scratch) for name, request in self._served(asked, settings, cache).items()}
+        for name, own in pairs.items():
+            if own is not None:
+                found[name] = {output: PairDump(dump, own) for output, dump in found[name].items()}
+        return found
 
     def patch(
         self,
@@ -196,8 +204,8 @@ class Model:
             return run()
         return remembered(cache_dir, folder, [self.revision(settings, cache_dir), *key], run)
 
-    def _request(self, revision: str, given: Readable, settings: Extraction, cache: Path) -> Request:
-        inputs = distinct_inputs(self.inputs(given, settings), settings.trim)
+    def _request(self, revision: str, data: "Dataset", settings: Extraction, cache: Path) -> Request:
+        inputs = distinct_inputs(data, settings.trim)
         folder = Path(self._tokenizer) if isinstance(self._tokenizer, str | os.PathLike) else None
         if self._tokenizer is None and (found := find_here(self.name, settings.revision)):
             folder = found.folder

@@ -3,7 +3,7 @@
 import math
 import numbers
 from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from typing import Any, ClassVar, NamedTuple, Self
 
 from jax import Array
@@ -52,6 +52,7 @@ class Traits:
     optimal: bool = True  # A fit is the optimum of a loss.
     calibrated: bool = True  # Its scores for classes are logits.
     fixed_steps: bool = False  # It trains for a set number of steps, converged or not.
+    metric: str = ""  # That of a structural probe, whose scores are `WORD_SCORES`. Others have their task's.
 
 
 class Cost(NamedTuple):
@@ -183,6 +184,15 @@ class Probe:
         self._require(
             setting, isinstance(value, numbers.Integral) and int(value) >= least, f"a whole number from {least}"
         )
+
+    def _require_counts(self, setting: str, least: int) -> None:
+        """One, or a list, of which `choose_probes` makes as many probes."""
+        values = getattr(self, setting)
+        if not isinstance(values, list | tuple) or not values:
+            return self._require_count(setting, least)
+        object.__setattr__(self, setting, tuple(values))
+        for value in values:
+            replace(self, **{setting: value})
 
     def _require_between(self, setting: str, low: float, high: float = math.inf, *, or_low: bool = False) -> None:
         value = getattr(self, setting)

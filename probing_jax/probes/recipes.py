@@ -77,9 +77,10 @@ def choose_probes(
 ) -> dict[str, Probe]:
     """The probes by the names that they have in the results. Those of one kind are told apart by what differs."""
     if probes is None:
-        probes = ["ridge" if task == "regression" else "logistic", "mlp"]
+        probes = {"regression": ["ridge", "mlp"], "tree": ["distance", "depth"]}.get(task, ["logistic", "mlp"])
     given = list(probes) if isinstance(probes, Iterable) and not isinstance(probes, str) else [probes]
     specs = [probe if isinstance(probe, Probe) else named_probe(recipe, probe) for probe in given]
+    specs = [each for spec in specs for each in _by_rank(spec)]
     specs = _override(specs, overrides or {})
     if not specs:
         raise InputError("probes (--probes) is empty. Name at least one, such as logistic.")
@@ -102,6 +103,11 @@ def choose_probes(
 
 def base_name(probe: Probe) -> str:
     return probe.name or (probe.kind if probe.pooling == "mean" else f"{probe.kind}@{probe.pooling}")
+
+
+def _by_rank(probe: Probe) -> list[Probe]:
+    ranks = getattr(probe, "rank", None)
+    return _override([probe], {"rank": ranks}) if isinstance(ranks, tuple) else [probe]
 
 
 def _settings(probe: Probe) -> dict[str, Any]:

@@ -84,14 +84,17 @@ def _decodable(run: Run, evaluations: Sequence[Evaluation]) -> str:
     target = repr(plain(e.label_names[0])) if len(e.label_names) == 1 else f"{len(e.label_names):,} labels"
     return (
         f"{opening} The {probe} probe predicts {target} with {METRICS[best.metric]} {best.score:.3f} on "
-        f"{len(e.rows):,} held-out examples. Chance is {chance(e):.3f}{_best_rival(run, e)}."
+        f"{len(e.rows):,} held-out examples. Chance is {chance(e, best.metric):.3f}"
+        f"{_best_rival(run, e, best.metric)}."
     )
 
 
-def _best_rival(run: Run, e: Evaluation) -> str:
+def _best_rival(run: Run, e: Evaluation, metric: str) -> str:
     baselines = (side for side in rivals(run, e).values() if not control_of(side.e.control).flag)
-    scores = {side: best_layer(*side, default_metric(e)).score for side in baselines}
-    top = max((side for side in scores if scores[side] > chance(e) + 0.005), key=scores.__getitem__, default=None)
+    scores = {side: best_layer(*side).score for side in baselines if default_metric(*side) == metric}
+    top = max(
+        (side for side in scores if scores[side] > chance(e, metric) + 0.005), key=scores.__getitem__, default=None
+    )
     look = top and look_of(*top)
     return f", and the {look.label} baseline scores {scores[top]:.3f}" if top and look else ""
 
@@ -127,4 +130,6 @@ def _linear(run: Run, evaluations: Sequence[Evaluation]) -> str:
     for (a, b), members in _contests(run, evaluations):
         if could_copy(members[0], a, b):
             return is_it_linear(run, members, a, b)
+    if evaluations[0].task == "tree":
+        return "Not tested: structural probes find only a tree that a linear map brings out."
     return "Not tested: that takes a linear and a non-linear probe of the same vectors, such as logistic and mlp."

@@ -74,7 +74,7 @@ def _rare_classes(e: Evaluation) -> list[Finding]:
     counts: dict[str, int] = {}
     if e.task == "multilabel":
         counts = dict(zip(e.label_names, np.minimum((e.labels == 1).sum(0), (e.labels == 0).sum(0)), strict=True))
-    elif e.task != "regression":
+    elif e.task not in ("regression", "tree"):
         values, sizes = np.unique(e.labels[~np.isnan(e.labels)].astype(int), return_counts=True)
         counts = {e.classes[k] if e.classes else str(k): size for k, size in zip(values, sizes, strict=True)}
     rare = [name for name, count in counts.items() if count < FEW_OF_A_CLASS]

@@ -22,7 +22,7 @@ _EXAMPLES, _SUSPECTS, _DATASETS = 5, 10, 8
 
 
 def example_tables(run: Run) -> Iterator[Table]:
-    shown = best_of_each_dataset([e for e in run.real if e.texts is not None])[:_DATASETS]
+    shown = best_of_each_dataset([e for e in run.real if e.texts is not None and e.task != "tree"])[:_DATASETS]
     for e, title in titles(shown).items():
         yield Table(f"Fitted best and worst: {title}, {reference_probe(e)} probe", _with_previews(_fits(e), e))
         if len(table := suspects(e)):

@@ -55,7 +55,15 @@ def _rival_rows(run: Run, e: Evaluation) -> Iterator[dict[str, str]]:
 
 def _score_cells(run: Run, e: Evaluation, holder: Evaluation, probe: str) -> dict[str, str]:
     """In the metric of `e`, and under a paper's recipe also in the paper's."""
-    best = best_layer(holder, probe, default_metric(e))
+    best = best_layer(holder, probe, holder.probes[probe].metric or default_metric(e))
+    if e.task == "tree":
+        spearman = best_layer(holder, probe, "spearman")
+        return {
+            "metric": METRICS[best.metric],
+            "score (95%)": with_interval(best.score, best.interval),
+            "chance": with_interval(chance(e, best.metric)),
+            "Spearman (95%)": with_interval(spearman.score, spearman.interval),
+        }
     cells = {f"{METRICS[best.metric]} (95%)": with_interval(best.score, best.interval)}
     cells["chance"] = "" if np.isnan(chance(e)) else f"{chance(e):.3f}"
     if (papers := plotted_metric(run, e)) != best.metric:

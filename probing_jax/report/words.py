@@ -20,7 +20,7 @@ ERRORS = ("error_rate", "mae")  # The metrics of slices in which less is better.
 
 def plotted_metric(run: Run, e: Evaluation) -> str:
     """The run's one metric, unless a paper's recipe asks for the paper's figures."""
-    if run.recipe == "default":
+    if run.recipe == "default" or e.task == "tree":
         return default_metric(e)
     return {"regression": "r2", "multilabel": "average_precision"}.get(e.task, "accuracy")
 

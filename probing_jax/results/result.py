@@ -134,7 +134,7 @@ class Result:
         return tables.beside({"row": e.rows, "group": e.groups, "fold": e.folds}, e.columns)
 
     def scores(self, probe: str, seed: int | None = None) -> Float[np.ndarray, "layers examples *outputs"]:
-        """Each example's logit (its prediction, for regression) from the fit that held it out.
+        """Each example's logit (or prediction, or a word's head or depth) from the fit that held it out.
 
         Args:
             probe: its name in `table`.
@@ -151,7 +151,8 @@ class Result:
         logits = e.probes[probe].logits[0 if seed is None else list(e.seeds).index(seed)]
         if e.heads is not None:
             logits = logits.reshape(len(set(e.layers)), -1, *logits.shape[1:])
-        return np.array(logits[..., 0] if logits.shape[-1] == 1 and e.task != "multilabel" else logits)
+        one_each = e.task == "tree" or (logits.shape[-1] == 1 and e.task != "multilabel")
+        return np.array(logits[..., 0] if one_each else logits)
 
     def compare(
         self,

@@ -15,10 +15,12 @@ from probing_jax.controls.all_layers import METHODS
 from probing_jax.errors import InputError
 from probing_jax.models.export import SEQUENCES, Export
 from probing_jax.probes.base import KINDS, Probe
+from probing_jax.probes.bilinear import Bilinear
 from probing_jax.probes.custom import Builder, Custom
 from probing_jax.probes.fitted import FittedProbe, HeldOut
 from probing_jax.probes.members import members
 from probing_jax.probes.mlp import MLP
+from probing_jax.probes.parser import Parser
 from probing_jax.probes.recipes import base_name, imported_probe
 from probing_jax.probes.shift import Sketch
 from probing_jax.results.checkpoints import PLAN_FILE, Checkpoints, Key
@@ -26,7 +28,8 @@ from probing_jax.results.migrations import forward_in_format_1
 from probing_jax.scores.records import VARIANTS
 from probing_jax.support.files import StrPath
 
-_FORWARDS = {"affine": Probe(), "mlp": MLP()}  # These and the `SEQUENCES` need no code of the user's.
+_FORWARDS = {"affine": Probe(), "mlp": MLP(), "bilinear": Bilinear()}  # These need no code of the user's.
+_BY_KIND = (*SEQUENCES, "distance", "depth")  # Nor do these.
 _Place = tuple[Key, int | None]
 
 
@@ -51,7 +54,7 @@ def load_probe(
         output_dir: a run's folder; or a file that `probe.export` wrote, which needs no other argument.
         layer: a block number, or "best"; the result's `layer` says which that is. Or "stack" or "mix", from a run with
             `all_layers`: these take [layers, examples, width] or a dump.
-        probe: its name in the results, by default "logistic"; or the spec that was fitted, or "module:builder".
+        probe: its name in the results, by default "logistic" or "distance"; or the fitted spec, or "module:builder".
         model, dataset, experiment, site, pooling, revision: needed only where the run holds several.
         head: of that layer, where heads were probed. "best" chooses both.
         fold: take the probe that held out this fold.
@@ -77,7 +80,8 @@ def load_probe(
     spec = given if isinstance(given, Probe | None) else Custom(given)
     _leave_the_gpu_free(spec)
     if isinstance(probe, str) or spec is None:
-        return read_probe(plans[0], layer, probe if isinstance(probe, str) else "logistic", fold, spec, head)
+        usual = "distance" if about["task"] == "tree" else "logistic"
+        return read_probe(plans[0], layer, probe if isinstance(probe, str) else usual, fold, spec, head)
     # A bare builder has no name, which is no loss while the run has one probe that needs it.
     own = [name for name, forward in about.get("forwards", {}).items() if forward == forward_of(spec) == "own"]
     name = own[0] if len(own) == 1 and not spec.name else base_name(spec)
@@ -87,8 +91,8 @@ def load_probe(
 
 def forward_of(probe: Probe) -> str:
     """What plan.json calls the probe's forward pass."""
-    if probe.traits.tokens:
-        return probe.kind if probe.kind in SEQUENCES and type(probe) is KINDS[probe.kind] else "own"
+    if probe.traits.tokens or probe.traits.metric:
+        return probe.kind if probe.kind in _BY_KIND and type(probe) is KINDS[probe.kind] else "own"
     return next((name for name, known in _FORWARDS.items() if type(probe).apply is type(known).apply), "own")
 
 
@@ -150,7 +154,7 @@ def read_probe(
     elif not forward:
         probe = forward_in_format_1(weights)
     elif forward != "own":
-        probe = KINDS[forward]() if forward in SEQUENCES else _FORWARDS[forward]
+        probe = KINDS[forward]() if forward in _BY_KIND else _FORWARDS[forward]
     elif probe is None or forward_of(probe) != "own":
         raise InputError(
             f"The {name} probe is a network of your own, whose code is not saved. Give it again: as "
@@ -163,7 +167,7 @@ def read_probe(
     sketch = Sketch(**outcome["sketch"]) if "sketch" in outcome else None
     if of_all and not about["heads"]:
         sketch = Sketch.joined([Sketch(**store.load(each, names)[name]["sketch"]) for each in layers])
-    return FittedProbe(
+    return (Parser if task == "tree" else FittedProbe)(
         *(name, number, task, label_names, classes, logits),
         _probe=replace(probe, pooling=pooling) if pooling else probe,
         _fits=fitted,

@@ -12,10 +12,14 @@ import numpy as np
 from jaxtyping import Bool, Float
 from scipy.special import log_softmax
 
+from probing_jax.data.task_names import SEVERAL_OUTPUTS
+from probing_jax.solvers.parsing import WORD_SCORES, word_weights
+
 RECALLS = {"recall_at_fpr_0.01": 0.01, "recall_at_fpr_0.001": 0.001}  # By their false-positive rates.
 RANKING = ("auroc", "average_precision", "pr_auc", *RECALLS)
 CLASSIFICATION = ("accuracy", "auroc", "average_precision", "pr_auc", "log_loss")
 REGRESSION = ("r2", "mse", "mae")
+TREE = ("uuas", "spearman", "root_accuracy")
 LOWER_IS_BETTER = ("log_loss", "mse", "mae")
 _BLOCK = 2**16  # Scores measured at a time, so that the temporaries stay in the processor's cache.
 
@@ -24,7 +28,7 @@ Measured = tuple[np.ndarray, np.ndarray | float]
 
 
 def metrics_of(task: str) -> tuple[str, ...]:
-    return REGRESSION if task == "regression" else (*CLASSIFICATION, *RECALLS)
+    return {"regression": REGRESSION, "tree": TREE}.get(task, (*CLASSIFICATION, *RECALLS))
 
 
 def false_positives(rate: float, negatives: np.ndarray) -> np.ndarray:
@@ -36,7 +40,7 @@ def measure(
     task: str, y: Float[np.ndarray, " examples"], scores: np.ndarray, names: Sequence[str], calibrated: bool = True
 ) -> dict[str, Float[np.ndarray, "*probes"]]:
     """The named metrics; NaN where a probe has a non-finite score, or the labels leave a metric undefined."""
-    values = {name: np.full(scores.shape[: -2 if task == "multiclass" else -1], np.nan) for name in names}
+    values = {name: np.full(scores.shape[: -2 if task in SEVERAL_OUTPUTS else -1], np.nan) for name in names}
     for block, sample in _samples(task, y, scores, calibrated):
         for name in names:
             values[name].flat[block] = np.where(sample.finite, sample.measure(name, False)[0], np.nan)
@@ -47,7 +51,7 @@ def with_influence(
     task: str, y: Float[np.ndarray, " examples"], scores: np.ndarray, name: str, calibrated: bool = True
 ) -> tuple[Float[np.ndarray, "*probes"], Float[np.ndarray, "*probes examples"]]:
     """One metric and its influence, which is zero where the metric is NaN."""
-    values = np.full(scores.shape[: -2 if task == "multiclass" else -1], np.nan)
+    values = np.full(scores.shape[: -2 if task in SEVERAL_OUTPUTS else -1], np.nan)
     influences = np.zeros((values.size, len(y)))
     for block, sample in _samples(task, y, scores, calibrated):
         value, influences[block] = sample.measure(name, True)
@@ -58,7 +62,7 @@ def with_influence(
 
 def _samples(task: str, y: np.ndarray, scores: np.ndarray, calibrated: bool) -> Iterator[tuple[slice, "_Sample"]]:
     if len(y):
-        flat = scores.reshape(-1, len(y), scores.shape[-1] if task == "multiclass" else 1)
+        flat = scores.reshape(-1, len(y), scores.shape[-1] if task in SEVERAL_OUTPUTS else 1)
         size = max(_BLOCK // flat[0].size, 1)
         for start in range(0, len(flat), size):
             block = slice(start, start + size)
@@ -88,6 +92,10 @@ class _Sample:
         return _Ranking(self.y == present[:, None], scores.swapaxes(1, 2).take(present, axis=1))
 
     def measure(self, name: str, influence: bool) -> Measured:
+        if name in TREE:
+            terms, weights = self.scores[..., WORD_SCORES.index(name)], word_weights(name, self.scores)
+            mean = (weights * terms).sum(axis=-1)
+            return np.where(weights.any(axis=-1), mean, np.nan), weights * (terms - mean[:, None])
         if (name in (*RANKING, "r2") and np.ptp(self.y) == 0) or (name == "log_loss" and not self.calibrated):
             return np.full(len(self.scores), np.nan), 0
         if name in RANKING:

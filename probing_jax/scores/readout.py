@@ -8,6 +8,7 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from probing_jax.activations.layers import Activations, Place
+from probing_jax.data.task_names import SEVERAL_OUTPUTS
 from probing_jax.probes.base import Probe
 from probing_jax.scores.records import PER_FIT, Evaluation, ProbeScores
 from probing_jax.support.findings import Finding
@@ -84,6 +85,7 @@ def _scores(plan: Plan, name: str, grid: np.ndarray, layers: list[dict[str, Any]
         approximate=probe.traits.linear and not probe.traits.optimal,
         calibrated=probe.traits.calibrated,
         reads_tokens=probe.traits.tokens,
+        metric=probe.traits.metric,
         directions=directions,
         support=support,
         **per_fit,
@@ -106,7 +108,7 @@ def evaluation(
     """One view's part of the scores over all rows and labels of a plan."""
     data, rows = plan.datasets[view.dataset], view.rows
     own, trained = map(list, zip(*view.labels, strict=True))
-    outputs = slice(None) if plan.task.kind == "multiclass" else trained
+    outputs = slice(None) if plan.task.kind in SEVERAL_OUTPUTS else trained
 
     def narrow(each: ProbeScores) -> ProbeScores:
         per_fit = {item: getattr(each, item)[..., trained] for item in PER_FIT if getattr(each, item).ndim}
@@ -145,6 +147,8 @@ def evaluation(
 
 def with_components(evaluations: Sequence[Evaluation], plan: Plan, x: Activations) -> list[Evaluation]:
     """Gives the evaluation of each view a sample of its examples on the training set's principal components."""
+    if plan.task.kind == "tree":  # There is no label to colour them by.
+        return list(evaluations)
     rng = np.random.default_rng(0)
     shown = [np.sort(rng.permutation(len(view.rows))[:_MOST_SHOWN]) for view in plan.views]
     starts = np.cumsum([0, *map(len, plan.datasets)])

@@ -8,6 +8,7 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
+from probing_jax.data.task_names import SEVERAL_OUTPUTS
 from probing_jax.support.findings import Finding
 
 VARIANTS = ("site", "pooling", "revision")  # What tells apart several readings of one model.
@@ -37,6 +38,7 @@ class ProbeScores:
         approximate: a linear probe that is not solved to the optimum of a loss, so that a better one may exist.
         calibrated: whether the scores are logits, which a log loss needs.
         reads_tokens: a sequence probe, which sees more than any pooled one.
+        metric: that of a probe of trees, whose `logits` are `WORD_SCORES`. Other probes share their evaluation's.
         directions: [layers, outputs, width] in the space of the raw activations, for a linear probe.
         support: the same shape, for a sparse probe: how many fits, of all seeds and folds, gave the feature a weight.
         choice_variance: [layers], where each is a choice among real ones: the share that this adds to the variance.
@@ -56,6 +58,7 @@ class ProbeScores:
     approximate: bool = False
     calibrated: bool = True
     reads_tokens: bool = False
+    metric: str = ""
     directions: np.ndarray | None = None
     support: np.ndarray | None = None
     choice_variance: np.ndarray | float = 0.0
@@ -171,7 +174,7 @@ class Evaluation(OfModel):
         shapes = {"labels": (self.labels.shape, (n, labels)), "groups": (self.groups.shape, (n,))}
         shapes |= {name: (column.shape, (n,)) for name, column in {**self.columns, "folds": self.folds}.items()}
         for name, scores in self.probes.items():
-            outputs = (len(self.classes) or scores.logits.shape[-1]) if self.task == "multiclass" else labels
+            outputs = (len(self.classes) or scores.logits.shape[-1]) if self.task in SEVERAL_OUTPUTS else labels
             shapes[f"logits of {name}"] = scores.logits.shape, (len(self.seeds), len(self.layers), n, outputs)
         for name, (shape, expected) in shapes.items():
             if shape != expected:
@@ -206,6 +209,11 @@ class Evaluation(OfModel):
     @cached_property
     def fold_ids(self) -> np.ndarray:
         return np.unique(self.folds)
+
+    def by_metric(self) -> dict[str, "Evaluation"]:
+        """Itself for each metric that its probes have of their own, with those probes alone. Mostly there is none."""
+        probes = group_by(self.probes.items(), lambda each: each[1].metric)
+        return {name: replace(self, probes=dict(own)) if len(probes) > 1 else self for name, own in probes.items()}
 
     def per_fit(self, probe: str, item: str) -> np.ndarray:
         """One of `PER_FIT` at its full shape [seeds, layers, folds, labels]."""

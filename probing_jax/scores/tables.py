@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
+from probing_jax.data.task_names import SEVERAL_OUTPUTS
 from probing_jax.scores import metrics
 from probing_jax.scores.records import PER_FIT, VARIANTS, Evaluation, Run, remembered
 from probing_jax.solvers.endings import Ending
@@ -31,7 +32,7 @@ class Fold(NamedTuple):
 
 def held_out(e: Evaluation, probe: str, label: int) -> Iterator[Fold]:
     logits = e.probes[probe].logits
-    scores = logits if e.task == "multiclass" else np.ascontiguousarray(logits[..., label])
+    scores = logits if e.task in SEVERAL_OUTPUTS else np.ascontiguousarray(logits[..., label])
     y = e.labels[:, label].astype(np.float64)
     for seeds in e.seeds_by_split:
         for position, fold in enumerate(e.fold_ids):
@@ -128,6 +129,8 @@ def _probe_table(e: Evaluation, probe: str) -> pd.DataFrame:
 def _why_missing(task: str, y: np.ndarray, measured: dict[str, np.ndarray], ended: np.ndarray) -> np.ndarray | str:
     if not len(y):
         return "too rare to score: no labelled example in this fold"
+    if task == "tree":
+        return np.where(ended == Ending.DIVERGED, _UNFITTED[Ending.DIVERGED], "")
     unfitted = np.isnan(measured["mse" if task == "regression" else "accuracy"])
     otherwise: np.ndarray | str = ""
     if np.ptp(y) == 0:

@@ -32,6 +32,8 @@ def example_loss(task: Task, logits: Array, y: Array) -> Array:
     if task.kind == "multiclass":
         return -(one_hot(task, y) * jax.nn.log_softmax(logits, axis=-2)).sum(-2)
     z = logits[..., 0, :]
+    if task.kind == "tree":  # A structural probe's module is given the trees, and its output is a sentence's loss.
+        return z
     return jnp.square(z - y) if task.kind == "regression" else _softplus((1 - 2 * y) * z)
 
 

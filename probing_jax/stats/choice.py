@@ -12,6 +12,7 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 from scipy.special import stdtrit
 
+from probing_jax.data.task_names import SEVERAL_OUTPUTS
 from probing_jax.scores import metrics
 from probing_jax.scores.records import Evaluation, remembered
 from probing_jax.stats.estimates import default_metric, estimate, scores_of_fits, spread
@@ -86,7 +87,7 @@ def _candidates(e: Evaluation, probe: str, others: Float[np.ndarray, "seeds laye
         known = np.isfinite(others)
         counts = known.sum(axis=(0, 2, 3))
         means = np.where(known, others, 0).sum(axis=(0, 2, 3)) / np.where(counts, counts, np.nan)
-        score = estimate(e, probe, default_metric(e))
+        score = estimate(e, probe, default_metric(e, probe))
         kept = kept[not_clearly_below(means, score, int(np.nanargmax(means)))]
     return kept[np.argsort(np.abs(np.arange(len(kept)) - len(kept) // 2), kind="stable")]
 
@@ -98,13 +99,13 @@ def _cross_fitted(
     picks = np.zeros(len(rows), int)
     if logits.shape[1] == 1:
         return picks
-    metric = default_metric(e)
+    metric = default_metric(e, probe)
     parts = np.unique(e.groups[rows], return_inverse=True)[1] % _PARTS
     for part in np.unique(parts):
         by_label = []
         for label, y in enumerate(e.labels[rows].T.astype(np.float64)):
             others = (parts != part) & ~np.isnan(y)
-            scores = (logits if e.task == "multiclass" else logits[..., label]).compress(others, axis=2)
+            scores = (logits if e.task in SEVERAL_OUTPUTS else logits[..., label]).compress(others, axis=2)
             by_label.append(metrics.measure(e.task, y[others], scores, [metric], e.probes[probe].calibrated)[metric])
         losses = _total(-np.stack(by_label, axis=-1)).sum(axis=0)
         picks[parts == part] = losses.round(9).argmin()

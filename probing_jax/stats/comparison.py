@@ -114,7 +114,7 @@ def compare_pairs(
     if margin is not None and not 0 <= margin < np.inf:
         raise InputError(f"margin is {margin}. Give a difference that is too small to matter, such as {MARGIN}.")
     evaluations = [first.e for first, _ in pairs]
-    metric = metric or default_metric(evaluations[0])
+    metric = metric or default_metric(*pairs[0][0])
     scale = float(np.mean([unit(e, metric) for e in evaluations]))
     within = MARGIN * scale if margin is None else margin
 
@@ -189,7 +189,7 @@ def _neither_beats_chance(pairs: Sequence[Pair]) -> bool:
 def _above_chance(sides: Sequence[Side], overall: bool) -> Estimate:
     gains = []
     for e, probe in sides:
-        metric = ranking_metric(e)
+        metric = ranking_metric(e, probe)
         score = estimate(e, probe, metric)
         gains.append(replace(score, value=score.value - chance(e, metric)))
     return pool([e for e, _ in sides], gains) if overall else gains[0]
@@ -244,7 +244,8 @@ def could_copy(e: Evaluation, a: str, b: str) -> bool:
 
 def beats_chance(e: Evaluation, probe: str) -> np.ndarray:
     """[layers], allowing for their number."""
-    return estimate(e, probe, default_metric(e)).interval(ALPHA / len(e.layers))[0] > chance(e)
+    metric = default_metric(e, probe)
+    return estimate(e, probe, metric).interval(ALPHA / len(e.layers))[0] > chance(e, metric)
 
 
 @remembered

@@ -39,7 +39,9 @@ def reference_probe(e: Evaluation) -> str:
 
 
 def probe_pairs(e: Evaluation) -> list[tuple[str, str]]:
-    """Every other probe against the reference, non-linear ones first."""
+    """Every other probe against the reference, non-linear ones first. Each metric of trees has its own."""
+    if len(parts := e.by_metric()) > 1:
+        return [pair for part in parts.values() for pair in probe_pairs(part)]
     reference = reference_probe(e)
     return [(probe, reference) for probe in sorted(e.probes, key=lambda p: e.probes[p].linear) if probe != reference]
 
@@ -49,7 +51,7 @@ def comparable(run: Run) -> dict[tuple[str, str, str, str], list[Evaluation]]:
     found: dict[tuple[str, str, str, str], list[Evaluation]] = {}
     for e in run.real:
         for a, b in probe_pairs(e):
-            found.setdefault((e.experiment, a, b, default_metric(e)), []).append(e)
+            found.setdefault((e.experiment, a, b, default_metric(e, a)), []).append(e)
     return found
 
 

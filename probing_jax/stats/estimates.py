@@ -13,10 +13,12 @@ import numpy as np
 from jaxtyping import Bool, Float
 from scipy.special import ndtri
 
+from probing_jax.data.task_names import SEVERAL_OUTPUTS
 from probing_jax.errors import InputError
 from probing_jax.scores import metrics
 from probing_jax.scores.records import Evaluation, remembered
 from probing_jax.scores.tables import held_out
+from probing_jax.solvers.parsing import WORD_SCORES, word_weights
 from probing_jax.stats.influence import Estimate, on_shared_groups, summed
 
 # A probe shows skill when it beats chance by three standard errors, with the variance doubled as in `_widened`.
@@ -33,13 +35,13 @@ class Side(NamedTuple):
 
 
 @remembered
-def default_metric(e: Evaluation) -> str:
+def default_metric(e: Evaluation, probe: str = "") -> str:
     """The one metric of a run's table, verdict and figures.
 
     With many classes it is accuracy. If one of them holds most of the examples, accuracy would only show that, and it
-    is average precision.
+    is average precision. For trees it is that of the `probe`, by default of the first.
     """
-    metric = ranking_metric(e)
+    metric = ranking_metric(e, probe)
     if metric != "auroc" or e.task != "multiclass":
         return metric
     sizes = np.unique(e.labels[~np.isnan(e.labels)], return_counts=True)[1]
@@ -49,8 +51,10 @@ def default_metric(e: Evaluation) -> str:
 
 
 @remembered
-def ranking_metric(e: Evaluation) -> str:
+def ranking_metric(e: Evaluation, probe: str = "") -> str:
     """AUROC where there is one. It ignores scale and threshold, so calibration cannot pose as non-linearity."""
+    if e.task == "tree":
+        return e.probes.get(probe, next(iter(e.probes.values()))).metric
     if e.task == "regression":
         return "r2"
     return "auroc" if any(varies(e.labels[e.folds == fold]).any() for fold in e.fold_ids) else "accuracy"
@@ -71,8 +75,12 @@ def chance(e: Evaluation, metric: str | None = None) -> float:
     elif metric == "average_precision":
         folds = [y[~np.isnan(y)] for fold in e.fold_ids for y in e.labels[e.folds == fold].T]
         values = [_random_precision(y, e.task) for y in folds if len(set(y)) > 1]
+    elif metric in ("uuas", "root_accuracy"):
+        places = (own for each in e.probes.values() if each.metric == metric for own in each.logits[0])
+        scored = next((own for own in places if np.isfinite(own).all()), None)
+        values = [] if scored is None else [word_weights(metric, scored) @ scored[:, WORD_SCORES.index("chance")]]
     else:
-        return {"auroc": 0.5, "r2": 0.0}.get(metric, np.nan)
+        return {"auroc": 0.5, "r2": 0.0, "spearman": 0.0}.get(metric, np.nan)
     return float(np.mean(values)) if values else np.nan
 
 
@@ -91,6 +99,8 @@ def check_request(e: Evaluation, probe: str, metric: str | None = None) -> None:
         raise InputError(
             f"A {e.task} task has no metric {metric!r}. Choose from {', '.join(metrics.metrics_of(e.task))}."
         )
+    if metric in ("uuas", "root_accuracy") and metric != (own := e.probes[probe].metric):
+        raise InputError(f"The {probe} probe has no {metric}. Its metrics are {own} and spearman.")
     if metric == "log_loss" and not e.probes[probe].calibrated:
         raise InputError(
             f"The {probe} probe's scores are not logits, so they have no log_loss. Choose auroc or accuracy instead."
@@ -132,7 +142,7 @@ def estimate(e: Evaluation, probe: str, metric: str) -> Estimate:
 
 def scores_of_fits(e: Evaluation, probe: str) -> Float[np.ndarray, "seeds layers folds labels"]:
     """In the run's metric."""
-    return _cached(e, probe, default_metric(e))[1]
+    return _cached(e, probe, default_metric(e, probe))[1]
 
 
 @remembered
@@ -140,7 +150,7 @@ def has_scores(e: Evaluation, probe: str) -> Bool[np.ndarray, "seeds layers fold
     """The fits that gave scores. One that diverged, or had one class to train on, gave none for any example."""
     firsts = np.stack([np.unique(folds, return_index=True)[1] for folds in e.seed_folds])
     finite = np.isfinite(np.take_along_axis(e.probes[probe].logits, firsts[:, None, :, None], axis=2))
-    return np.asarray(finite.all(axis=-1, keepdims=True)) if e.task == "multiclass" else finite
+    return np.asarray(finite.all(axis=-1, keepdims=True)) if e.task in SEVERAL_OUTPUTS else finite
 
 
 def difference(e: Evaluation, a: str, b: str, metric: str) -> Estimate:
@@ -179,9 +189,11 @@ def _skill(e: Evaluation, probe: str) -> tuple[np.ndarray, np.ndarray]:
     Each of d weights adds one squared standard error of noise to a fitted direction. A held-out separation of z
     standard errors then has z^2 (1 - c) = d c^2. Without a known width, c counts as 1.
     """
-    metric = ranking_metric(e)
+    metric = ranking_metric(e, probe)
     score = _cached(e, probe, metric)[0]
     gain = np.nan_to_num(score.value - chance(e, metric))
+    if e.task == "tree":  # Its probes have far more weights than examples.
+        return gain > SKILL * score.error, np.zeros_like(gain)
     # The separation, times the metric's slope in it.
     probit = ndtri(np.clip(0.5 + gain, 0.5, 1 - 1e-9))
     separation = 2 * gain if metric == "r2" else probit * np.exp(-(probit**2) / 2) / np.sqrt(2 * np.pi)

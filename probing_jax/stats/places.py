@@ -28,7 +28,7 @@ class Where(NamedTuple):
 def where(e: Evaluation, probe: str) -> Where:
     above = np.flatnonzero(beats_chance(e, probe))
     appears = min((e.places[position][0] for position in above), default=None)
-    best, score = choose(e, probe).best, estimate(e, probe, default_metric(e))
+    best, score = choose(e, probe).best, estimate(e, probe, default_metric(e, probe))
     tied = np.flatnonzero(not_clearly_below(score.value, score, best))
     return Where(appears, best, tuple(tied.tolist()), tuple(above.tolist()))
 
@@ -37,7 +37,8 @@ def where(e: Evaluation, probe: str) -> Where:
 def decoding_probe(e: Evaluation) -> str:
     """The simplest probe that beats chance at its best layer, or nothing."""
     probes = sorted(e.probes, key=lambda probe: (probe != reference_probe(e), not e.probes[probe].linear))
-    return next((probe for probe in probes if best_layer(e, probe).interval[0] > chance(e)), "")
+    found = (best_layer(e, probe) for probe in probes)
+    return next((best.probe for best in found if best.interval[0] > chance(e, best.metric)), "")
 
 
 def is_reversed(e: Evaluation) -> bool:

@@ -45,7 +45,7 @@ class BestLayer:
 
 def best_layer(e: Evaluation, probe: str, metric: str | None = None) -> BestLayer:
     check_request(e, probe, metric)
-    metric = metric or default_metric(e)
+    metric = metric or default_metric(e, probe)
     choice = choose(e, probe)
     score = estimate(*best(Side(e, probe)), metric)
     low, high = bounded(metric, *score.interval())
@@ -65,7 +65,7 @@ def best_layer(e: Evaluation, probe: str, metric: str | None = None) -> BestLaye
 
 def bounded(metric: str, low: np.ndarray, high: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """An interval cut to the values that its metric can take."""
-    floor = -np.inf if metric == "r2" else 0
+    floor = {"r2": -np.inf, "spearman": -1}.get(metric, 0)
     ceiling = np.inf if metric in metrics.LOWER_IS_BETTER else 1
     return np.maximum(low, floor), np.minimum(high, ceiling)
 
@@ -83,7 +83,7 @@ def _best(e: Evaluation, probe: str) -> Side:
 def _choice_variance(e: Evaluation, probe: str) -> float:
     """As a share of one layer's variance."""
     choice = choose(e, probe)
-    score = estimate(e, probe, default_metric(e))
+    score = estimate(e, probe, default_metric(e, probe))
     # A lucky layer leaves its rivals behind in this sample, though it would not in the next. Hence the slack.
     rivals = not_clearly_below(score.value, score, choice.best, slack=_SLACK)
     rivals[choice.best] = False

@@ -11,6 +11,7 @@ import numpy as np
 import pandas as pd
 from scipy.special import ndtri
 
+from probing_jax.data.task_names import SEVERAL_OUTPUTS
 from probing_jax.scores import metrics
 from probing_jax.scores.records import Evaluation, ProbeScores, remembered
 from probing_jax.scores.tables import class_names, held_out
@@ -48,6 +49,8 @@ def slices(e: Evaluation) -> pd.DataFrame:
 
 def slices_by(e: Evaluation, columns: Mapping[str, np.ndarray], by_label: bool = False) -> pd.DataFrame:
     """A row for each probe, column and value. Gaps and gains are each corrected for their number."""
+    if len(parts := e.by_metric()) > 1:
+        return pd.concat([slices_by(part, columns, by_label) for part in parts.values()], ignore_index=True)
     pooled, reference = _pooled(e), reference_probe(e)
     found = [each for name, values in columns.items() for each in _by_column(pooled, name, values)]
     gaps = sum(each.rest is not None for each in found)
@@ -69,16 +72,18 @@ def _pooled(e: Evaluation) -> Evaluation:
     best, labels = at_best_layers(e), e.labels.astype(np.float64)
     for scores in best.probes.values():
         lost = ~np.isfinite(scores.logits).all(axis=(0, 1))
-        lost = lost.any(axis=1, keepdims=True) if e.task == "multiclass" else lost
+        lost = lost.any(axis=1, keepdims=True) if e.task in SEVERAL_OUTPUTS else lost
         labels[lost & ~lost.all(axis=0)] = np.nan
     return replace(best, labels=labels)
 
 
 def _part(e: Evaluation, rows: np.ndarray, labels: np.ndarray | slice = slice(None)) -> Evaluation:
     rows = rows & ~np.isnan(e.labels[:, labels]).all(axis=1)
-    outputs = slice(None) if e.task == "multiclass" else labels
+    outputs = slice(None) if e.task in SEVERAL_OUTPUTS else labels
     probes = {
-        name: ProbeScores(logits=s.logits[:, :, rows][..., outputs], linear=s.linear, calibrated=s.calibrated)
+        name: ProbeScores(
+            logits=s.logits[:, :, rows][..., outputs], linear=s.linear, calibrated=s.calibrated, metric=s.metric
+        )
         for name, s in e.probes.items()
     }
     return Evaluation(
@@ -96,6 +101,8 @@ def _part(e: Evaluation, rows: np.ndarray, labels: np.ndarray | slice = slice(No
 
 def _metric(part: Evaluation, whole: Evaluation) -> str:
     """Average precision is no option, since it moves with a slice's share of each class."""
+    if part.task == "tree":
+        return default_metric(whole)
     ranked, plain = ("r2", "mae") if part.task == "regression" else ("auroc", "accuracy")
     many_classes = whole.task == "multiclass" and default_metric(whole) == "accuracy"
     return ranked if varies(part.labels).any() and not many_classes else plain
@@ -134,14 +141,14 @@ def _by_label(e: Evaluation) -> Iterator[_Slice]:
     if len(e.label_names) > 1:
         everyone = np.ones(len(e.rows), bool)
         parts = {name: _part(e, everyone, np.array([i])) for i, name in enumerate(e.label_names)}
-    elif e.task != "regression":
+    elif e.task not in ("regression", "tree"):
         parts = {name: _part(e, e.labels[:, 0] == i) for i, name in enumerate(class_names(e))}
     return (_Slice("label", name, part, _metric(part, e)) for name, part in parts.items() if len(part.rows))
 
 
 def _scores(s: _Slice, probe: str) -> Row:
     part = s.part
-    names = metrics.REGRESSION if part.task == "regression" else metrics.CLASSIFICATION
+    names = [name for name in metrics.metrics_of(part.task) if name not in metrics.RECALLS]
     measured = [
         metrics.measure(part.task, fold.y, fold.scores, names, part.probes[probe].calibrated)
         for label in range(len(part.label_names))
@@ -150,7 +157,7 @@ def _scores(s: _Slice, probe: str) -> Row:
     row: Row = {"probe": probe, "column": s.column, "value": s.value}
     row |= {"n": len(part.rows), "groups": len(set(part.groups))}
     row |= {name: pd.Series([each[name].mean() for each in measured]).mean() for name in names}
-    if part.task != "regression":
+    if "accuracy" in names:
         row["error_rate"] = 1 - row["accuracy"]
     if part.task in ("binary", "multilabel"):
         logits = part.probes[probe].logits[:, 0]

@@ -13,7 +13,7 @@ from probing_jax.stats.selection import best, best_layer
 
 def can_dispute(e: Evaluation) -> bool:
     """A probe from another dataset disagrees for other reasons than a wrong label."""
-    return e.task != "regression" and e.train == e.eval
+    return e.task not in ("regression", "tree") and e.train == e.eval
 
 
 @remembered

@@ -7,6 +7,7 @@ import numpy as np
 
 from probing_jax.activations.extraction import Extraction
 from probing_jax.activations.layers import Layout
+from probing_jax.activations.span_pairs import distinct_spans
 from probing_jax.backend.devices import this_machine
 from probing_jax.controls import registry
 from probing_jax.data.dataset import Dataset
@@ -49,7 +50,7 @@ def describe_model(
     download = info.size.stored_bytes if location and not location.base.weights() else 0
     yield f"  download {size(download)}; memory for the weights {weights}"
     needs[f"download {probed.title}"] = download
-    tokens = {name: _tokens_kept(data, settings, info) for name, data in planned.datasets.items()}
+    tokens = {name: _tokens_kept(distinct_spans(data)[0], settings, info) for name, data in planned.datasets.items()}
     unit = next((data.unit for data in planned.datasets.values()), "text")
     for site, pooling in settings.outputs if tokens else ():
         layers, heads, width = probed.expected_shape(site)
@@ -61,7 +62,7 @@ def describe_model(
         for plan in planned.plans:
             offsets = np.cumsum(np.concatenate([[0], *(tokens[data.name] for data in plan.datasets)]))
             layout = Layout(narrow, offsets if pooling == "none" else None)
-            shape, part = (layers, heads, width), for_pooling(plan, pooling)
+            shape, part = (layers, heads, width * plan.train.vectors), for_pooling(plan, pooling)
             yield f"    {describe_plan(part, shape, layout, study, needs, untrained)}"
 
 

@@ -217,6 +217,7 @@ def dataset_for(
         name=name or examples.name,
         texts=[*(texts or examples.texts)],
         spans=None if texts else examples.spans,
+        second_spans=None if texts else examples.second_spans,
         token_ids=None if texts else examples.token_ids,
     )
 

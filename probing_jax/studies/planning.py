@@ -8,10 +8,13 @@ import numpy as np
 
 from probing_jax.controls import registry
 from probing_jax.data.dataset import Dataset, Rows
+from probing_jax.data.trees import check_trees
 from probing_jax.errors import InputError
 from probing_jax.probes.base import Probe
+from probing_jax.probes.bilinear import Bilinear
 from probing_jax.settings.stages import ControlSettings, ProbeSettings, SplitSettings
 from probing_jax.solvers.fits import Task
+from probing_jax.solvers.sentences import TreeTask
 from probing_jax.support.findings import Finding
 from probing_jax.support.phrases import listed, listing, suggest
 from probing_jax.train.plan import Plan, View
@@ -47,6 +50,13 @@ def write_plan(design: Design, probes: Mapping[str, Probe], settings: SplitSetti
                 f"The {name} probe needs contrast pairs, which {source.name} lacks. Give pair_columns "
                 "(--pair_columns), or groups of exactly two."
             )
+        if isinstance(probe, Bilinear) and source.texts and source.second_spans is None:
+            raise InputError(
+                f"The {name} probe reads two spans, which the examples of {source.name} lack. Give "
+                "second_span_column (--second_span_column)."
+            )
+    if len({data.vectors for data in datasets}) > 1:
+        raise InputError("Only some of the datasets have two spans, so one probe cannot read them all.")
     inner = asked.wants("baselines") or any(probe.traits.validation for probe in probes.values())
     folds = np.zeros(sum(map(len, datasets)), np.int64)
     folds[views[0].rows] = views[0].folds
@@ -70,6 +80,8 @@ def write_plan(design: Design, probes: Mapping[str, Probe], settings: SplitSetti
     if settings.refit:
         fits.append(plan.new_fit("refit", -1, np.arange(len(source)), np.arange(0), seed))
     plan = replace(plan, fits=fits)
+    if task.kind == "tree":
+        _check_sentences(plan)
     controls = registry.chosen(asked.named, asked.everything, plan)
     if not plan.learnable[plan.with_role("real")].any():
         raise InputError(
@@ -140,8 +152,18 @@ def _weaknesses(plan: Plan) -> Iterator[Finding]:
             yield Finding("zero_weights", {"dataset": data.name, "labels": names})
 
 
+def _check_sentences(plan: Plan) -> None:
+    """`Dataset.take`, or a column of splits, may have parted the words of a sentence."""
+    parts = [(plan.train, fit.train) for fit in plan.splits]
+    for data, rows in (*parts, *((plan.datasets[view.dataset], view.rows) for view in plan.views)):
+        ids, heads, _ = data.trees.take(rows)
+        check_trees(ids, heads, lambda i, data=data, rows=rows: f"{data.name} as it is split, row {data.rows[rows[i]]}")  # type: ignore[misc]
+
+
 def _task(examples: Dataset) -> Task:
     targets = examples.targets
+    if targets.task == "tree":
+        return TreeTask.of(examples.trees.ids)
     return Task(
         kind="binary" if targets.task == "multilabel" else targets.task,
         labels=targets.values.shape[1],

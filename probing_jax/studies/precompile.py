@@ -29,7 +29,7 @@ def getting_ready(plans: Sequence[Plan], first: ProbedModel, writes: bool, compu
     (layers, heads, width), narrow = first.expected_shape(site), first.settings.storage == "bfloat16"
     for plan in plans:
         if pooling != "none" and not site.startswith(MODULE_SITE):  # Whose shapes only the reading tells.
-            shapes = [len(data) for data in plan.datasets], width, layers * (heads or 1)
+            shapes = [len(data) for data in plan.datasets], width * plan.train.vectors, layers * (heads or 1)
             tasks.append(thread.submit(compile_ahead, for_pooling(plan, pooling), *shapes, compute, narrow))
         if "baselines" in plan.controls:
             tasks.append(thread.submit(baseline_scores, plan))

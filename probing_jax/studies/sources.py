@@ -15,6 +15,7 @@ from probing_jax.data.identities import matched_groups
 from probing_jax.data.joining import join
 from probing_jax.data.loading import is_built_in, load_dataset, load_texts, missing_files
 from probing_jax.data.splits import balance, subsample
+from probing_jax.data.trees import sampled_sentences
 from probing_jax.errors import InputError
 from probing_jax.scores.records import Failure
 from probing_jax.settings.stages import DataSettings, SplitSettings
@@ -132,13 +133,15 @@ def numbered(name: str, taken: Collection[str]) -> str:
 
 
 def chosen_rows(data: Dataset, study: Study) -> Rows:
-    """The rows that are left after balancing and subsampling. Pairs stay whole."""
+    """The rows that are left after balancing and subsampling. Pairs and trees stay whole."""
     values, task, pairs = data.targets.values, data.task, data.pairs
     if study.given.get("balance") and not data.classes:
         warn(f"--balance will not be used for {task} labels, which have no classes to even out.")
     rows = balance(values, task, study.splits.seed, pairs) if study.splits.balance else np.arange(len(values))
     if not study.splits.max_examples:
         return rows
+    if task == "tree":
+        return sampled_sentences(data.trees.ids, study.splits.max_examples, study.splits.seed)
     return rows[
         subsample(
             values[rows], task, study.splits.max_examples, study.splits.seed, None if pairs is None else pairs[rows]

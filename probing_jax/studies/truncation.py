@@ -6,12 +6,19 @@ from dataclasses import replace
 import numpy as np
 
 from probing_jax.data.dataset import Dataset, Rows
+from probing_jax.data.trees import whole_sentences
 from probing_jax.errors import InputError
 from probing_jax.support.findings import Finding
 from probing_jax.train.plan import Fit, Plan, View
 
 Lost = Mapping[str, Rows]
 """Positions among the examples, by the name of their dataset."""
+
+
+def _usable(data: Dataset, lost: Rows) -> np.ndarray:
+    """A mask of the examples that are left. A tree that has lost a word is left out whole."""
+    left = ~np.isin(np.arange(len(data)), lost)
+    return whole_sentences(data.trees.ids, left) if data.task == "tree" else left
 
 
 def without(plan: Plan, lost: Lost, lost_by_any: Lost) -> Plan:
@@ -24,16 +31,17 @@ def without(plan: Plan, lost: Lost, lost_by_any: Lost) -> Plan:
         return plan
     masks = [~np.isin(np.arange(len(data)), lost[data.name]) for data in plan.datasets]
     kept = np.concatenate(masks)
+    usable = np.concatenate([_usable(data, lost[data.name]) for data in plan.datasets])
     positions = np.cumsum(kept) - 1
 
     def fit(old: Fit) -> Fit:
         parts = old.train, old.validation, old.test
-        train, validation, test = (positions[rows[kept[rows]]] for rows in parts)
+        train, validation, test = (positions[rows[usable[rows]]] for rows in parts)
         return replace(old, train=train, validation=validation, test=test)
 
     def view(old: View) -> View:
         name, mask = plan.datasets[old.dataset].name, masks[old.dataset]
-        scored = ~np.isin(old.rows, lost_by_any[name])
+        scored = _usable(plan.datasets[old.dataset], lost_by_any[name])[old.rows]
         warnings = list(old.warnings)
         if others := mask[old.rows].sum() - scored.sum():
             warnings.append(Finding("lost_by_others", {"dataset": name, "count": int(others)}))

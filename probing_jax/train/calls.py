@@ -68,7 +68,8 @@ def _check_room_for_scores(plan: Plan, places: int) -> None:
 def _shape(plan: Plan, width: int, layout: Layout, on_tpu: bool) -> Shape:
     examples = padded_examples(plan, on_tpu)
     if layout.offsets is None or not any(probe.traits.tokens for probe in plan.probes.values()):
-        return Shape(examples, width, plan.task.outputs, classes=plan.task.classes)
+        longest = getattr(plan.task, "longest", 0)
+        return Shape(examples, width, plan.task.outputs, longest=longest, classes=plan.task.classes)
     tokens, longest = (rounded(int(count), on_tpu) for count in (layout.offsets[-1], np.diff(layout.offsets).max()))
     return Shape(examples, width, plan.task.outputs, tokens=tokens, longest=longest)
 

@@ -8,6 +8,7 @@ from jaxtyping import Float, Int
 
 from probing_jax.probes.base import Probe
 from probing_jax.solvers.endings import SETTLED, Ending
+from probing_jax.solvers.parsing import WORD_SCORES, word_scores
 from probing_jax.train.plan import SAVED_ROLES, Plan
 from probing_jax.train.program import Outcome
 
@@ -38,12 +39,27 @@ class Units(NamedTuple):
         return cls(targets, np.arange(len(plan.fits), dtype=np.int32), offset, spread)
 
 
+def _parsed(plan: Plan, probe: Probe, points: Float[np.ndarray, "fits rows rank"]) -> np.ndarray:
+    """The words' scores. The projections that they are read from would make a checkpoint as large as a small dump."""
+    scores = np.zeros((*points.shape[:2], len(WORD_SCORES)), np.float32)
+    for fit, own, projected in zip(plan.fits, scores, points, strict=True):
+        if np.isfinite(projected).all():
+            own[: len(fit.test)] = word_scores(
+                probe.traits.metric, projected[: len(fit.test)], plan.trees.take(fit.test)
+            )
+        else:
+            own[:] = np.nan
+    return scores
+
+
 def finish(plan: Plan, probe: Probe, outcome: Outcome, units: Units, origin: np.ndarray) -> Outcome:
     """Back in the user's units. Blanks what was not learnt, so that a failed fit can never pass for one at chance.
 
     The fits with a saved role keep what makes their scores: `spread * apply(weights, x - centre) + offset`.
     """
     logits, inner_loss = outcome["logits"], outcome["inner_loss"]
+    if plan.task.kind == "tree":
+        logits = _parsed(plan, probe, logits)
     finite = np.isfinite(logits).all(1).reshape(*plan.learnable.shape, -1).all(-1)
     ended = np.select([~plan.learnable, ~finite], [Ending.ONE_CLASS, Ending.DIVERGED], outcome["ended"])
     sound = (ended != Ending.ONE_CLASS) & (ended != Ending.DIVERGED)

@@ -10,6 +10,7 @@ from jaxtyping import Float
 
 from probing_jax.data.dataset import Dataset, Rows
 from probing_jax.data.targets import narrowed
+from probing_jax.data.trees import Trees
 from probing_jax.errors import InputError
 from probing_jax.probes.base import Probe
 from probing_jax.solvers.fits import Task
@@ -133,6 +134,11 @@ class Plan:
         return np.unique(np.concatenate([fit.train for fit in self.fits]))
 
     @cached_property
+    def trees(self) -> Trees:
+        """Of all rows, in a tree task."""
+        return Trees(*map(np.concatenate, zip(*(data.trees for data in self.datasets), strict=True)))
+
+    @cached_property
     def learnable(self) -> np.ndarray:
         """[fits, labels]: whether a label takes more than one value on the training rows."""
         seen = (self.targets[fit.target, fit.train] for fit in self.fits)
@@ -160,7 +166,8 @@ class Plan:
         """Hashes of the labels and of the splits, by which a resumed run knows that they are the same."""
         splits = [self.training_rows, *self.arrays.values()]
         labels = narrowed(np.concatenate(self.targets))
-        return {"labels": _hash([np.nan_to_num(labels, nan=np.inf)]), "splits": _hash(splits)}
+        trees = self.trees if self.task.kind == "tree" else ()
+        return {"labels": _hash([np.nan_to_num(labels, nan=np.inf), *trees]), "splits": _hash(splits)}
 
     def _positive_weight(self, fit: Fit) -> np.ndarray:
         y, folds = self.targets[fit.target, fit.train], self.folds[fit.train]

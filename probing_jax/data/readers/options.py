@@ -11,7 +11,7 @@ from probing_jax.data.readers.group_column import NO_GROUPS
 from probing_jax.errors import InputError
 
 RESHAPING = ("span_column", "turn_columns", "text_format", "pair_columns", "choice_column")
-_LISTS = ("label_columns", "span_column", "turn_columns", "pair_columns")
+_LISTS = ("label_columns", "span_column", "second_span_column", "turn_columns", "pair_columns")
 
 
 @dataclass(frozen=True)
@@ -27,6 +27,7 @@ class ColumnOptions:
     file_column: str | None = None
     label_columns: Sequence[str] = ()
     span_column: Sequence[str] = ()
+    second_span_column: Sequence[str] = ()
     turn_columns: Sequence[str] = ()
     pair_columns: Sequence[str] = ()
 
@@ -47,7 +48,7 @@ class ColumnOptions:
             ("turn_columns", "text_column", "both say what the model reads"),
             ("turn_columns", "text_format", "both say what the model reads"),
             ("turn_columns", "span_column", "role (--role) picks a part of a conversation"),
-            *(("file_column", other, "each row is one whole file") for other in RESHAPING),
+            *(("file_column", other, "each row is one whole file") for other in (*RESHAPING, "second_span_column")),
             ("choice_column", "pair_columns", "both make several examples of a row"),
             ("pair_columns", "label_columns", "the first of the pair is negative, and the second positive"),
         ):
@@ -68,7 +69,7 @@ class ColumnOptions:
         """The names that the header is expected to hold."""
         group = None if self.group_column == NO_GROUPS else self.group_column
         single = (self.text_column, group, self.split_column, self.file_column, *(field for _, field in self.pieces))
-        joined = [*self.span_column, *filter(None, [self.choice_column])]
+        joined = [*self.span_column, *self.second_span_column, *filter(None, [self.choice_column])]
         spans = [part.strip() for name in joined for part in name.split(",")]
         return [*filter(None, single), *self.label_columns, *spans, *self.turn_columns, *self.pair_columns]
 

@@ -7,7 +7,7 @@ import numpy as np
 from probing_jax.data.cleaning import RawData, filled_texts, left_out
 from probing_jax.data.label_values import Label
 from probing_jax.data.media import tables as media
-from probing_jax.data.readers import choices, columns, labels, pairs, saved, words
+from probing_jax.data.readers import choices, columns, labels, pairs, relations, saved, words
 from probing_jax.data.readers.group_column import NO_GROUPS, set_groups
 from probing_jax.data.readers.inputs import read_inputs, read_texts
 from probing_jax.data.readers.options import RESHAPING, ColumnOptions
@@ -29,8 +29,9 @@ def read_rows(
         return read_label_table(table, options, task, positive, labelled)
     table, options = _row_for_each_example(*saved.opened(table, options), task, labelled)
     group, split, asked = _named(table, options)
-    inputs = read_inputs(table, options, group + split + asked)
-    taken = [*inputs.sources, *group, *split, *(i for i in inputs.marks if i not in asked)]
+    second = table.find_all(options.second_span_column, "second_span_column")
+    inputs = read_inputs(table, options, group + split + asked + second)
+    taken = [*inputs.sources, *group, *split, *(i for i in (*inputs.marks, *second) if i not in asked)]
     candidates = asked or columns.free_columns(table, taken)
     labelled = labelled and not options.pair_columns and bool(candidates or not table.saved)
     labels_rows = labelled and table.spans is None and not options.choice_column
@@ -44,12 +45,18 @@ def read_rows(
     rows = _with_groups(table, group, split)
     rows.texts = [inputs.texts[i] for i in kept.tolist()]
     rows.spans = None if inputs.spans is None else np.array(inputs.spans, np.int64)[kept]
+    if second:
+        rows.second_spans = relations.second_spans(table, options, [*group, *split, *asked, *inputs.marks])
 
     chosen: list[int] = []
     if options.pair_columns:
         pairs.label_pairs(table, options.pair_columns, rows, kept)
+    elif labelled and task == "tree":
+        chosen = relations.read_trees(table, asked, rows)
     elif labelled:
         rows.targets, chosen = labels.find_targets(table, asked, taken, task, positive)
+    elif table.spans is not None and not second:  # A saved probe may parse them.
+        relations.number_words(table, rows)
     if options.choice_column:
         choices.group_questions(table, inputs.sources, rows)
     whole = inputs.sources if len(inputs.sources) == 1 and not options.text_format else []
@@ -83,7 +90,10 @@ def read_label_table(
         rows.spans = None if table.spans is None else np.array(table.spans, np.int64)
         rows.notes.append(f"Rows with the same {table.header[texts[0]]!r} share a fold.")
     taken = [i for i in group + split + texts + files + table.named(TEXT_NAMES) if i not in asked]
-    rows.targets, chosen = labels.find_targets(table, asked, taken, task, positive) if labelled else (None, [])
+    if labelled and task == "tree":
+        chosen = relations.read_trees(table, asked, rows)
+    else:
+        rows.targets, chosen = labels.find_targets(table, asked, taken, task, positive) if labelled else (None, [])
     rows.columns = columns.other_columns(table, chosen)
     saved.restore(table, options, rows)
     return rows
@@ -141,6 +151,8 @@ def _row_for_each_example(
         raise InputError(
             f"{table.name} is a CoNLL file, with an example for each word. Remove {reshaping[0]} (--{reshaping[0]})."
         )
+    if not reshaping and relations.has_edges(table):
+        return relations.row_for_each_edge(table, options)
     if options.choice_column:
         return choices.row_for_each_choice(table, options, labelled)
     if options.pair_columns:

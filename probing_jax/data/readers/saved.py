@@ -16,7 +16,8 @@ from probing_jax.data.token_ids import TokenIds
 from probing_jax.errors import InputError
 
 _SPAN = ("span_start", "span_end")
-_FIELDS = ("same_fold", *_SPAN, "token_ids", "reply_start", "reply_end", "tokenizer", "text_hash")
+_SECOND = ("second_start", "second_end")
+_FIELDS = ("same_fold", *_SPAN, *_SECOND, "token_ids", "reply_start", "reply_end", "tokenizer", "text_hash")
 _CARRIED = "columns"
 
 
@@ -32,6 +33,8 @@ def opened(table: Table, options: ColumnOptions) -> tuple[Table, ColumnOptions]:
         options = replace(options, text_column=next((name for name in ("messages", "text") if name in added), None))
     if not options.span_column and set(_SPAN) <= added:
         options = replace(options, span_column=_SPAN)
+    if not options.second_span_column and set(_SECOND) <= added:
+        options = replace(options, second_span_column=_SECOND)
     return table, options
 
 

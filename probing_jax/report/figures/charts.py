@@ -81,5 +81,11 @@ def charts(run: Run, metric: str | None = None, only: str | None = None, **place
 
 
 def _of_each_experiment(maker: Callable[..., Iterable[Chart]], metric: str | None, run: Run) -> Iterator[Chart]:
-    for evaluations in group_by(run.real, lambda e: (e.experiment, e.task == "regression")).values():
-        yield from maker(run, evaluations, metric)
+    """The probes of trees are drawn apart, by their metrics."""
+    parts = group_by([part for e in run.evaluations for part in e.by_metric().items()], lambda part: part[0])
+    for own, members in parts.items():
+        if metric in parts and metric != own:
+            continue
+        part = run if len(parts) == 1 else replace(run, evaluations=[e for _, e in members])
+        for evaluations in group_by(part.real, lambda e: (e.experiment, e.task == "regression")).values():
+            yield from maker(part, evaluations, metric)

@@ -8,7 +8,7 @@ from probing_jax.settings import kinds
 from probing_jax.settings.fields import Settings, flag
 
 COLUMNS = ("text_column", "label_columns", "group_column", "split_column", "file_column", "task", "positive", "sheet")
-LAYOUTS = ("span_column", "turn_columns", "text_format", "pair_columns", "choice_column")
+LAYOUTS = ("span_column", "second_span_column", "turn_columns", "text_format", "pair_columns", "choice_column")
 FOR_TEXTS = ("text_column", "file_column", "group_column", "sheet", *LAYOUTS)  # For examples without labels.
 
 
@@ -26,6 +26,7 @@ class DataSettings(Settings):
         key=True,
     )
     span_column: str | None = flag(kinds.JOINED, "Holds the part of each text to read; or START,END, two of offsets.")
+    second_span_column: str | None = flag(kinds.JOINED, "The same for a second part; on a treebank, head.")
     turn_columns: Sequence[str] = flag(kinds.NAMES, "The turns of a conversation: user, assistant, user and so on.", ())
     text_format: str | None = flag(kinds.TEXT, "Builds each text from columns, as in Q: {question} A: {answer}.")
     pair_columns: Sequence[str] = flag(kinds.NAMES, "The negative and the positive text of a contrast pair.", ())
@@ -38,7 +39,7 @@ class DataSettings(Settings):
     split_column: str | None = flag(kinds.NAME, "Says train, dev or test, for a transfer and for --folds=official.")
     slice_columns: Sequence[str] = flag(kinds.NAMES, "Scores are also given for each value of these columns.", ())
     keep_columns: Sequence[str] = flag(kinds.NAMES, "Columns, such as an id, to carry into the tables of examples.", ())
-    task: str | None = flag(kinds.choice(*TASKS), "Where the labels do not show it.")
+    task: str | None = flag(kinds.choice(*TASKS), "Where the labels do not show it; tree for a treebank's heads.")
     positive: str | None = flag(kinds.NAME, "The positive class.")
     sheet: str | None = flag(kinds.NAME, "The sheet of a workbook.")
     deduplicate: bool = flag(

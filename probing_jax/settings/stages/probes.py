@@ -21,7 +21,8 @@ class ProbeSettings(Settings):
     probes: Sequence["str | Probe"] | None = flag(
         kinds.CHOICES,
         "Of logistic, mlp, mass_mean, lda, ridge, linear, sparse; ccs and pca on contrast pairs; attention, multimax "
-        "and rolling on tokens; and MODULE:BUILDER for a Flax module of your own. By default logistic and mlp.",
+        "and rolling on tokens; bilinear on two spans; distance and depth on trees, where they are the default; "
+        "and MODULE:BUILDER for a Flax module of your own. By default logistic and mlp.",
         key=True,
     )
     solver: str | None = flag(
@@ -32,6 +33,7 @@ class ProbeSettings(Settings):
     )
     l1_ratio: Sequence[str] = flag(kinds.NUMBERS, "Shares of that penalty that are L1; 1 is the lasso.", ())
     k: Sequence[str] = flag(kinds.NUMBERS, "How many features the sparse probe reads.", ())
+    rank: Sequence[str] = flag(kinds.NUMBERS, "Ranks of the bilinear, distance and depth probes.", ())
     max_steps: int | None = flag(kinds.INTEGER, "The most steps of the exact solver.")
     alpha: Sequence[str] = flag(
         kinds.NUMBERS, "Penalties of the ridge probe; by default chosen on the inner split.", ()
@@ -72,4 +74,5 @@ class ProbeSettings(Settings):
         if given.get("class_weight") == "none":
             given["class_weight"] = None
         lists = {name: numbers(name, value) if isinstance(value, tuple) else [value] for name, value in given.items()}
-        return lists | ({"k": [int(k) if k.is_integer() else k for k in lists["k"]]} if self.k else {})
+        counts = lists.keys() & {"k", "rank"}
+        return lists | {name: [int(each) if each.is_integer() else each for each in lists[name]] for name in counts}

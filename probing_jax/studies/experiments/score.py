@@ -19,6 +19,7 @@ from probing_jax.errors import InputError
 from probing_jax.models.model import Model, open_model
 from probing_jax.probes.base import Probe
 from probing_jax.probes.evaluation import label_matrix
+from probing_jax.probes.parser import Parser
 from probing_jax.probes.recipes import choose_probes, get_recipe
 from probing_jax.report.previews import preview
 from probing_jax.results.folder import OutputFolder, Work
@@ -26,6 +27,7 @@ from probing_jax.results.result import Result
 from probing_jax.results.saved import FittedProbe, described, read_probe, saved_plans, telling_apart
 from probing_jax.scores.records import VARIANTS, Run, ShadedText
 from probing_jax.settings.study import Study
+from probing_jax.studies.experiments.parse import as_words, parses
 from probing_jax.support.manifests import digest
 from probing_jax.support.phrases import listed, listing
 from probing_jax.support.progress import warn
@@ -54,7 +56,8 @@ class _Scorer:
 
     @property
     def can_shade(self) -> bool:
-        return self.settings.has_tokens and not self.model.name.startswith(API_PREFIX)
+        two_spans = (self.probes[0]._reading or {}).get("spans") == 2
+        return not two_spans and self.settings.has_tokens and not self.model.name.startswith(API_PREFIX)
 
 
 def find_scorers(study: Study) -> list[_Scorer]:
@@ -100,7 +103,14 @@ def find_scorers(study: Study) -> list[_Scorer]:
 
 
 def check_scoring(study: Study, scorers: Sequence[_Scorer], datasets: Sequence[Dataset]) -> Work:
+    if any(probe.task == "tree" for scorer in scorers for probe in scorer.probes):
+        return _parsing(study, scorers, list(map(as_words, datasets)))
     for scorer, data in itertools.product(scorers, datasets):
+        if {data.vectors} != {1 + ((probe._reading or {}).get("spans") == 2) for probe in scorer.probes}:
+            raise InputError(
+                f"Of the probes and {data.name}, only one has two spans. Read the texts as the probes' were, with or "
+                "without second_span_column (--second_span_column)."
+            )
         scorer.model.inputs(data, scorer.settings)
     fpr, confidence = study.run.fpr, study.run.confidence
     if fpr is None and confidence is not None:
@@ -159,6 +169,25 @@ def check_scoring(study: Study, scorers: Sequence[_Scorer], datasets: Sequence[D
         }
 
     return Work(run, fingerprints)
+
+
+def _parsing(study: Study, scorers: Sequence[_Scorer], datasets: Sequence[Dataset]) -> Work:
+    if study.run.fpr is not None or not all(probe.task == "tree" for scorer in scorers for probe in scorer.probes):
+        raise InputError("Probes of trees parse the texts. Give no --fpr, and no runs of other probes beside them.")
+
+    def run(_: OutputFolder | None) -> Result:
+        tables, notes = [], []
+        for scorer in scorers:
+            dumps = scorer.read(datasets, study, pooling := scorer.settings.poolings[0])
+            for data, probe in itertools.product(datasets, scorer.probes):
+                assert isinstance(probe, Parser)
+                dump, about = dumps[data.name][pooling], {**scorer.about, "eval": data.name, **_place(probe)}
+                tables.append(parses(probe, data, dump, about, study.data.keep_columns))
+                notes += [f"{data.name}: {text}" for text in dump.warnings]
+        return Result(Run(notes=list(dict.fromkeys(notes))), _predictions=pd.concat(tables, ignore_index=True))
+
+    read = [scorer.fingerprint for scorer in scorers] + [data.fingerprint for data in datasets]
+    return Work(run, lambda: {"probes and sentences": digest(read)[:16]})
 
 
 def _labels(probe: FittedProbe, data: Dataset, asked: Sequence[str]) -> np.ndarray | None:
