@@ -175,11 +175,8 @@ def outcome_of(plan: Plan, probe: Probe, combine: Callable[[int, list[Layer]], C
         layers = [Layer(slab, fit.train) for slab in slabs]
         found.append(one := combine(i, layers))
         centres.append(np.concatenate([layer.centre + layer.slab.origin for layer in layers]))
-        scores: Any = sum(layer.scores(kernel).astype(float) for layer, kernel in zip(layers, one.kernels, strict=True))
-        if probe.centring == "dataset":  # Every dataset is then scored about its own mean.
-            parts = np.split(scores, slabs[0].bounds[1:-1])
-            scores = np.concatenate([part - part.mean(0) + parts[0].mean(0) for part in parts])
-        logits[i, : len(fit.test)] = scores[fit.test] + one.bias
+        if len(fit.test):
+            logits[i, : len(fit.test)] = _held_out(probe, layers, one, fit.test)
 
     kernels, bias, shares, ended, steps = zip(*found, strict=True)
     ended = np.where(plan.learnable, ended, Ending.ONE_CLASS)
@@ -197,6 +194,16 @@ def outcome_of(plan: Plan, probe: Probe, combine: Callable[[int, list[Layer]], C
         "spread": np.ones(sound.shape),
         "shares": np.array(shares),
     }
+
+
+def _held_out(probe: Probe, layers: Sequence[Layer], one: Combined, rows: Rows) -> Float[np.ndarray, "rows outputs"]:
+    def scores(rows: Rows | None) -> Any:
+        return sum(layer.scores(kernel, rows).astype(float) for layer, kernel in zip(layers, one.kernels, strict=True))
+
+    if probe.centring != "dataset":
+        return scores(rows) + one.bias
+    parts = np.split(scores(None), layers[0].slab.bounds[1:-1])  # Each dataset is scored about its own mean.
+    return np.concatenate([part - part.mean(0) + parts[0].mean(0) for part in parts])[rows] + one.bias
 
 
 def _mixed(layers: Sequence[Layer], shares: np.ndarray) -> Activations:

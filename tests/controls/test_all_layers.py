@@ -5,12 +5,14 @@ import pytest
 import scipy
 from sklearn.linear_model import LogisticRegression
 
+import extract
 import probing_jax
 from probing_jax import InputError, Logistic
 from probing_jax.data.dataset import make_dataset
 from probing_jax.train.all_layers import sides
 from probing_jax.train.layer_weights import weigh_layers
 from tests.helpers import planned
+from tests.media.samples import image_folder, tiny_model
 
 ROWS, BOTH = 384, ["stack", "mix"]
 FOLDS = np.arange(ROWS) % 3
@@ -139,6 +141,18 @@ def test_a_stack_reads_all_heads_and_a_mix_says_that_it_cannot():
     assert np.isfinite(stack.threshold(fpr=0.2))
     with pytest.raises(InputError, match="no mix of the logistic probe"):
         result.probe(layer="mix")
+
+
+@pytest.mark.slow
+def test_stages_that_differ_in_width_are_stacked_and_not_mixed(tmp_path):
+    data = probing_jax.load_dataset(image_folder(tmp_path))
+    model, processor = tiny_model("resnet")
+    x = extract.activations(model, data, processor)
+    result = probing_jax.sweep(x, data, "mass_mean", folds=2, all_layers=BOTH, controls="none")
+    assert any("differ in width" in text for text in result.warnings)
+    held = result.examples["fold"] == 0
+    logits = result.probe(layer="stack", fold=0).decision_function(x)
+    np.testing.assert_allclose(logits[held], scores(result, "stack")[held, 0], atol=1e-3)
 
 
 @pytest.mark.slow
