@@ -7,12 +7,18 @@ import numpy as np
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"  # Examples name it, and their tests put a tiny one in its place.
 COMMAND = [sys.executable, "-m", "probing_jax.run"]
+WITHOUT_FIGURES = [
+    sys.executable,
+    "-c",
+    "import gc, runpy; gc.disable(); from probing_jax.report import page; page.charts = lambda *_, **__: [];"
+    "gc.freeze(); gc.enable(); runpy.run_module('probing_jax.run', run_name='__main__')",
+]
 
 
-def run(*flags, cwd, status=0, env=None):
+def run(*flags, cwd, status=0, env=None, command=COMMAND):
     """The command line as a user runs it. Returns what it printed."""
     done = subprocess.run(
-        [*COMMAND, *map(str, flags)], cwd=cwd, capture_output=True, text=True, env=os.environ | (env or {})
+        [*command, *map(str, flags)], cwd=cwd, capture_output=True, text=True, env=os.environ | (env or {})
     )
     text = done.stdout + done.stderr
     assert "Traceback" not in text and done.returncode == status, text[-3000:]

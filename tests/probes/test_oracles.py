@@ -1,5 +1,6 @@
 """Every exact probe against scikit-learn, fold by fold."""
 
+import os
 from collections import OrderedDict
 
 import numpy as np
@@ -16,6 +17,7 @@ from probing_jax.backend import compiling, linalg
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("optimised")]
 
+QUICKLY = os.environ["XLA_FLAGS"]
 N, WIDTH = 240, 24
 FOLDS = np.arange(N) % 3
 
@@ -97,6 +99,7 @@ def test_multiclass(width, accelerator, monkeypatch):
     models = [LinearDiscriminantAnalysis("lsqr", 0.3), RidgeClassifier(1.0), logistic(1.0)]
     if accelerator:
         monkeypatch.setattr(linalg, "platform", lambda: "tpu")
+        monkeypatch.setenv("XLA_FLAGS", QUICKLY)  # No user runs this program on a CPU.
         monkeypatch.setattr(compiling, "_programs", OrderedDict())
     else:  # Other tests have the logistic probe on a CPU, on wide layers and on many classes.
         del probes[-1], models[-1]

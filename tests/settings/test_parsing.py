@@ -92,7 +92,8 @@ def test_flags_without_effect_are_pointed_out():
 
 @pytest.mark.parametrize("file", SHIPPED)
 def test_every_shipped_flagfile_gives_a_study_that_run_flags_repeats(file, tmp_path):
-    study = flags("--models=a", f"--flagfile={file}", "--template= #1 '{text}'\n")
+    inherited = ["--datasets=clips.csv"] * (file == "speakers.flags")  # It is only ever a part of another study.
+    study = flags("--models=a", *inherited, f"--flagfile={file}", "--template= #1 '{text}'\n")
     assert study.run.datasets and study.model.extraction().template == " #1 '{text}'\n"
     (tmp_path / "run.flags").write_text(as_flagfile(study))
     assert flags(f"--flagfile={tmp_path}/run.flags").changed == {k: v for k, v in study.changed.items() if k != "also"}

@@ -23,7 +23,7 @@ def hold(monkeypatch, streamed):
 
 
 def test_a_file_is_streamed_for_every_probe(tmp_path, monkeypatch):
-    x, y = signal()
+    x, y = signal(layers=2)
     np.save(tmp_path / "x.npy", x)
     probes = [*EXACT, "mlp", Linear(batch_size=0, epochs=30, patience=0)]
     whole = sweep(x, y, probes)

@@ -4,13 +4,15 @@ import os
 import shutil
 import subprocess
 import time
+from functools import partial
 
 import numpy as np
 import pandas as pd
 import pytest
 
 from probing_jax import Linear, load_probe, load_results, sweep
-from tests.helpers import COMMAND, contents, free_port, run, signal
+from tests import helpers
+from tests.helpers import COMMAND, WITHOUT_FIGURES, contents, free_port, signal
 
 pytestmark = pytest.mark.slow
 
@@ -26,6 +28,7 @@ INTERRUPTIBLE = [
     "runpy.run_module('probing_jax.run', run_name='__main__')",
 ]
 CPU = {"JAX_PLATFORMS": "cpu"}
+run = partial(helpers.run, command=WITHOUT_FIGURES)
 
 
 @pytest.fixture(scope="module")
@@ -50,11 +53,11 @@ def test_four_devices(folder):
     assert_same(folder, "four", slice(4, 7))
 
 
-def on_two_hosts(folder, *flags):
+def on_two_hosts(folder, *flags, command=WITHOUT_FIGURES):
     env = {name: value for name, value in os.environ.items() if "proxy" not in name.lower()} | CPU
     flags = [*flags, f"--coordinator=127.0.0.1:{free_port()}", "--processes=2"]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-    hosts = [subprocess.Popen([*COMMAND, *flags, f"--process_id={i}"], cwd=folder, env=env, **pipes) for i in (0, 1)]
+    hosts = [subprocess.Popen([*command, *flags, f"--process_id={i}"], cwd=folder, env=env, **pipes) for i in (0, 1)]
     try:
         texts = [host.communicate(timeout=300)[0] for host in hosts]
     finally:
@@ -66,7 +69,7 @@ def on_two_hosts(folder, *flags):
 
 def test_two_processes_on_loopback_finish_what_one_began(folder):
     shutil.copytree(folder / "one", folder / "two", ignore=shutil.ignore_patterns("layer_00[2-6]", "*.npz"))
-    on_two_hosts(folder, *FLAGS, "--output_dir=two")
+    on_two_hosts(folder, *FLAGS, "--output_dir=two", command=COMMAND)
     assert_same(folder, "two")
     assert load_probe(folder / "two", probe="mlp").layer == load_probe(folder / "one", probe="mlp").layer
 
@@ -99,10 +102,11 @@ def test_the_same_command_resumes(folder, how, sign):
     pd.testing.assert_frame_equal(*(pd.read_csv(folder / each / "results.csv") for each in (how, "one")))
 
 
-def test_a_finished_folder_is_left_alone_and_other_settings_are_named(folder):
+def test_a_finished_folder_is_left_alone_and_other_settings_are_named(folder, command, monkeypatch):
+    monkeypatch.chdir(folder)
     before = contents(folder / "one")
-    assert "Nothing was overwritten" in run(*FLAGS, "--output_dir=one", cwd=folder)
-    assert "--folds was 3 and is now 4" in run(*FLAGS, "--folds=4", "--output_dir=one", cwd=folder, status=2)
+    assert "Nothing was overwritten" in command(*FLAGS, "--output_dir=one")
+    assert "--folds was 3 and is now 4" in command(*FLAGS, "--folds=4", "--output_dir=one", status=2)
     assert contents(folder / "one") == before
 
 

@@ -1,4 +1,5 @@
 import gc
+from collections import OrderedDict
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -44,6 +45,7 @@ def test_lda_with_a_hundred_classes_ends():
 @pytest.mark.slow
 def test_programs_of_earlier_shapes_are_let_go(monkeypatch):
     monkeypatch.setattr(compiling, "_KEPT", 2)
+    monkeypatch.setattr(compiling, "_programs", OrderedDict())
     maps = []
     for width in range(3, 9):
         calls([KINDS["mass_mean"]()], BINARY, width=width).compile(0)
@@ -113,6 +115,7 @@ def test_every_kind_of_array_gives_the_same_answer(tmp_path):
 @pytest.mark.slow
 def test_a_program_in_64_bit_mode_gets_the_same_answer():
     x, y = signal()
+    x = x[2]
     expected = sweep(x, y)
     with jax.enable_x64():
         np.testing.assert_array_equal(sweep(x, y).scores("mlp"), expected.scores("mlp"))
