@@ -35,6 +35,7 @@ def fits():
 
 
 @pytest.mark.parametrize("width", [6, 48])
+@pytest.mark.slow
 def test_the_row_space_solver_reaches_scikit_learns_optimum(width):
     z, y = X[0, :24, :width] - X[0, :20, :width].mean(0), np.arange(24) % 4
     padded = (z.astype("f"), y.astype("f"), (np.arange(24) < 20).astype("f"))
@@ -79,6 +80,7 @@ def test_the_figure_has_the_range_of_the_draws_at_the_best_layer(result):
     assert f"{draws.mean():.3f} with 4" in (result.folder / "report.html").read_text()
 
 
+@pytest.mark.slow
 def test_the_curve_does_not_flatter_the_luckiest_layer():
     noise = probing_jax.sweep(np.random.default_rng(2).normal(size=(20, ROWS, 48)), Y, PROBE, **SETTINGS)
     luckiest = noise.table.groupby("fold")["auroc"].max().mean()

@@ -53,6 +53,7 @@ def base(tmp_path):
         ("bert", "SEQ_CLS", "adapter"),
     ],
 )
+@pytest.mark.slow
 def test_an_adapter_is_applied_to_its_base_model(family, task, where, tmp_path):
     base = save_tiny_model(tmp_path / "base", family)
     plain, model = extract.activations(base, TEXTS, layers=[0], pooling="last")[:], adapted(base, task)

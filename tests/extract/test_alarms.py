@@ -136,6 +136,7 @@ def test_a_plain_text_gets_the_end_of_its_template():
 
 
 @pytest.mark.parametrize(("kind", "pooling"), [("mlp", "mean"), ("linear", "last"), ("rolling", "none")])
+@pytest.mark.slow
 def test_a_row_stops_one_token_after_its_running_score_exceeds_the_limit(kind, pooling):
     options = {"role": "assistant", "last_turn": True}
     probe, x = made_up(kind, reading=offline(pooling, **options).metadata.reading), offline("none", **options)

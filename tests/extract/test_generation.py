@@ -117,6 +117,7 @@ def sequence_probe():
 
 
 @pytest.mark.parametrize("kind", ["attention", "multimax", "rolling"])
+@pytest.mark.slow
 def test_a_sequence_probe_scores_the_text_so_far(kind, sequence_probe):
     model, inputs, probe = tiny_model(), batch(), replace(sequence_probe, _probe=KINDS[kind]())
     with extract.monitor(model, probe) as watch, extract.monitor(model, probe, start=3) as later:

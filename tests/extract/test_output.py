@@ -59,6 +59,7 @@ def by_hand(family, texts, modes):
         ("qwen3", {"pooling_mode": ["lasttoken", "weightedmean"]}, ["lasttoken", "weightedmean"], ""),
     ],
 )
+@pytest.mark.slow
 def test_the_embedding_has_the_model_s_pooling_modules_limit_and_prompt(family, pooling, modes, prompt, tmp_path):
     folder = save(tmp_path / "model", family, pooling, prompts={"query": prompt}, default_prompt_name="query")
     x = extract.activations(folder, TEXTS, site="output")

@@ -60,6 +60,7 @@ def test_one_gpu_and_the_stored_precision_are_used_where_they_fit(free, asked, e
     assert choose(**asked) == expected
 
 
+@pytest.mark.slow
 def test_a_quantised_model_needs_less_room_but_for_the_experts_that_bitsandbytes_skips(gpus, tmp_path):
     pytest.importorskip("bitsandbytes")
     folder = save_tiny_model(tmp_path, "qwen3_moe", moe_intermediate_size=512)

@@ -85,6 +85,7 @@ def last_tokens(model, path, of_input=False):
 
 
 @pytest.mark.parametrize("kind", ["gemma3n_text", "gemma4_text", "llama4_text", "nemotron_h"])
+@pytest.mark.slow
 def test_residual_and_final_are_hidden_states(kind):
     model = build(kind)
     x = extract.activations(model, TEXTS, tiny_tokenizer(), site=["residual", "final"])

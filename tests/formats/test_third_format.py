@@ -26,6 +26,7 @@ def saved_scores(folder):
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.slow
 def test_it_opens_scores_the_same_and_resumes(tmp_path):
     shutil.unpack_archive(ARCHIVE, tmp_path)
     folder = tmp_path / "run"

@@ -50,6 +50,7 @@ def test_every_family_has_a_tiny_model():
 
 
 @pytest.mark.parametrize("model_type", CONFIGS)
+@pytest.mark.slow
 def test_a_batch_equals_one_input_at_a_time(model_type, tmp_path):
     family, folder = FAMILIES[model_type], saved_model(tmp_path, model_type)
     examples = IMAGES if family.kind == "image" else CLIPS
@@ -201,6 +202,7 @@ def test_what_a_model_cannot_read_is_refused(model_type, examples, options, mess
 
 
 @pytest.mark.parametrize("model_type", ["clip", "resnet", "wav2vec2", "whisper"])
+@pytest.mark.slow
 def test_other_weights_and_dtypes(model_type, tmp_path):
     folder, examples = saved_model(tmp_path, model_type), IMAGES if FAMILIES[model_type].kind == "image" else CLIPS
     own = np.asarray(extract.activations(folder, examples))

@@ -97,6 +97,7 @@ def test_the_intervals_cover_the_truth_in_groups(alike):
         assert (table[f"{name}_high"] - table[f"{name}_low"]).mean() < 8 * table[name].std(), name
 
 
+@pytest.mark.slow
 def test_shift_is_found_where_there_is_one_and_not_where_only_the_classes_balance_differs():
     rng = np.random.default_rng(0)
     axes, concept = rng.normal(size=(20, 200)), rng.normal(size=200)

@@ -78,6 +78,7 @@ def test_other_tasks_are_learnt_among_sinks_and_beside_a_long_text(name, task):
     assert table["r2" if task == "regression" else "accuracy"].min() > 0.6 and table.converged.all()
 
 
+@pytest.mark.slow
 def test_the_scale_is_that_of_ordinary_training_tokens():
     x = np.random.default_rng(0).normal(size=(2000, 4)).astype(np.float32) * [1, 10, 0.1, 0] + 5
     x[::10], x[3::50], x[1000:] = 3e3, -1e4, np.nan  # First tokens, other sinks, and held-out texts.

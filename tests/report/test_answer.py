@@ -86,6 +86,7 @@ def test_a_study_is_summed_up_by_family():
 
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("seed", range(8))
+@pytest.mark.slow
 def test_tiny_and_broken_runs_still_get_a_page(seed):
     rng = np.random.default_rng(seed)
     task, folds = TASKS[seed % 4], int(rng.integers(1, 4))

@@ -98,6 +98,7 @@ def test_the_page_in_a_browser(folder, tmp_path):
     assert "about =../<img src=x>" in seen["unfolded"]
 
 
+@pytest.mark.slow
 def test_many_models_get_few_figures_with_safe_and_distinct_names():
     run = concepts_run(models=27, n=12, labels=2, transferred=9)
     run = Run(evaluations=[replace(e, model=f"../{e.model}\x00") for e in run.evaluations])
@@ -123,6 +124,7 @@ def test_a_run_without_probes_has_a_report(tmp_path):
 
 
 @pytest.mark.filterwarnings("error:Glyph")
+@pytest.mark.slow
 def test_labels_in_any_script_are_drawn_or_spelt_out():
     """Of Matplotlib's own fonts only STIX has the script g, and no font has a private-use code of plane 16."""
     run = concepts_run(models=2, datasets=1, transferred=0)

@@ -39,6 +39,7 @@ def clean_layers():
 
 
 @pytest.mark.parametrize("name", clean_layers())
+@pytest.mark.slow
 def test_clean_rows_are_standardised_as_by_sklearn(name):
     x = clean_layers()[name].astype(np.float32)
     expected = StandardScaler().fit(x[TRAIN].astype(float)).transform(x.astype(float))
@@ -71,6 +72,7 @@ def test_held_out_rows_have_no_say():
     np.testing.assert_array_equal(fitted(x)[1][TRAIN], fitted(spoilt)[1][TRAIN])
 
 
+@pytest.mark.slow
 def test_a_layer_in_blocks_gives_the_same():
     x = layer("sinks")
     np.testing.assert_allclose(fitted(x, "robust", 200)[1], fitted(x)[1], atol=1e-5)

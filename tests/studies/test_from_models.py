@@ -109,6 +109,7 @@ def test_models_that_lose_different_spans_are_scored_on_those_that_all_kept(load
     assert "are left out" in str(result.warnings) and result.complete
 
 
+@pytest.mark.slow
 def test_class_files_of_conversations_need_no_datasets(command, tiny_qwen):
     for label, name in enumerate(("kind", "rude")):
         replies = [text for text, y in zip(DATA.texts, DATA.labels, strict=True) if y == label]

@@ -57,6 +57,7 @@ def test_a_dumps_layers_hold_one_file_open():
     assert sum(file.path.endswith("dump_v2/activations.npy") for file in process.open_files()) == 1 < len(slabs)
 
 
+@pytest.mark.slow
 def test_pooled_probes_read_tokens():
     (tokens, pooled), y = ragged(0), signal()[1]
     result = sweep(tokens, y, ["mass_mean@last", "mass_mean"])
