@@ -64,9 +64,11 @@ def decode(content: bytes, name: str, side: int | None = None) -> "tuple[Image |
     """
     from PIL import Image, UnidentifiedImageError
 
+    Image.init()
+    formats = [each for each in _IMAGE_FORMATS if each in Image.OPEN]  # Pillow reads AVIF from 11.3 on.
     try:
         try:
-            image = Image.open(io.BytesIO(content), formats=_IMAGE_FORMATS)
+            image = Image.open(io.BytesIO(content), formats=formats)
         except UnidentifiedImageError:
             sound = _decode_sound(content, name)
             return sound, (len(sound.samples), sound.rate)
