@@ -20,6 +20,7 @@ _BLOCK = 2**24  # latents that are held at once, over all tokens
 # An autoencoder of another model, or of another kind of site, falls to about zero or below. Sound ones pass a half.
 _LEAST_SHARE, _LOW_SHARE = 0.2, 0.5
 _ENOUGH_TOKENS = 256  # to measure a variance
+_SWAMPING = 10  # times the usual length of a token's latents
 
 PLAIN_TEXT = """\
 The council met on Tuesday to discuss the new bridge, which has been closed since the floods in March. Engineers said
@@ -148,6 +149,16 @@ class Latents:
                 )
             if share < _LOW_SHARE:
                 self.notes.append(f"{found}. Its latents miss much of what the model holds for these texts.")
+
+    def first_token_notes(self, tokens: Float[np.ndarray, "layers tokens width"]) -> Iterator[str]:
+        """For a pooling that takes in a text's first token, which the share of variance leaves out."""
+        for encoder, layer, x in zip(self._encoders, self._layers, torch.from_numpy(tokens), strict=True):
+            lengths = torch.cat([latents.norm(dim=1) for latents in encoder.blocks(x)])
+            if lengths[0] > _SWAMPING * lengths.median() > 0:
+                yield (
+                    f"At layer {layer} the latents of a text's first token are {lengths[0] / lengths.median():,.0f} "
+                    "times as large as usual, and swamp the others. Leave it out with skip_first (--skip_first)."
+                )
 
     def pool(self, index: int, tokens: Tensor, pooler: Pooler, pooling: str) -> Tensor:
         encoder = self._encoders[index]

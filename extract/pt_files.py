@@ -22,8 +22,15 @@ def convert(path: str, _tokenizer: object, _settings: object, target: str) -> di
         ) from None
     except (RuntimeError, EOFError, OSError, LookupError, ValueError) as error:
         raise InputError(f"{path} is cut short or not a PyTorch file ({str(error)[:80]}). Save it again.") from None
-    if not (arrays := dict(_arrays(content, ""))):
-        raise InputError(f"{path} holds no tensors.")
+    try:
+        arrays = dict(_arrays(content, ""))
+    except (TypeError, RuntimeError) as error:
+        raise InputError(f"{path} holds tensors that cannot be read ({str(error)[:80]}). Save plain ones.") from None
+    if not arrays:
+        raise InputError(
+            f"{path} holds no tensor, list of like tensors or dict of those. Save one tensor [layers, examples, "
+            'width], or a dict such as {"activations": x, "labels": y}.'
+        )
     with zipfile.ZipFile(target, "w") as archive:
         for name, array in arrays.items():
             with archive.open(f"{name or 'array'}.npy", "w", force_zip64=True) as member:
@@ -32,7 +39,7 @@ def convert(path: str, _tokenizer: object, _settings: object, target: str) -> di
 
 
 def _arrays(value: Any, name: str) -> Iterator[tuple[str, np.ndarray]]:
-    """A list of matrices, and a dict of them by number, are layers."""
+    """A list of matrices, and a dict of them by number, are layers. A list of vectors or numbers is examples."""
     if isinstance(value, torch.Tensor):
         tensor = value.detach().to_dense()
         # NumPy has no bfloat16, and saves it as two raw bytes.
@@ -43,5 +50,7 @@ def _arrays(value: Any, name: str) -> Iterator[tuple[str, np.ndarray]]:
     elif isinstance(value, list | tuple) and value:
         if all(isinstance(item, torch.Tensor) and item.ndim > 1 for item in value):
             yield from _arrays(dict(enumerate(value)), name)
+        elif all(isinstance(item, torch.Tensor) and item.shape == value[0].shape for item in value):
+            yield from _arrays(torch.stack(value), name)
         elif all(isinstance(item, str) for item in value) or all(isinstance(item, int | float) for item in value):
             yield name, np.array(value)

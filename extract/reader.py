@@ -94,9 +94,7 @@ class Reader:
         found = check_inputs(self._prompt_tokenizer, inputs, [pooling for _, pooling in outputs])
         if self._latents and any(site == "sae" for site, _ in outputs):
             sample = self._prompts(found.inputs[:: math.ceil(len(found.inputs) / _SAMPLED_TEXTS)])
-            ids = self._tokenizer(PLAIN_TEXT, verbose=False)["input_ids"][: self._prompt_tokenizer.max_length]
-            plain = Prompt(ids, None, [list(range(len(ids)))], False, [])
-            self._latents.check(*(self._ordinary_tokens(self._latents.site, each) for each in (sample, [plain])))
+            self._latents.check(*(self._ordinary_tokens(self._latents.site, each) for each in (sample, [self._plain])))
         return found
 
     def describe(self, output: Output, first: Input) -> dict[str, Any]:
@@ -109,6 +107,8 @@ class Reader:
         notes = unknown_options(self._tokenizer, settings.chat_options)
         if lacking and settings.layers == "all":
             notes.append(f"Blocks {listing(lacking)} of {self._name} have no site {site}, and are left out.")
+        if latents and position is None and 0 in prompt.selections[0]:
+            notes += latents.first_token_notes(self._tokens(latents.site, [self._plain]))
         sees_all = is_encoder(hooked.stack.config.to_dict()) or looks_ahead(hooked.stack)
         if position == 0 and not (sees_all or first.spans or settings.role):
             notes.append(
@@ -136,6 +136,11 @@ class Reader:
         with bfloat16_products(self._mixed_blocks):
             vectors = self._checked_run(prompts, outputs, progress)
         return vectors, [prompt.truncated for prompt in prompts for _ in prompt.selections]
+
+    @cached_property
+    def _plain(self) -> Prompt:
+        ids = self._tokenizer(PLAIN_TEXT, verbose=False)["input_ids"][: self._prompt_tokenizer.max_length]
+        return Prompt(ids, None, [list(range(len(ids)))], False, [])
 
     @cached_property
     def _mixed_blocks(self) -> torch.nn.ModuleList:
@@ -178,7 +183,10 @@ class Reader:
             if places:
                 step = 1 if len(prompts) == 1 else math.ceil(len(places) / _SAMPLED_TOKENS)
                 sampled.append(replace(prompt, selections=[places[::step]]))
-        return self._run("single", sampled, [(site, "none")], lambda _: None)[site, "none"]
+        return self._tokens(site, sampled)
+
+    def _tokens(self, site: str, prompts: Sequence[Prompt]) -> np.ndarray:
+        return self._run("single", prompts, [(site, "none")], lambda _: None)[site, "none"]
 
     def _width(self, site: str) -> int:
         return self._readouts[site].width if site in self._readouts else self._hooked.widths[site]

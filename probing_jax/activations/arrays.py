@@ -184,6 +184,8 @@ def _layer_names(path: Path, readers: Readers) -> dict[str, int]:
             f"{path} holds several series of layers, such as {listed(min(members) for members in found)}. "
             f"Save one series on its own, or name one array as {path}:NAME."
         )
+    if found and (negative := [name for name in found[0] if re.search(r"(^|[\W_])-\d", name)]):
+        raise InputError(f"{path} counts layers from the end ({listed(negative)}). Number them from the first, as 0.")
     return dict(sorted(found[0].items(), key=lambda item: item[1])) if found else {}
 
 

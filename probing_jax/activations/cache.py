@@ -77,7 +77,7 @@ class Request:
         settings, sae = self.settings, {str(each.layer): f"{each.site} {each.hash}" for each in self.settings.sae}
         own: dict[str, dict] = {
             "output": {"modules": settings.modules},
-            "sae": {"sae": sae, "latents": settings.latents},
+            "sae": {"sae": sae, "latents": settings.latents, "unchecked": not settings.sae_check},
         }
         return self.recorded | {name: value for name, value in own.get(site, {}).items() if value}
 

@@ -181,9 +181,10 @@ def _saelens(config: dict[str, Any], weights: Path) -> Autoencoder:
             "JumpReLU, top-k or gated one, or save its latents and give those as --activations."
         )
     hook = about.get("hook_name") or about.get("hook_point") or ""
-    # Older versions let TransformerLens centre what a LayerNorm model writes to the stream, and did not record it.
-    may_be_centred = "metadata" not in config and re.search("hook_(resid_|(attn|mlp)_out)", hook)
+    # TransformerLens can centre what a LayerNorm model writes to the stream. Older versions did not record it.
     centred = (about.get("model_from_pretrained_kwargs") or {}).get("center_writing_weights")
+    if not re.search("hook_(embed|resid_|(attn|mlp)_out)", hook) or (centred is None and "metadata" in config):
+        centred = False
     return Autoencoder(
         weights=weights,
         kind=kind,
@@ -191,7 +192,7 @@ def _saelens(config: dict[str, Any], weights: Path) -> Autoencoder:
         hook=hook,
         subtracts_bias=bool(config.get("apply_b_dec_to_input", True)),
         norm=norm,
-        centred=False if centred is False or not (centred or may_be_centred) else centred or None,
+        centred=centred,
         by_decoder_norm=kind == "topk" and bool(config.get("rescale_acts_by_decoder_norm")),
     )
 

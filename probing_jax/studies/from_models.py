@@ -86,6 +86,8 @@ class _Models:
         found = {f"dataset {name}": data.fingerprint[:16] for name, data in self.datasets.items()}
         for probed in self.models:
             found[f"model {probed.title}"] = probed.model.revision(probed.settings_asked, self.study.machine.cache_dir)
+            if sae := probed.settings.sae:
+                found[f"the autoencoder of {probed.title}"] = digest([each._replace(path="") for each in sae])[:16]
             for plan in self.plans:
                 found |= probe_fingerprints(self.study.probes, plan, probed.info.width)
         return found | ({"patching prompts": digest(self.pairs)[:16]} if self.study.patches else {})

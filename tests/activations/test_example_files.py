@@ -61,6 +61,9 @@ def test_a_study_reads_the_folder_and_resumes(folder):
     assert result.best_layer().layer == 11
     again = probing_jax.study(activations="states/", labels="labels.csv", output_dir="out", **flags)
     assert again.table.auroc.tolist() == result.table.auroc.tolist()
+    save_file({"hidden_states": -STATES[7]}, folder / "req-7.safetensors")
+    with pytest.raises(InputError, match="activations was"):
+        probing_jax.study(activations="states/", labels="labels.csv", output_dir="out", **flags)
     with pytest.raises(InputError, match="--file_column"):
         probing_jax.study(activations="states/", labels="labels.csv")
 
@@ -118,6 +121,19 @@ def test_pytorch_files_give_their_tensors_and_run_no_code(folder):
         convert("a.pt", None, None, "a.npz")
         np.testing.assert_array_equal(read_activations("a.npz").values.astype(np.float32), x.float())
     assert read_labels("a.npz").labels.tolist() == [0, 1] * 2
+    torch.save({"activations": list(x[0]), "labels": list(torch.tensor([1, 0, 0, 1]))}, "a.pt")
+    convert("a.pt", None, None, "a.npz")
+    np.testing.assert_array_equal(read_activations("a.npz").values.astype(np.float32), x[:1].float())
+    assert read_labels("a.npz").labels.tolist() == [1, 0, 0, 1]
+    for content, cause in (
+        ({-1: x[2], -2: x[1]}, "counts layers from the end"),
+        ((x[0], torch.arange(4)), "a dict such as"),
+        (x.to(torch.float8_e4m3fn), "cannot be read"),
+    ):
+        torch.save(content, "a.pt")
+        with pytest.raises(InputError, match=cause):
+            convert("a.pt", None, None, "a.npz")
+            read_activations("a.npz")
     (folder / "cut.pt").write_bytes((folder.parent / "a.pt").read_bytes()[:-40])
     torch.save({"activations": x, "other": Trap()}, "a.pt")
     for path, cause in (("a.pt", "never opened"), ("states/cut.pt", "cut short")):

@@ -172,8 +172,18 @@ def test_the_share_of_variance_is_measured_and_a_wrong_autoencoder_stops_the_run
     assert x.metadata.reconstructed == [pytest.approx(expected, abs=1e-4)] and 0.2 < expected < 0.5
     assert f"reconstructs {expected:.0%}" in x.warnings[0]
     assert not read(saelens(tmp_path / "whole", weights=exact()), ["a"], sae_check=True).warnings
+    read(random := saelens(tmp_path / "random"), cache_dir=tmp_path)  # and the cache does not get round the check
     with pytest.raises(InputError, match=r"reconstructs -\d+%.*not on this model.*--nosae_check"):
-        read(saelens(tmp_path / "random"), sae_check=True)
+        read(random, sae_check=True, cache_dir=tmp_path)
+
+
+def test_a_first_token_that_swamps_the_pooled_latents_is_pointed_out(tmp_path):
+    model, sae = tiny_model("llama"), saelens(tmp_path, weights=exact())
+    model.model.embed_tokens.weight.data[TOKENIZER.bos_token_id] *= 1000
+    with pytest.warns(UserWarning, match="first token are .*skip_first"):
+        dumps = extract.activations(model, ["the cat"], TOKENIZER, sae=sae, pooling=["max", "last"])
+    assert not dumps["sae", "last"].warnings and not read(sae, ["the cat"], pooling="max").warnings
+    assert not extract.activations(model, ["the cat"], TOKENIZER, sae=sae, pooling="max", skip_first=True).warnings
 
 
 @pytest.mark.parametrize(
@@ -181,6 +191,7 @@ def test_the_share_of_variance_is_measured_and_a_wrong_autoencoder_stops_the_run
     [
         ({"metadata": CENTRED}, True),
         ({}, False),
+        ({"metadata": CENTRED, "hook": "blocks.1.attn.hook_z"}, False),  # which is not written to the stream
         ({"old": True}, True),
         ({"old": True, "weights": exact(centre=True) | {"b_dec": np.full(WIDTH, 0.1, "f4")}}, False),
     ],
@@ -190,7 +201,8 @@ def test_vectors_are_centred_as_the_files_say_or_else_as_reconstructs_them_bette
     model.transformer.wte.weight.data += 0.1
     sae = saelens(tmp_path, **{"weights": exact(centre=True), **config}, apply_b_dec_to_input=False)
     x = extract.activations(model, ["the cat"], tokenizer, sae=sae, sae_check=False, pooling="none")
-    h = token_states(model, tokenizer("the cat", return_tensors="pt"))["residual"][1].numpy()
+    found = token_states(model, tokenizer("the cat", return_tensors="pt"), {"heads": "attn.c_proj"})
+    h = found["heads" if "hook" in config else "residual"][1].numpy()
     np.testing.assert_allclose(x[0, :, :WIDTH], relu(centred(h) if is_centred else h), atol=1e-4)
 
 
@@ -238,6 +250,8 @@ def test_one_command_compares_latents_with_raw_activations_and_shows_the_chosen_
     scores = study(experiment="score", runs="out", datasets=few).predictions.query("site == 'sae'").score
     np.testing.assert_allclose(scores, probe.decision_function([f.max(0) for f in latents[:3]]), atol=1e-3)
     saelens(sae, weights=exact(0.9))
+    with pytest.raises(InputError, match="the autoencoder of model was"):
+        study(flagfile="out/run.flags", output_dir="out")
     with pytest.raises(InputError, match="has changed since"):
         study(experiment="score", runs="out", datasets=few)
     with pytest.raises(InputError, match="another sparse autoencoder"):
