@@ -35,14 +35,14 @@ class SideBySide:
     """A matrix whose rows are those of `values` [*heads, spans, width] in pairs, without a copy."""
 
     def __init__(self, values: np.ndarray, pairs: Int[np.ndarray, "examples spans"]) -> None:
-        self.values, self.pairs, self.dtype = values, pairs, values.dtype
+        self.values, self.pairs, self.dtype, self.ndim = values, pairs, values.dtype, values.ndim
         self.shape = (*values.shape[:-2], len(pairs), pairs.shape[1] * values.shape[-1])
 
     def __len__(self) -> int:
         return self.shape[0]
 
     def __getitem__(self, index: Any) -> Any:
-        if len(self.shape) == 3:
+        if self.ndim == 3:
             return SideBySide(self.values[index], self.pairs)
         pairs = self.pairs[index]
         return np.asarray(self.values[pairs]).reshape(*pairs.shape[:-1], self.shape[-1])

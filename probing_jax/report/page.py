@@ -10,6 +10,7 @@ import pandas as pd
 from probing_jax.controls.registry import comparisons
 from probing_jax.report import tables
 from probing_jax.report.answer import further_answers, headline
+from probing_jax.report.arcs import parsed_sentences
 from probing_jax.report.caveats import caveats
 from probing_jax.report.examples import example_tables, shaded_texts
 from probing_jax.report.figures.canvas import render
@@ -82,6 +83,7 @@ def page(run: Run, images: Sequence[Named]) -> str:
         PAGE,
         **_opening(run),
         subject=" on ".join(filter(None, (listing(models.values(), 3), listing(datasets.values(), 4)))),
+        parsed=list(parsed_sentences(run)),
         sections=list(_sections(run, images)),
         folded=list(_folded(run)),
     )

@@ -150,6 +150,22 @@ PAGE = """\
 </details>
 {% endif %}
 {% endfor %}
+{% if parsed %}
+<h2>Trees</h2>
+<details id="trees"><summary>Held-out sentences with their arcs. They come from the data, and may be offensive. Show them.
+</summary><p class="note">True arcs are above the words and predicted ones below. A dashed arc is not on the other side.
+Punctuation has none. The sentences range from the best parsed to the worst.</p>
+{% for title, drawings in parsed %}<h3>{{ title }}</h3>
+{% for each in drawings %}<p class="note">{{ each.about }}</p>
+<div class="scroll"><svg role="img" width="{{ each.width }}" height="{{ each.height }}" font-family="monospace"
+ font-size="13" text-anchor="middle">
+{% for x, word in each.words %}<text x="{{ x }}" y="{{ each.baseline }}">{{ word }}</text>{% endfor %}
+{% for path, shared in each.arcs %}<path d="{{ path }}" fill="none" stroke-width="1.3"
+ {% if shared %}stroke="#0072b2"{% else %}stroke="#d55e00" stroke-dasharray="4 3"{% endif %}/>{% endfor %}
+</svg></div>
+{% endfor %}{% endfor %}
+</details>
+{% endif %}
 {% for title, summary, members, shaded in folded if members or shaded %}
 <h2>{{ title }}</h2>
 <details id="{{ title.split()[-1] | lower }}"><summary>{{ summary }}</summary>

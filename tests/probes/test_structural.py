@@ -133,6 +133,16 @@ def test_the_statistics_resample_sentences_and_know_each_probes_metric(planted):
     }
 
 
+@pytest.mark.slow
+def test_the_report_draws_both_trees(planted):
+    drawings = re.findall(
+        r"(\d+) of (\d+) edges found.*?<svg(.*?)</svg>", (planted[1] / "report.html").read_text(), re.S
+    )
+    assert len(drawings) == 5
+    for found, edges, svg in drawings:
+        assert (svg.count("<path"), svg.count("dasharray")) == (2 * int(edges), 2 * (int(edges) - int(found)))
+
+
 @pytest.mark.parametrize(
     ("labels", "options", "message"),
     [

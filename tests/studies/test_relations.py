@@ -9,6 +9,7 @@ import pytest
 import extract
 from probing_jax import Bilinear, InputError, load_dataset, load_probe, load_results, sweep
 from probing_jax.activations.layers import Activations
+from probing_jax.probes.inputs import side_by_side
 from tests.tiny_models import tiny_model, tiny_tokenizer
 from tests.trees import conllu, treebank
 
@@ -30,6 +31,7 @@ def test_a_pairs_vector_is_its_spans_side_by_side_and_each_span_is_stored_once(s
     np.testing.assert_allclose(x.select([1])[0, ..., 3:5, :], np.asarray(x)[1, ..., 3:5, :])
     place = (1, 0) if site == "heads" else (1,)
     np.testing.assert_allclose(Activations(x).span(1).read(*place), halves[1][place], atol=1e-5)
+    np.testing.assert_array_equal(side_by_side(x, (0, 1), 2)[0][:, : x.shape[-1]], x[0, *place[1:]])
     assert np.load(x.path / "activations.npy").shape[-2] <= sum(len(record["head"]) for record in RECORDS)
     with pytest.raises(InputError, match="gives one vector"):
         extract.activations(texts=data, **model | {"site": "residual", "pooling": "none"})
