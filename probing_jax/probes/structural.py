@@ -12,10 +12,9 @@ from jaxtyping import Float, Int
 
 from probing_jax.probes.base import Shape, Traits
 from probing_jax.probes.batches import Size, TokenBatches, TokenLayer, VectorBatches, WeightedLabels, WhitenedBatches
-from probing_jax.probes.networks import first_layer_product, linear
 from probing_jax.probes.trainer import GradientProbe, train
 from probing_jax.solvers.descent import RowList
-from probing_jax.solvers.features import Features, Scaling
+from probing_jax.solvers.features import Dense, Features, Scaling
 from probing_jax.solvers.fits import Fits, Fitted, Task, Weights
 from probing_jax.solvers.ops import batched
 from probing_jax.solvers.ragged import Room
@@ -32,6 +31,16 @@ class Pack(NamedTuple):
     paths: Float[Array, "words longest"]
     slot: Int[Array, " words"]
     lengths: Int[Array, " slots"]
+
+
+class Projection(nnx.Module):
+    """`x @ B`. B is held transposed, in which layout a CPU takes its gradient soonest."""
+
+    def __init__(self, directions: Float[Array, "rank width"]) -> None:
+        self.directions = nnx.Param(directions)
+
+    def __call__(self, x: Float[Array, "words width"]) -> Float[Array, "words rank"]:
+        return Dense(x).project(self.directions[...]).T
 
 
 @dataclass(frozen=True)
@@ -91,9 +100,8 @@ class StructuralProbe(GradientProbe):
         targets = WeightedLabels(fit.y, jnp.ones_like(fit.y), count)
         return TokenBatches(task=fit.task, targets=targets, train=fit.train, size=Size(count, x.shape[1], 1), texts=x)
 
-    def module(self, width: int, outputs: int, key: Key) -> nnx.Linear:
-        kernel = uniform(key, (width, self._rank), (width * self._rank) ** -0.5)
-        return linear(kernel, None, dot_general=first_layer_product)
+    def module(self, width: int, outputs: int, key: Key) -> Projection:
+        return Projection(uniform(key, (self._rank, width), (width * self._rank) ** -0.5))
 
     def usual_learning_rate(self, size: Size) -> float:
         """An eighth of the weights' size. A higher rate outruns the weight decay, and the probe then overfits."""
@@ -108,8 +116,8 @@ class StructuralProbe(GradientProbe):
         sums = own.astype(jnp.float32) @ self.errors(module(inputs.x), inputs)
         return (sums / jnp.maximum(inputs.lengths, 1).astype(jnp.float32))[:, None]
 
-    def weights(self, module: nnx.Linear, data: Any, key: Key) -> Weights:
-        return {"kernel": data.texts.words.unprepare(module.kernel[...])}
+    def weights(self, module: Projection, data: Any, key: Key) -> Weights:
+        return {"kernel": data.texts.words.unprepare(module.directions[...].T)}
 
     def apply(self, weights: Weights, x: Float[Array, "words width"]) -> Float[Array, "words rank"]:
         """The projections, from which `solvers/parsing.py` reads the trees."""
