@@ -48,8 +48,9 @@ class StructuralProbe(GradientProbe):
     """One matrix B [width, rank] without a bias, under which the words' vectors take the shape of their tree.
 
     It takes the settings of `Trainable`, where `batch_size` counts sentences. The loss is the mean over a batch's
-    sentences of each one's mean absolute error. A list for `rank` makes a probe of each. `whiten` follows standardising with
-    the MLP's partial whitening, without which a short training misses a tree in directions of little variance.
+    sentences of each one's mean absolute error. A list for `rank` makes a probe of each. `whiten` follows the
+    standardising with the MLP's partial whitening, without which a short training misses a tree that lies in
+    directions of little variance.
     """
 
     tasks = ("tree",)

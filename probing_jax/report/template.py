@@ -152,7 +152,7 @@ PAGE = """\
 {% endfor %}
 {% if parsed %}
 <h2>Trees</h2>
-<details id="trees"><summary>Held-out sentences with their arcs. They come from the data, and may be offensive. Show them.
+<details id="trees"><summary>Held-out sentences with their arcs. They come from the data, and may offend. Show them.
 </summary><p class="note">True arcs are above the words and predicted ones below. A dashed arc is not on the other side.
 Punctuation has none. The sentences range from the best parsed to the worst.</p>
 {% for title, drawings in parsed %}<h3>{{ title }}</h3>
