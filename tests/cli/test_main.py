@@ -56,6 +56,7 @@ def test_all_controls_and_an_intervention_write_their_tables(reviews, tiny_qwen,
     assert len(pd.read_csv("out/intervention.csv")) == 4 * 4 and len(pd.read_csv("out/description_length.csv"))
 
 
+@pytest.mark.slow
 def test_new_texts_are_scored_with_the_runs_model_layer_and_pooling(reviews, swept, tiny_qwen, tmp_path, command):
     import extract
 

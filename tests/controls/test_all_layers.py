@@ -88,6 +88,7 @@ def test_noise_scores_chance_even_where_groups_share_their_labels_and_vectors():
     assert "better" not in set(result.comparisons["verdict"]) and "gravity" not in repr(result)
 
 
+@pytest.mark.slow
 def test_no_stage_sees_a_held_out_row(halved):
     x, y = X.copy(), Y.copy()
     y[FOLDS == 0] = np.random.default_rng(3).permutation(Y[FOLDS == 0])
@@ -108,6 +109,7 @@ def test_the_halves_keep_groups_whole_and_are_even_in_every_fold(groups):
 
 
 @pytest.mark.parametrize("method", BOTH)
+@pytest.mark.slow
 def test_a_saved_probe_gives_its_runs_scores_in_every_form(halved, method, tmp_path):
     probe = probing_jax.load_probe(halved.folder, layer=method, fold=0)
     probe.export(tmp_path / "probe.safetensors", threshold=probe.threshold(fpr=0.2))
@@ -121,6 +123,7 @@ def test_a_saved_probe_gives_its_runs_scores_in_every_form(halved, method, tmp_p
         probe.decision_function(X[0])
 
 
+@pytest.mark.slow
 def test_a_run_resumes_with_what_it_has_fitted(halved, monkeypatch):
     (halved.folder / "all_layers.csv").unlink()
     monkeypatch.setattr("probing_jax.train.scheduler._train", None)

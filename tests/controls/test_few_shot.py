@@ -67,12 +67,14 @@ def test_every_draw_equals_scikit_learn_on_the_whole_held_out_part(result, fits)
             assert row.log_loss == pytest.approx(log_loss(Y[fit.test], 1 / (1 + np.exp(-logits))), rel=0.02)
 
 
+@pytest.mark.slow
 def test_a_class_with_too_few_rows_is_named(result):
     assert set(result.few_shot.query("note != ''")["shots"]) == {250}
     fewest = min(Y[fold != FOLDS].sum() for fold in range(3))
     assert any(f"give all that they have: True ({fewest})" in text for text in result.warnings)
 
 
+@pytest.mark.slow
 def test_the_figure_has_the_range_of_the_draws_at_the_best_layer(result):
     draws = result.few_shot.query("layer == 1 and shots == 4").groupby("draw")["auroc"].mean()
     point = result.plot("few_shot").numbers.set_index("examples of each class").loc[4]
@@ -87,6 +89,7 @@ def test_the_curve_does_not_flatter_the_luckiest_layer():
     assert noise.plot("few_shot").numbers["value"][2] < 0.57 < 0.6 < luckiest
 
 
+@pytest.mark.slow
 def test_a_run_resumes_with_what_it_has_measured(result, monkeypatch):
     (result.folder / "few_shot.csv").unlink()
     monkeypatch.setattr("probing_jax.train.scheduler._train", None)

@@ -106,7 +106,7 @@ def changed(before, after):
 
 
 def test_every_setting_is_covered():
-    assert {field.name for field in fields(MLP)} == {*CHANGES, "name", "pooling"}
+    assert {field.name for field in fields(MLP)} == {*CHANGES, "name", "pooling", "pooled"}
 
 
 @pytest.mark.parametrize("setting", CHANGES)
@@ -117,6 +117,7 @@ def test_a_setting_changes_only_itself(setting):
     assert changed(MLP(), MLP(**{setting: value})) == set(expected.split())
 
 
+@pytest.mark.slow
 def test_settings_that_wait_for_another_then_change_only_themselves():
     assert changed(MLP(patience=4), MLP(patience=4, min_delta=0.5)) == {"stopping"}
     assert changed(MLP(patience=4), MLP(patience=4, keep_best=False)) == {"stopping"}
