@@ -98,7 +98,7 @@ class _Encoder:
             return (z * w["r_mag"].exp() + w["b_mag"]).relu_() * (z + w["b_gate"] > 0)
         z += w["b_enc"]
         if kind == "jumprelu":
-            return z.relu() * (z > w["threshold"])
+            return z.masked_fill_(z <= w["threshold"], 0).relu_()
         if kind == "standard":
             return z.relu_()
         if "norms" in w:

@@ -61,9 +61,9 @@ def _nothing_held_out() -> HeldOut:
 class FittedProbe:
     """What `load_probe` returns. It takes raw activations; the built-in kinds score them with NumPy, in float64.
 
-    Of a dump or `Tokens` it takes its own `layer` and `head`. Where those keep every token, a probe of single vectors
-    pools them as it was fitted, or by their mean if it was fitted on a plain array. A probe of
-    several `layers` has a name as its `layer`, and takes [layers, examples, width].
+    Of a dump, `Tokens` or what `load_activations` gives, it takes its own `layer` and `head`. Where those keep every
+    token, a probe of single vectors pools them as it was fitted, or by their mean if it was fitted on a plain array. A
+    probe of several `layers` has a name as its `layer`, and takes [layers, examples, width]: all blocks, or its own.
 
     >>> import numpy as np, probing_jax
     >>> x = np.random.default_rng(0).normal(size=(100, 4))
@@ -425,4 +425,4 @@ class FittedProbe:
             inputs.warn_of_other_reading(x, self._reading, self._pooling)
         if self._several:
             return inputs.side_by_side(x, self._several, self._depth)
-        return inputs.own_rows(x, self.layers[0], self.head)
+        return inputs.own_rows(x, self.layers[0], self.head, self._depth)

@@ -7,26 +7,40 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from probing_jax.activations.arrays import StoredActivations
 from probing_jax.activations.dump import Dump
 from probing_jax.activations.extraction import position_of
 from probing_jax.activations.slabs import Pooled, as_numpy, checked_layers, dense
 from probing_jax.activations.tokens import Tokens
 from probing_jax.errors import InputError
+from probing_jax.support.phrases import listing
 
 
-def own_rows(x: Any, layer: int, head: int | None) -> tuple[Any, np.ndarray | None]:
+def own_rows(x: Any, layer: int, head: int | None, depth: int | None) -> tuple[Any, np.ndarray | None]:
     """A row for each example; or for each token, and then also their offsets."""
-    if isinstance(x, Dump):  # Its first axis counts the layers that it holds, which need not be all.
-        values = x.select([layer]).stored(0)
-        has_head = head is not None and x.ndim == 4 and head < len(values)
-        return values[head] if has_head else values, x.offsets
-    if not isinstance(x, Tokens):
+    if not isinstance(x, Dump | Tokens | StoredActivations):
         return x, None
-    if len(x) > 1 and layer >= len(x):
-        raise InputError(
-            f"This probe scores layer {layer}, but the tokens have {len(x)}. Give all layers, or that one."
-        )
-    return x[layer if len(x) > 1 else 0], x.offsets
+    [values] = _own_layers(x, [layer], depth)
+    has_head = head is not None and values.ndim == 3 and head < len(values)
+    return values[head] if has_head else values, getattr(x, "offsets", None)
+
+
+def _own_layers(x: Any, layers: Sequence[int], depth: int | None) -> list[Any]:
+    """By their numbers where `x` has any. Otherwise it holds every block in order, or just `layers` in theirs."""
+    if isinstance(x, Dump):
+        return [x.select([layer]).stored(0) for layer in layers]
+    held = list(getattr(x, "layers", range(len(x))))
+    if held == list(range(len(x))) and len(x) != depth:
+        if len(x) == len(layers):
+            held = list(layers)
+        elif depth is not None:
+            raise InputError(
+                f"This probe reads {len(layers)} layer{'s' * (len(layers) > 1)} ({listing(layers)}), but there are "
+                f"{len(x)} without numbers. Give all {depth} or just its own, or number a file's with layer_ids."
+            )
+    if missing := [layer for layer in layers if layer not in held]:
+        raise InputError(f"This probe reads layer {listing(missing)}, but the activations hold {listing(held)}.")
+    return [x[held.index(layer)] for layer in layers]
 
 
 class SideBySide:
@@ -41,16 +55,9 @@ class SideBySide:
 
 
 def side_by_side(x: Any, layers: Sequence[int], depth: int | None) -> tuple[Any, np.ndarray | None]:
-    """`own_rows` of several layers, with all their heads. An array holds just those, or every block."""
+    """`own_rows` of several layers, with all their heads."""
     offsets = x.offsets if isinstance(x, Dump | Tokens) else None
-    if isinstance(x, Dump):
-        parts = [x.select([layer]).stored(0) for layer in layers]
-    elif len(x := x if isinstance(x, Tokens) else checked_layers(x)) in (len(layers), depth):
-        parts = [x[i] for i in (range(len(x)) if len(x) == len(layers) else layers)]
-    else:
-        raise InputError(
-            f"This probe reads {len(layers)} layers, as [layers, examples, width], but there are {len(x)}."
-        )
+    parts = _own_layers(x if isinstance(x, Dump | Tokens) else checked_layers(x), layers, depth)
     parts = [head for part in parts for head in (part if part.ndim == 3 else [part])]
     return SideBySide(parts)[:] if offsets is None else SideBySide(parts), offsets
 

@@ -7,7 +7,7 @@ from sklearn.linear_model import LogisticRegression
 
 import extract
 import probing_jax
-from probing_jax import InputError, Logistic
+from probing_jax import InputError, Logistic, Tokens
 from probing_jax.data.dataset import make_dataset
 from probing_jax.train.all_layers import sides
 from probing_jax.train.layer_weights import weigh_layers
@@ -121,6 +121,24 @@ def test_a_saved_probe_gives_its_runs_scores_in_every_form(halved, method, tmp_p
     assert 0.1 < table["fpr"].item() <= 0.2 and not table["shift"].item()
     with pytest.raises(InputError, match="reads 4 layers"):
         probe.decision_function(X[0])
+
+
+@pytest.mark.slow
+def test_a_saved_probe_finds_its_layers_in_any_order_and_by_their_numbers(tmp_path):
+    result = sweep(layers=[3, 1, 2, 0], all_layers="stack")
+    found = result.probe(layer="stack", fold=0).decision_function(X)
+    np.testing.assert_allclose(found[::3], scores(result, "stack")[::3, 0], atol=1e-3)
+
+    np.save(file := tmp_path / "x.npy", X[1:])
+    numbered, tokens = probing_jax.load_activations(file, layer_ids=[1, 2, 3]), Tokens(X[1:], np.arange(ROWS + 1))
+    probe = result.probe(layer=1)
+    with pytest.raises(InputError, match="3 without numbers"):
+        probe.decision_function(tokens)
+    tokens.layers = numbered.layers
+    for x in (numbered, tokens):
+        np.testing.assert_allclose(probe.decision_function(x), probe.decision_function(X[1]), atol=1e-6)
+    with pytest.raises(InputError, match="reads layer 0, but"):
+        result.probe(layer="stack").decision_function(numbered)
 
 
 @pytest.mark.slow
