@@ -336,11 +336,12 @@ def make_dataset(
             raise InputError(f"{name} has {len(texts):,} texts but {len(column):,} {what}. They must match.")
     keys = [text_key(text) or None for text in texts] or [None] * len(targets)
     contents = files if media is None else [each.digest for each in media]
+    group_names = None if groups is None else names_of(groups)
     return Dataset(
         name=name,
         texts=list(texts),
         labels=_labels(targets),
-        groups=link(keys, *(key for key in (groups, pairs, contents) if key is not None)),
+        groups=link(keys, *(key for key in (group_names, pairs, contents) if key is not None)),
         task=targets.task,
         label_names=targets.label_names,
         classes=targets.classes,
@@ -356,7 +357,7 @@ def make_dataset(
         token_ids=None if token_ids is None else np.array(token_ids, dtype=object),
         files=None if files is None else np.array(files, dtype=object),
         media=None if media is None else np.array(media, dtype=object),
-        group_names=None if groups is None else names_of(groups),
+        group_names=group_names,
     )
 
 

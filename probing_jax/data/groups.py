@@ -20,8 +20,9 @@ def text_key(text: Text) -> str:
 
 
 def names_of(groups: Column) -> np.ndarray:
-    """The groups as strings, with None for a missing one, so that 7 and "7" are one name."""
-    return np.array([None if pd.isna(name) is True else str(name).removesuffix(".0") for name in groups], dtype=object)
+    """The groups as strings, with None for a missing one. 7 and "7" are one name, as are "Lucas" and "lucas "."""
+    names = [None if pd.isna(name) is True else str(name).strip().casefold().removesuffix(".0") for name in groups]
+    return np.array(names, dtype=object)
 
 
 def link(*keys: Column) -> Int[np.ndarray, " examples"]:

@@ -207,11 +207,12 @@ def dataset_for(
                 f"{'heads, ' * bool(x.heads)}examples, width], and so {x.examples:,} examples. Give one for each, or "
                 "transpose the activations."
             )
+    ids = None if ids is None else names_of(ids)
     if keys := [key for key in (ids, texts and list(map(text_key, texts))) if key is not None]:
         linked = link(examples.groups, *keys)
         examples = replace(examples, groups=linked, grouped=examples.grouped or ids is not None)
     if ids is not None:
-        examples = replace(examples, group_names=names_of(ids))
+        examples = replace(examples, group_names=ids)
     return replace(
         examples,
         name=name or examples.name,

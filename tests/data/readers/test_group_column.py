@@ -5,6 +5,7 @@ import pytest
 from probing_jax.activations.arrays import read_labels
 from probing_jax.data.loading import load_dataset
 from probing_jax.errors import InputError
+from probing_jax.studies.from_arrays import dataset_for
 
 FRAME = pd.DataFrame({"text": [f"remark {i}" for i in range(24)], "rude": [0, 1] * 12, "group": np.arange(24) // 2})
 
@@ -19,6 +20,13 @@ def test_a_column_called_group_keeps_rows_together(tmp_path):
     for read, path in saved(tmp_path, FRAME):
         assert (read(path).groups.tolist(), read(path).grouped) == (FRAME["group"].tolist(), True)
         assert not read(path, group_column="none").grouped
+
+
+def test_ids_that_differ_in_case_or_surrounding_space_are_one_group(tmp_path):
+    names, groups = ["Lucas", "lucas", " LUCAS ", "Theo", "theo\t", "Luca"] * 4, [0, 0, 0, 1, 1, 2] * 4
+    for read, path in saved(tmp_path, FRAME.assign(group=names)):
+        assert read(path, group_column="group").groups.tolist() == groups
+    assert dataset_for(np.zeros((1, 24, 2), "f4"), FRAME["rude"], None, None, names, None).groups.tolist() == groups
 
 
 @pytest.mark.parametrize("values", [["women", "men"], [0, 1, 2], list("abcdefghijkl")])

@@ -55,9 +55,9 @@ def test_an_unclear_folder_is_refused(write, tmp_path, names, options, cause):
 
 
 def test_files_count_from_the_table_and_one_file_is_one_group(write, tmp_path):
-    table = write("clips/a.csv", "path,digit\nx.wav,one\nsub\\X.wav,two\n/y.wav,\n./x.wav,one\n")
+    table = write("clips/a.csv", "path,digit\nx.npy,one\nsub\\X.npy,two\n/y.npy,\n./x.npy,one\n")
     data = load_dataset(table, file_column="path")
-    assert data.files.tolist() == [str(tmp_path / "clips" / name) for name in ("x.wav", "sub/X.wav", "x.wav")]
+    assert data.files.tolist() == [str(tmp_path / "clips" / name) for name in ("x.npy", "sub/X.npy", "x.npy")]
     assert (data.texts, data.groups.tolist(), data.take([1]).labels.tolist()) == ([], [0, 1, 0], [1])
     with pytest.raises(InputError, match="line 3: 'path' names no file"):
-        load_dataset(write("b.csv", "path,digit\nx.wav,one\n,two\n"), file_column="path")
+        load_dataset(write("b.csv", "path,digit\nx.npy,one\n,two\n"), file_column="path")
