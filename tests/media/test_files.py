@@ -123,6 +123,25 @@ def test_folders_give_the_split_and_numbered_classes(tmp_path):
         probing_jax.load_dataset(tmp_path)
 
 
+@pytest.mark.parametrize(
+    ("folders", "split"),
+    [
+        ("test/Cat test/dog train/cat train/dog", True),
+        ("seg_test/cat seg_test/dog seg_train/cat seg_train/dog", True),
+        ("test/test/cat test/test/dog train/train/cat train/train/dog", True),
+        ("cat/test_tube dog/a cat/b dog/train", False),
+        ("bus/a train_station/a bus/b train_station/b", False),
+    ],
+)
+def test_no_part_of_a_split_is_taken_for_a_class(tmp_path, folders, split):
+    for seed, folder in enumerate(folders.split()):
+        (tmp_path / folder).mkdir(parents=True)
+        picture(seed).save(tmp_path / folder / f"{seed % 2}.png")
+    data = probing_jax.load_dataset(tmp_path)
+    assert data.labels.tolist() == [int(path[-5]) for path in data.files]
+    assert data.split.tolist() == ["test", "test", "train", "train"] if split else data.split is None
+
+
 def test_a_table_of_clips_is_not_grouped_by_its_transcripts(tmp_path):
     table = clip_table(tmp_path, 10)
     data = probing_jax.load_dataset(table, file_column="path", label_columns="pitch")
@@ -206,6 +225,7 @@ def encoded(save):
         (encoded(lambda s: soundfile.write(s, np.zeros(7000), 10, format="WAV")), "lasts 700 s"),
         (encoded(lambda s: soundfile.write(s, np.zeros(0), 8000, format="WAV")), "holds no samples"),
         (encoded(lambda s: soundfile.write(s, [np.nan], 8000, "FLOAT", format="WAV")), "holds NaN"),
+        (encoded(lambda s: soundfile.write(s, [9e3], 8000, "FLOAT", format="WAV")), "has samples of up to 9,000"),
         (encoded(lambda s: soundfile.write(s, melody(0), 8000, format="WAV")), "is a clip"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

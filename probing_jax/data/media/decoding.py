@@ -16,6 +16,7 @@ MAX_PIXELS = 80_000_000
 MAX_ASPECT = 100  # Processors enlarge the shorter side, and with it the longer.
 MAX_SECONDS = 600
 MAX_SAMPLES = 2**28  # In all channels together.
+_LOUDEST = 100  # Floats may pass 1. Beyond this they are whole numbers that were never scaled.
 
 # Of Pillow's others, some run an outside program.
 _IMAGE_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "PPM", "AVIF")
@@ -128,6 +129,8 @@ def _decode_sound(content: bytes, name: str) -> Sound:
         samples = file.read(dtype="float32", always_2d=True).mean(axis=1)
     if not len(samples) or not np.isfinite(samples).all():
         raise InputError(f"{name} holds {'NaN or infinity' if len(samples) else 'no samples'}. Remove it.")
+    if (peak := np.abs(samples).max()) > _LOUDEST:
+        raise InputError(f"{name} has samples of up to {peak:,.0f}, where full scale is 1. Scale them to -1 to 1.")
     return Sound(samples, file.samplerate)
 
 

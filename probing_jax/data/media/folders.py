@@ -27,10 +27,12 @@ def read_folder(source: object, task: str | None) -> Table | None:
     columns: dict[str, list] = {"file": [MediaFile(root.absolute() / path) for path in files]}
     columns["folder"] = [str(path.parent) for path in files]
     folders = _below_common([path.parent.parts for path in files])
-    if _are_parts(root, folders):
-        columns["split"] = [each[0] for each in folders]
-        folders = [each[1:] for each in folders]
-    labels = [unicodedata.normalize("NFC", each[0]) if each else None for each in folders]
+    if parts := _parts(root, folders):
+        columns["split"] = [parts[each[0]] for each in folders]
+        folders = _below_parts(folders)
+    spellings: dict[str, str] = {}  # train/Cat and test/cat are one class, as they are in a table.
+    names = [unicodedata.normalize("NFC", each[0]) if each else "" for each in folders]
+    labels = [spellings.setdefault(name.strip().casefold(), name) or None for name in names]
     classes = sorted({label for label in labels if label}, key=_numbers_by_value)
     table = Table(root.resolve().name, [], [], range(1, len(files) + 1), "file", folder=str(root))
     if len(classes) > 1 and task == "regression":
@@ -65,16 +67,30 @@ def _below_common(folders: list[tuple[str, ...]]) -> list[tuple[str, ...]]:
     return folders
 
 
-def _are_parts(root: Path, folders: list[tuple[str, ...]]) -> bool:
-    """Whether the outer folders are a split. One called train that holds only files may be a class of vehicles."""
-    outer = {each[:1] for each in folders}
-    strays = sorted("".join(each) or "." for each in outer if name_key("".join(each)) not in PARTS)
-    if strays and any(len(each) > 1 and name_key(each[0]) in PARTS for each in folders):
+def _parts(root: Path, folders: list[tuple[str, ...]]) -> dict[str, str]:
+    """The part of a split that each outer folder is, if they are parts. One called train may be a class of vehicles."""
+    outer = {"".join(each[:1]): name_key("".join(each[:1])) for each in folders}
+    nested = {each[0] for each in folders if each[1:]}
+    parts = {name: PARTS[key] for name, key in outer.items() if key in PARTS}
+    # Two such as seg_train and seg_test are parts too, but train_station alone is not.
+    worded = {name: PARTS[word] for name in nested for word in outer[name].split("_") if word in PARTS}
+    if len(set((worded | parts).values())) > 1:
+        parts = worded | parts
+    strays = sorted(name or "." for name in outer if name not in parts)
+    if strays and nested & parts.keys():
         raise InputError(
             f"{root} holds the parts of a split, and also images or clips in {listed(strays)}. Move those away, or "
             "into train, dev or test; or name one part's folder."
         )
-    return not strays
+    return {} if strays else parts
+
+
+def _below_parts(folders: list[tuple[str, ...]]) -> list[tuple[str, ...]]:
+    """Without the parts, nor a folder that holds all of each, as in train/train/cat or train/images/cat."""
+    depth, count = 1, len({each[0] for each in folders})
+    while len({each[: depth + 1] for each in folders}) == count and any(each[depth + 1 :] for each in folders):
+        depth += 1
+    return [each[depth:] for each in folders]
 
 
 def _numbers_by_value(name: str) -> tuple[float, str]:

@@ -74,7 +74,8 @@ def read_text_column(table: Table, column: int) -> list[str]:
             raise InputError(
                 f"{table.place(row)}: {table.header[column]!r} holds a {type(cell).__name__}, not a text. Name the "
                 "column of texts with text_column (--text_column). A list of tokens needs as many tags beside "
-                "it, and each turn of a conversation a 'role' and a 'content'."
+                "it, and each turn of a conversation a 'role' and a 'content'. An image is a PIL image or an array of "
+                "uint8, and a clip is a tuple (array, rate)."
             )
         texts.append(str(cell) if isinstance(cell, str) or not is_blank(cell) else "")
     return texts
