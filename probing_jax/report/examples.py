@@ -19,12 +19,18 @@ from probing_jax.stats.selection import best
 from probing_jax.stats.suspects import suspects
 
 _EXAMPLES, _SUSPECTS, _DATASETS = 5, 10, 8
+_NO_PATCHES = (
+    "Scores over patches are drawn for a linear probe of their mean, and not of the class token, which says little "
+    "about a patch. For both from one pass of the model, give --pooling=first,mean."
+)
 
 
 def example_tables(run: Run) -> Iterator[Table]:
     shown = best_of_each_dataset([e for e in run.real if e.texts is not None and e.task != "tree"])[:_DATASETS]
     for e, title in titles(shown).items():
-        yield Table(f"Fitted best and worst: {title}, {reference_probe(e)} probe", _with_previews(_fits(e), e))
+        has_images = any(uri.startswith("data:image") for uri in e.previews.values())
+        note = _NO_PATCHES * (has_images and not any(each.shaded for each in run.real))
+        yield Table(f"Fitted best and worst: {title}, {reference_probe(e)} probe", _with_previews(_fits(e), e), note)
         if len(table := suspects(e)):
             first = table.head(_SUSPECTS)
             cells = first[["row", *["label"] * (e.task == "multilabel"), "given", "suggested"]].map(plain)

@@ -29,6 +29,7 @@ from probing_jax.studies.latents import with_latents
 from probing_jax.studies.planning import for_pooling, probe_fingerprints
 from probing_jax.studies.precompile import getting_ready
 from probing_jax.studies.probed_model import ProbedModel
+from probing_jax.studies.shading import with_patches
 from probing_jax.studies.sources import distinct, numbered, plan_study
 from probing_jax.support.manifests import digest
 from probing_jax.support.phrases import listing
@@ -174,6 +175,8 @@ class _Models:
             run = driver.fit(reading, folder, self.say)
             if site == "sae" and is_primary():
                 run = with_latents(run, driver.jobs(reading), probed, pooling)
+            if is_primary():
+                run = with_patches(run, driver.jobs(reading), probed, (site, pooling))
             self.found.append(run)
 
     def _steer(self, driver: Driver, probed: ProbedModel) -> None:

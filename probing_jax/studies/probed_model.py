@@ -79,6 +79,11 @@ class ProbedModel:
         settings = replace(self.settings.only(("sae", "none")), layers=layers, latents=latents, sae_check=False)
         return self.model.dumps({data.name: data}, settings, self._cache_dir)[data.name]["sae", "none"]
 
+    def read_tokens(self, data: Dataset, site: str, layers: Sequence[int]) -> Dump:
+        """Some layers at every token."""
+        settings = replace(self.settings.only((site, "none")), layers=layers)
+        return self.model.dumps({data.name: data}, settings, self._cache_dir)[data.name][site, "none"]
+
     def origin(self, plan: Plan, output: Output) -> Origin:
         dumps = {data.name: self.dumps[data.name][output] for data in plan.datasets}
         (site, pooling), trained_on = output, dumps[plan.train.name]

@@ -66,6 +66,22 @@ def test_a_folder_of_images_from_a_dry_run_to_scoring(command, tmp_path, monkeyp
     assert load_run("out").real[0].previews == e.previews
 
 
+@pytest.mark.parametrize(("model_type", "patches"), [("resnet", 4), ("vit", 0)])
+def test_a_default_run_draws_the_patches_of_a_mean_and_not_of_a_class_token(
+    command, tmp_path, no_child, model_type, patches
+):
+    model, root = saved_model(tmp_path / "tiny", model_type), image_folder(tmp_path / "photos")
+    command(f"--models={model}", "--datasets=photos/", "--probes=mass_mean", "--layers=1", "--output_dir=out")
+    [e] = load_run("out").real
+    page = (tmp_path / "out/report.html").read_text()
+    assert bool(e.shaded) == bool(patches) == ("--pooling=first,mean" not in page)
+    assert page.count("<rect") == patches * len(e.shaded)
+    for each in e.shaded:
+        assert each.scores.mean() == pytest.approx(e.probes["mass_mean"].logits[0, 0, each.row, 0], rel=1e-3)
+    command("--experiment=score", "--runs=out", f"--datasets={root / 'red'}", "--output_dir=scored")
+    assert (tmp_path / "scored/shaded.html").exists() == bool(patches)
+
+
 def test_a_table_of_clips_by_head(command, tmp_path):
     flags = [f"--models={saved_model(tmp_path / 'tiny', 'wav2vec2')}", f"--datasets={clip_table(tmp_path / 'clips')}"]
     flags += ["--file_column=path", "--label_columns=pitch", "--group_column=speaker", "--probes=mass_mean"]

@@ -12,7 +12,7 @@ from scipy.special import expit, softmax
 
 from probing_jax.activations.cache import API_PREFIX
 from probing_jax.activations.dump import Dump
-from probing_jax.activations.extraction import MACHINE_SETTINGS, Extraction
+from probing_jax.activations.extraction import MACHINE_SETTINGS, Extraction, position_of
 from probing_jax.data.dataset import Dataset
 from probing_jax.data.readers.table import LABEL_NAMES, name_key
 from probing_jax.errors import InputError
@@ -54,8 +54,10 @@ class _Scorer:
         dumps = self.model.dumps({data.name: data for data in datasets}, settings, study.machine.cache_dir)
         return {name: {pooling: dump for (_, pooling), dump in each.items()} for name, each in dumps.items()}
 
-    @property
-    def can_shade(self) -> bool:
+    def can_shade(self, datasets: Sequence[Dataset]) -> bool:
+        """A probe of an image's class token says little about a patch."""
+        if datasets[0].unit == "image" and position_of(self.settings.poolings[0]) is not None:
+            return False
         two_spans = (self.probes[0]._reading or {}).get("spans") == 2
         return not two_spans and self.settings.has_tokens and not self.model.name.startswith(API_PREFIX)
 
@@ -132,7 +134,8 @@ def check_scoring(study: Study, scorers: Sequence[_Scorer], datasets: Sequence[D
         shaded: list[ShadedText] = []
         notes = list(doubts)
         for scorer in scorers:
-            own, few = scorer.settings.poolings[0], scorer.can_shade and sum(map(len, datasets)) <= _FEW_TEXTS
+            own = scorer.settings.poolings[0]
+            few = scorer.can_shade(datasets) and sum(map(len, datasets)) <= _FEW_TEXTS
             dumps = scorer.read(datasets, study, own, *["none"] * few)
             for given in datasets:
                 dump = dumps[given.name][own]
@@ -146,7 +149,7 @@ def check_scoring(study: Study, scorers: Sequence[_Scorer], datasets: Sequence[D
                         evaluations.append(pd.DataFrame({**scorer.about, "eval": data.name, **_place(probe), **table}))
                 notes += [f"{data.name}: {text}" for text in (*dump.warnings, *(each.message for each in warned))]
                 tables += itertools.chain(*found)
-                if scorer.can_shade:
+                if scorer.can_shade(datasets):
                     shaded += _shaded(scorer, data, found, dumps[data.name].get("none"), study)
         evaluation = pd.concat(evaluations, ignore_index=True)
         return Result(
