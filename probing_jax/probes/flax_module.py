@@ -98,7 +98,8 @@ class FoldModule(nnx.Module):
         elif isinstance(self.network, nnx.Module):
             logits = self._forward(x if self.inverse is None else x * self.inverse[...][None])
         else:
-            logits = self.probe.apply(nnx.pure(self.network), x)
+            weights = jax.tree.map(lambda a: a[...], self.network, is_leaf=lambda a: isinstance(a, nnx.Variable))
+            logits = self.probe.apply(weights, x)
         return self.share[...][None] * logits + self.offset[...][None]
 
     def _texts(self, x: Float[Array, "batch tokens width"], mask: Array | None) -> Array:
