@@ -87,7 +87,7 @@ def find_autoencoder(path: str) -> Autoencoder:
         return _sparsify(config, _first_file(folder, [_SPARSIFY]))
     except InputError:
         raise
-    except (OSError, ValueError, TypeError, KeyError, AttributeError) as error:
+    except (OSError, ValueError, TypeError, KeyError, AttributeError, OverflowError) as error:
         raise InputError(f"{file} is not an autoencoder's config ({error!r}). Save or download it again.") from None
 
 

@@ -279,6 +279,7 @@ def damaged(folder, name):
         (lambda at: saelens(at, normalize_activations=True, old=True), {}, "constant that is not in its files"),
         (lambda at: saelens(at, architecture="matching_pursuit"), {}, "architecture matching_pursuit"),
         (lambda at: saelens(at, architecture="topk"), {}, "not an autoencoder's config"),
+        (lambda at: saelens(at, architecture="topk", k=np.inf), {}, "not an autoencoder's config"),
         (lambda at: saelens(at, weights=exact(), architecture="gated"), {}, "lacks 'b_gate'"),
         (lambda at: saelens(at, weights=W | {"b_dec": W["b_enc"]}), {}, "b_dec has shape"),
         (lambda at: sparsify(at / "layers.1.mlp", transcode=True), {}, "transcoder"),
