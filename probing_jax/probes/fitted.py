@@ -423,6 +423,12 @@ class FittedProbe:
     def _select(self, x: Scored) -> tuple[Any, np.ndarray | None]:
         if isinstance(x, Dump) and self._reading:
             inputs.warn_of_other_reading(x, self._reading, self._pooling)
+        is_reordered = len(self._several) == self._depth and list(self._several) != sorted(self._several)
+        if is_reordered and self._reading and not hasattr(x, "layers"):
+            raise InputError(
+                f"This probe was fitted on a dump of all layers in the order {list(self._several)}, and an array does "
+                "not say whether it has that order. Give it a dump."
+            )
         if self._several:
             return inputs.side_by_side(x, self._several, self._depth)
         return inputs.own_rows(x, self.layers[0], self.head, self._depth)

@@ -128,6 +128,8 @@ def test_a_saved_probe_finds_its_layers_in_any_order_and_by_their_numbers(tmp_pa
     result = sweep(layers=[3, 1, 2, 0], all_layers="stack")
     found = result.probe(layer="stack", fold=0).decision_function(X)
     np.testing.assert_allclose(found[::3], scores(result, "stack")[::3, 0], atol=1e-3)
+    with pytest.raises(InputError, match="Give it a dump"):
+        replace(result.probe(layer="stack"), _reading={"pooling": "last"}).decision_function(X)
 
     np.save(file := tmp_path / "x.npy", X[1:])
     numbered, tokens = probing_jax.load_activations(file, layer_ids=[1, 2, 3]), Tokens(X[1:], np.arange(ROWS + 1))

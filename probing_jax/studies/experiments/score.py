@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 from scipy.special import expit, softmax
 
+from probing_jax.activations.arrays import StoredActivations
 from probing_jax.activations.cache import API_PREFIX
 from probing_jax.activations.dump import Dump
 from probing_jax.activations.extraction import MACHINE_SETTINGS, Extraction, position_of
@@ -268,6 +269,7 @@ def _shaded(
             row = outputs[output].iloc[example]
             origin = ", ".join(value for name, value in scorer.about.items() if name != "experiment")
             label = f"{data.name}: {row['class'] or row['label']} {row['score']:+.2f} ({origin})"
-            shades = probe.token_scores(values if values[1:] else values[0])[:, output]
+            numbered: Any = StoredActivations(np.stack(values), probe.layers)
+            shades = probe.token_scores(numbered if values[1:] else values[0])[:, output]
             shown = "" if data.media is None else preview(data.media[example])
             yield ShadedText(probe.name, probe.layers[-1], int(row["row"]), tokens.tokens(at), shades, label, shown)
