@@ -17,9 +17,9 @@ _FEW_NAMES = 20
 
 
 def group_keys(cells: Iterable[object]) -> list[str | None]:
-    """The cells as keys, with None for an empty one. Letter case and the space around them do not count."""
+    """The cells as keys, with None for an empty one. Letter case, surrounding space and a full stop do not count."""
     keys = ("" if is_blank(cell) else unicodedata.normalize("NFKC", str(cell)).strip().casefold() for cell in cells)
-    return [re.sub(r"^(\d+)\.0$", r"\1", key) or None for key in keys]
+    return [re.sub(r"^(\d+)\.0$", r"\1", key).removesuffix(".") or None for key in keys]
 
 
 def find_row_groups(source: str, rows: RawData) -> None:

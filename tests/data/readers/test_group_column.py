@@ -26,6 +26,7 @@ def test_ids_that_differ_in_case_or_surrounding_space_are_one_group(tmp_path):
     names, groups = ["Lucas", "lucas", " LUCAS ", "Theo", "theo\t", "Luca"] * 4, [0, 0, 0, 1, 1, 2] * 4
     for read, path in saved(tmp_path, FRAME.assign(group=names)):
         assert read(path, group_column="group").groups.tolist() == groups
+    assert load_dataset(FRAME.assign(group=["a", "a.", "b"] * 8), group_column="group").groups.tolist() == [0, 0, 1] * 8
     assert dataset_for(np.zeros((1, 24, 2), "f4"), FRAME["rude"], None, None, names, None).groups.tolist() == groups
 
 
