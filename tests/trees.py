@@ -54,7 +54,8 @@ def embedded(records, width=16, seed=0):
 
 
 def _edges(distances):
-    return {frozenset(edge) for edge in zip(*minimum_spanning_tree(distances).nonzero(), strict=True)}
+    """SciPy reads a zero as no edge, and adding a constant changes no tree."""
+    return {frozenset(edge) for edge in zip(*minimum_spanning_tree(distances + 1).nonzero(), strict=True)}
 
 
 def measures(records, predictions):

@@ -69,7 +69,6 @@ class Control:
         caption: a sentence under a figure that shows it.
         figure: the title of a figure by layer that is its own. Without one, its curves join the real probes'.
         selectivity: whether controls.csv gives the real fit's score minus its own.
-        is_baseline: whether "baselines" asks for it too, wherever it can work.
         takes_trees: whether it can work on a tree task.
     """
 
@@ -81,8 +80,11 @@ class Control:
     caption: ClassVar[str] = ""
     figure: ClassVar[str] = ""
     selectivity: ClassVar[bool] = False
-    is_baseline: ClassVar[bool] = False
     takes_trees: ClassVar[bool] = False
+
+    def is_baseline(self, plan: Plan) -> bool:
+        """Whether "baselines" asks for it too."""
+        return False
 
     def obstacle(self, plan: Plan) -> str | None:
         """Why it cannot work here, to follow "The NAME control". It is then refused, or left out of "all"."""

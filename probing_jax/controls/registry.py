@@ -50,7 +50,7 @@ def chosen(named: Sequence[str], everything: bool, plan: Plan) -> list[Control]:
         raise InputError(f"Unknown controls {unknown}. Choose controls (--controls) among {', '.join(known)}.")
     found = []
     for control in CONTROLS:
-        asked = everything or control.name in named or (control.is_baseline and "baselines" in named)
+        asked = everything or control.name in named or (control.is_baseline(plan) and "baselines" in named)
         if not (getattr(plan, control.flag) if control.flag else asked):
             continue
         fits_task = control.takes_trees or plan.task.kind != "tree"

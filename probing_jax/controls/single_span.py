@@ -27,12 +27,14 @@ class SingleSpan(Control):
     roles = tuple(_SPANS)
     question = "Would one span alone have done as well?"
     caption = "Each span alone is read by the same probes."
-    is_baseline = True
     sentences: ClassVar = {
         "one_span_suffices": (
             "The two spans do not clearly beat the {span} span alone, so the label may not be about how they relate."
         )
     }
+
+    def is_baseline(self, plan: Plan) -> bool:
+        return plan.train.second_spans is not None
 
     def obstacle(self, plan: Plan) -> str | None:
         if plan.train.second_spans is None:

@@ -26,6 +26,10 @@ class Untrained(Control):
         )
     }
 
+    def is_baseline(self, plan: Plan) -> bool:
+        """The chain knows only the order of the words, and random weights also know which words they are."""
+        return plan.task.kind == "tree"
+
     def plan(self, real: Plan) -> Plan:
         return real.refitted("untrained")
 

@@ -140,7 +140,7 @@ class _Models:
             shifted_blocks(study.intervention, probed.layers_at(probed.settings.sites[0]), probed.info.depth)
 
     def _has_untrained(self, probed: ProbedModel) -> bool:
-        return self.study.controls.wants("untrained") and not probed.is_api
+        return any("untrained" in plan.controls for plan in self.plans) and not probed.is_api
 
     def _read(self, probed: ProbedModel, folder: OutputFolder | None) -> None:
         if self.study.patches:

@@ -13,7 +13,7 @@ from probing_jax import Depth, Distance, InputError, load_dataset, load_probe, l
 from probing_jax.scores import metrics
 from probing_jax.solvers.features import Dense
 from probing_jax.solvers.fits import Fits
-from probing_jax.solvers.parsing import word_scores
+from probing_jax.solvers.parsing import UNCOUNTED, WORD_SCORES, word_scores
 from probing_jax.solvers.sentences import TreeTask
 from tests.trees import by_sentence, embedded, measures, tree_distances, treebank
 
@@ -69,6 +69,13 @@ def test_the_measures_are_those_of_scipy(metric):
     found = metrics.measure("tree", data.labels, word_scores(metric, points, data.trees), metrics.TREE)
     assert 0.2 < found[metric] < 0.98 and np.isnan(found["uuas" if metric != "uuas" else "root_accuracy"])
     np.testing.assert_allclose([found[metric], found["spearman"]], measures(records, each), atol=1e-6)
+
+
+def test_words_of_one_token_are_joined():
+    records = [{"tokens": ["I", "can", "not", "go"], "head": [4, 4, 2, 0], "upos": ["X"] * 4}]
+    points = np.array([[0.0], [3], [3], [1]])
+    found = word_scores("uuas", points, load_dataset(records, task="tree").trees)
+    assert found[:, WORD_SCORES.index("uuas")].tolist() == [1, 1, 1, UNCOUNTED]
 
 
 @pytest.fixture(scope="module")

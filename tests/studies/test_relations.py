@@ -65,7 +65,7 @@ def test_trees_from_flags_lose_whole_sentences_resume_and_parse_new_ones(command
     for part, records in (("train", RECORDS[:18]), ("dev", RECORDS[18:])):
         (tmp_path / "bank" / f"{part}.conllu").write_text(conllu(records))
     flags = [f"--models={tiny_qwen}", "--datasets=bank", "--task=tree", "--folds=official", "--layers=0,1"]
-    flags += ["--probes=distance", "--rank=2,4", "--epochs=2", "--max_length=24", "--controls=baselines,untrained"]
+    flags += ["--probes=distance", "--rank=2,4", "--epochs=2", "--max_length=24"]
     printed = command(*flags, "--output_dir=out")
     assert "UUAS vs distance(rank=2)" in printed and "chain (baseline)" in printed and "an untrained one" in printed
     result = load_results("out")

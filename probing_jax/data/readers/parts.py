@@ -14,7 +14,7 @@ from probing_jax.support.phrases import listed
 
 _DATA_FILE = re.compile(r"[^.~].*\.(csv|tsv|jsonl?|ndjson|parquet|xlsx|txt|conllu?|train|dev|test)(\.gz)?")
 _SHARD = re.compile(r"-\d+-of-\d+")
-_STEMS = {"train": "train(ing)?", "dev": "dev(el)?|val(id|idation)?", "test": "test(ing)?"}
+_STEMS = {"train": "train(ing)?", "dev": "dev(el(opment)?)?|val(id|idation)?", "test": "test(ing)?"}
 
 
 def read_parts(source: Source, options: ColumnOptions, lines: bool) -> Table | None:

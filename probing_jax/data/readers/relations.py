@@ -41,12 +41,12 @@ def _head_spans(table: Table, column: int) -> list[Span]:
     spans = table.spans or ()
     ids, heads = _word_ids(table, table["text"], np.array(spans)), _numbers(table, column)
     sentences = np.cumsum(ids == 1)
-    sound = np.isin(heads, np.arange(ids.max() + 1)) & (heads <= np.bincount(sentences)[sentences])
+    sound = np.isin(heads, np.arange(ids.max() + 1)) & (heads <= np.bincount(sentences)[sentences]) & (heads != ids)
     if len(wrong := np.flatnonzero(~sound & ~np.isnan(heads))):
         raise InputError(
             f"{table.place(wrong[0])}: {table.header[column]!r} is {table.columns[column][wrong[0]]!r:.40}, which is "
-            "no word of this sentence. For words, second_span_column (--second_span_column) names a column such as "
-            "head, which counts a sentence's words from 1."
+            "no other word of this sentence. For words, second_span_column (--second_span_column) names a column such "
+            "as head, which counts a sentence's words from 1, with 0 for the root."
         )
     table.notes.append(f"Each word is paired with its {table.header[column]!r}. A root has none.")
     return [spans[row + int(head) - ids[row]] if head > 0 else (0, 0) for row, head in enumerate(heads)]
@@ -103,6 +103,10 @@ def has_edges(table: Table) -> bool:
 
 def row_for_each_edge(table: Table, options: ColumnOptions) -> tuple[Table, ColumnOptions]:
     """Each of a text's `targets` has a `label`, `span1` and perhaps `span2`, which are slices of `text.split()`."""
+    if options.second_span_column:
+        raise InputError(
+            f"The targets of {table.name} give its spans. Remove second_span_column (--second_span_column)."
+        )
     owners, records = [], []
     for row, (text, cell) in enumerate(zip(read_text_column(table, table.find("text")), table["targets"], strict=True)):
         words = [found.span() for found in re.finditer(r"\S+", text)]
@@ -131,8 +135,9 @@ def row_for_each_edge(table: Table, options: ColumnOptions) -> tuple[Table, Colu
 def _in_characters(span: Any, words: list[Span], place: str) -> Span:
     bounds = [label_value(cell) for cell in as_list(span) or ()]
     if len(bounds) != 2 or not all(each in range(len(words) + 1) for each in bounds) or bounds[0] >= bounds[1]:  # type: ignore[operator]
+        shown = str(span).replace("'", "")  # A table holds a list's numbers as text.
         raise InputError(
-            f"{place}: {span!r:.40} is no span of a text of {len(words):,} words. Give [start, end], counting the "
+            f"{place}: {shown:.40} is no span of a text of {len(words):,} words. Give [start, end], counting the "
             "words between spaces from 0, and ending after the last one."
         )
     return words[int(bounds[0])][0], words[int(bounds[1]) - 1][1]  # type: ignore[arg-type]

@@ -28,8 +28,10 @@ def test_treebanks_keep_their_sentences(write, tmp_path):
     write("ud/x-train.conllu", "1\tCats\t_\tNOUN\n2\tpurr\t_\tVERB\n")
     write("ud/x-train.txt", "Cats purr")
     write("ud/x-test.conllu", "1\tFeed\t_\tVERB\n2\tus\t_\tNOUN\n")
+    write("ud/development.conllu", "1\tGo\t_\tVERB\n")
     data = load_dataset(tmp_path / "ud", label_columns="upos")
-    assert (data.shown[2], data.groups.tolist(), data.split[2]) == ("⟦Feed⟧ us", [0, 0, 1, 1], "test")
+    assert (data.shown[3], data.groups.tolist()) == ("⟦Feed⟧ us", [0, 0, 1, 2, 2])
+    assert data.split[1:4].tolist() == ["train", "dev", "test"]
 
 
 def test_a_part_without_labels_is_warned_of_with_its_place(write):

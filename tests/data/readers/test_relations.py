@@ -84,8 +84,16 @@ def test_edge_probing_lines_count_in_words(file):
     single = [{"text": "a b", "targets": [{"span1": [i, i + 1], "label": i} for i in (0, 1)]}]
     assert load_dataset(single).shown == ["⟦a⟧ b", "a ⟦b⟧"]
     lines[1]["targets"] = [{"span1": [0, 1], "span2": [1, 2], "label": "same"}]
-    with pytest.raises(InputError, match=r"line 2: .* no span of a text of 1 words"):
+    with pytest.raises(InputError, match=r"line 2: \[1, 2\] is no span of a text of 1 words"):
         load_dataset(file("\n".join(map(json.dumps, lines)), "edges.jsonl"))
+    with pytest.raises(InputError, match="Remove second_span_column"):
+        load_dataset(single, second_span_column="other")
+
+
+def test_heads_that_count_from_zero_are_not_paired_with_the_wrong_words():
+    words = {"tokens": ["The", "cat", "purrs"], "head": [1, 2, 2], "dep": ["det", "nsubj", "ROOT"]}  # As spaCy's.
+    with pytest.raises(InputError, match="no other word of this sentence"):
+        load_dataset([words], label_columns="dep", second_span_column="head")
 
 
 def test_ranges_and_empty_nodes_are_no_words_and_the_root_has_no_head(file, tmp_path):
