@@ -28,6 +28,7 @@ from probing_jax.probes.erased import Erased
 from probing_jax.probes.logistic import Logistic
 from probing_jax.probes.recipes import RECIPES
 from probing_jax.solvers.fits import Task
+from probing_jax.solvers.sentences import TreeTask
 from probing_jax.support.files import cache_root
 from probing_jax.train.calls import Calls
 from probing_jax.train.chunks import Machine
@@ -60,7 +61,7 @@ def every_probe() -> dict[str, Probe]:
 
 
 def plan_for(probe: Probe) -> Plan:
-    """Contrast pairs, each in one fold."""
+    """Contrast pairs, each in one fold. For a probe of trees, each is a sentence of a root and its dependant."""
     rows = np.arange(EXAMPLES)
     y, pairs, folds = (rows % 2).astype(np.float32), rows // 2, rows // 2 % FOLDS
     fits = [
@@ -68,11 +69,12 @@ def plan_for(probe: Probe) -> Plan:
         for i in range(FOLDS)
     ]
     examples = make_dataset("pairs", [], y, pairs=pairs)
+    trees = probe.tasks == ("tree",)
     return Plan(
         probes={"probe": probe},
         fits=fits,
-        targets=y[None, :, None],
-        task=Task("binary", 1),
+        targets=(-y if trees else y)[None, :, None],
+        task=TreeTask.of(rows % 2 + 1) if trees else Task("binary", 1),
         folds=folds,
         datasets=[examples],
     )
