@@ -222,6 +222,7 @@ def encoded(save):
         (png_header(50_000, 50_000), "has more than the limit"),
         (png_header(1, 5000), "has 1 x 5,000 pixels"),
         (encoded(lambda s: Image.fromarray(np.full((4, 4), 900, "f4")).save(s, "TIFF")), "has values from 900"),
+        (encoded(lambda s: Image.fromarray(np.full((4, 4), 200, "i4")).save(s, "TIFF")), "has values from 200"),
         (encoded(lambda s: soundfile.write(s, np.zeros(7000), 10, format="WAV")), "lasts 700 s"),
         (encoded(lambda s: soundfile.write(s, np.zeros(0), 8000, format="WAV")), "holds no samples"),
         (encoded(lambda s: soundfile.write(s, [np.nan], 8000, "FLOAT", format="WAV")), "holds NaN"),

@@ -110,7 +110,9 @@ def as_rgb(image: "Image", name: str) -> "Image":
     if image.mode == "F" or image.mode.startswith("I"):
         values = np.asarray(image, np.float32)
         white = 1 if image.mode == "F" else 65535
-        if not 0 <= values.min() <= values.max() <= white:
+        # 32-bit integers state no range. Pillow also opens a 16-bit PGM as such, which does.
+        may_be_8_bits = image.mode == "I" and image.format != "PPM" and 0 < values.max() <= 255
+        if may_be_8_bits or not 0 <= values.min() <= values.max() <= white:
             raise InputError(
                 f"{name} has values from {values.min():g} to {values.max():g}, and not from 0 to {white:,}, so it is "
                 "not clear which is white. Save it with 8 or 16 bits."
