@@ -76,6 +76,8 @@ class Export:
     @property
     def can_be_hooked(self) -> bool:
         """Whether it reads a tensor of a running model, and not an API's embedding or what is derived from one."""
+        if self.reading.get("spans") == 2:  # Its vectors join two places in a text.
+            return False
         return self.pooling != "api" and (self.site in (*BLOCK_SITES, *END_SITES) or self.site.startswith(MODULE_SITE))
 
     @property

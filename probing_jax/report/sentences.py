@@ -61,6 +61,9 @@ SENTENCES: Sentences = {
         "load one dataset with the other class as `positive`."
     ),
     "lost_by_others": "{count} examples of {dataset} are not scored for any model, since some lost them to truncation.",
+    "sentences_lost": (
+        "{count} further words of {dataset} are not scored, since a model lost a part of their sentence to truncation."
+    ),
     "unpaired": "{count} examples of {dataset} have no partner, so {probes} cannot learn from them.",
     "zero_weights": (
         "In {dataset}, the concepts paper's class weights are zero in some folds for labels with too few positives "

@@ -50,7 +50,7 @@ def execute(
     store.annotate(best_layers={each.probe: each.layer for each in best}, **heads)
     if isinstance(store, TemporaryCheckpoints):
         store.run = Run(evaluations=[own])
-    if origin.tokens and is_primary():
+    if origin.tokens and is_primary() and plan.task.kind != "tree":  # A token has no score in a tree.
         texts = (shaded_texts(plan, own, each.probe, each.layer, x, origin.tokens, store) for each in best)
         own = replace(own, shaded=[text for each in texts for text in each])
 

@@ -44,7 +44,8 @@ def without(plan: Plan, lost: Lost, lost_by_any: Lost) -> Plan:
         scored = _usable(plan.datasets[old.dataset], lost_by_any[name])[old.rows]
         warnings = list(old.warnings)
         if others := mask[old.rows].sum() - scored.sum():
-            warnings.append(Finding("lost_by_others", {"dataset": name, "count": int(others)}))
+            kind = "sentences_lost" if plan.task.kind == "tree" else "lost_by_others"
+            warnings.append(Finding(kind, {"dataset": name, "count": int(others)}))
         return replace(old, rows=(np.cumsum(mask) - 1)[old.rows[scored]], folds=old.folds[scored], warnings=warnings)
 
     fits, views = list(map(fit, plan.fits)), list(map(view, plan.views))

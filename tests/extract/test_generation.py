@@ -246,6 +246,10 @@ def test_what_cannot_work_is_refused_and_leaves_no_hook(sequence_probe):
         (extract.steer(model, sequence_probe), "no direction"),
         (extract.monitor(model, replace(sequence_probe, _probe=Median())), "of your own over whole texts"),
         (extract.monitor(model, random_probe(site="sae")), "no part of a running model"),
+        (
+            extract.monitor(model, replace(probe, _reading={"pooling": "last", "spans": 2})),
+            "no part of a running model",
+        ),
         (extract.monitor(model, probe, threshold=[1, 2]), "one for each label"),
         (extract.steer(model, np.ones(WIDTH)), "such as layer=16"),
         (extract.steer(model, np.ones(7), layer=1), "7 numbers"),

@@ -67,6 +67,8 @@ def test_trees_from_flags_lose_whole_sentences_resume_and_parse_new_ones(command
     flags = [f"--models={tiny_qwen}", "--datasets=bank", "--task=tree", "--folds=official", "--layers=0,1"]
     flags += ["--probes=distance", "--rank=2,4", "--epochs=2", "--max_length=24"]
     printed = command(*flags, "--output_dir=out")
+    assert "lost a part of their sentence" in printed
+    assert "UUAS" in command(*flags, "--pooling=none", "--controls=none", "--output_dir=tokens")
     assert "UUAS vs distance(rank=2)" in printed and "chain (baseline)" in printed and "an untrained one" in printed
     result = load_results("out")
     scored = load_dataset("bank", task="tree").take(result.examples["row"])
