@@ -61,7 +61,8 @@ def refuse_rows_of_words(table: Table, options: ColumnOptions, remedy: str) -> N
         [table.find(options.text_column, "text_column")] if options.text_column else table.named({"text", *WORD_NAMES})
     )
     words = [str(cell) for cell in table.columns[named[0] if named else 0]]
-    ids = any(_SENTENCE_ID.fullmatch(name_key(name)) and str(table[name][0])[-1:].isdigit() for name in table.header)
+    firsts = [str(table[name][0]) for name in table.header if _SENTENCE_ID.fullmatch(name_key(name))]
+    ids = any(cell[-1:].isdigit() and len(cell.split()) <= 2 for cell in firsts)  # A sentence may end in a number too.
     gaps = np.count_nonzero(np.diff(table.lines) > 1)
     in_sentences = ids or (max(3, len(words) / 60) < gaps < len(words) / 2 and len(set(words)) < 0.9 * len(words))
     if in_sentences and sum(len(word.split()) > 1 for word in words) <= len(words) / 10:
