@@ -9,7 +9,7 @@ import pandas as pd
 
 from probing_jax.data.dataset import RELATIONS, UNLABELLED, Dataset, make_dataset
 from probing_jax.data.groups import link
-from probing_jax.data.targets import Targets, is_evident
+from probing_jax.data.targets import Targets, only_order_pairs
 from probing_jax.errors import InputError
 from probing_jax.support.phrases import listed
 
@@ -88,8 +88,8 @@ def _targets(name: str, parts: Sequence[Dataset]) -> Targets | None:
         raise InputError(
             f"Cannot join {name}: {kinds}. Give them one task (--task), and the same positive class (--positive)."
         )
-    for a, b in itertools.permutations(parts, 2) if first.task == "binary" else ():
-        if not is_evident(*a.classes) and set(map(str.casefold, a.classes)).isdisjoint(map(str.casefold, b.classes)):
+    for a, b in itertools.combinations(parts, 2) if first.task == "binary" else ():
+        if only_order_pairs(a.classes, b.classes):
             raise InputError(
                 f"Cannot join {name}: nothing says which of {listed(a.classes)} in {a.name} stands for "
                 f"{b.classes[1]!r} in {b.name}. Write the labels alike, or as yes and no."

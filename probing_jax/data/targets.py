@@ -243,10 +243,16 @@ def _positive_index(column: LabelColumn, positive: Label | None) -> int:
     first, second = column.levels
     if second in _SOUGHT:
         return 1
-    return 0 if isinstance(second, str) and is_evident(second, first) else 1
+    return 0 if isinstance(second, str) and _is_evident(second, first) else 1
 
 
-def is_evident(negative: Label | None, positive: Label | None) -> bool:
+def only_order_pairs(ours: tuple[str, ...], theirs: tuple[str, ...]) -> bool:
+    """Whether the names of two datasets' two classes leave open which stands for which."""
+    unrelated = set(map(str.casefold, ours)).isdisjoint(map(str.casefold, theirs))
+    return unrelated and not (_is_evident(*ours) and _is_evident(*theirs))
+
+
+def _is_evident(negative: Label | None, positive: Label | None) -> bool:
     """Whether the names of two classes say that they stand in this order."""
     negative, positive = label_value(negative), label_value(positive)
     is_denied = re.fullmatch(rf"(non|not|no|un|in|im)[ _-]?{re.escape(str(positive))}", str(negative))

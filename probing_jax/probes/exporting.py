@@ -12,12 +12,14 @@ from probing_jax.errors import InputError
 from probing_jax.models.export import SEQUENCES, Export
 from probing_jax.models.sources import ModelSource, TokenizerSource
 from probing_jax.probes.base import KINDS, Layers, Probe
+from probing_jax.probes.ensemble import Ensemble
 from probing_jax.probes.members import Member
 from probing_jax.probes.mlp import MLP
 from probing_jax.probes.shift import Sketch
 from probing_jax.solvers.fits import Weights
 from probing_jax.solvers.pooling import WINDOW
 from probing_jax.solvers.token_scale import FAR
+from probing_jax.support.progress import warn
 
 _PROMPTING = ("template", "chat", "chat_options", "skip_first", "skip_special", "role", "last_turn", "skip_thinking")
 
@@ -63,7 +65,31 @@ def written_sketch(sketch: Sketch) -> dict[str, Any]:
     return {name: array.astype(str).astype(float).tolist() for name, array in narrow.items()}
 
 
-def read_sample(
+def self_test(
+    export: Export,
+    ensemble: Ensemble,
+    has_axis: bool,
+    model: "ModelSource | None",
+    tokenizer: TokenizerSource,
+    options: Mapping[str, Any],
+) -> dict[str, Any]:
+    """The export's fields that need the model. It gives the vectors, and the scores are those of offline scoring."""
+    sample = _read_sample(export, model, tokenizer, options)
+    if export.reading.get("weights") not in (sample["weights"], None):
+        warn("The self-test is recorded on a model whose weights are not those that the probe was fitted on.")
+    rows = np.concatenate(sample["vectors"], axis=1)
+    whole = ensemble.score(rows, np.array([0, len(rows)]))[0]
+    alone = ensemble.score(rows, np.arange(len(rows) + 1) if ensemble.probe.traits.tokens else None)
+    outputs: Any = slice(None) if has_axis else 0
+    return {
+        "self_test": sample["test"] | {"score": whole[outputs].tolist(), "token_scores": alone[:, outputs].tolist()},
+        "module": sample["module"],
+        "module_tensor": sample["module_tensor"],
+        "revision": sample["commit"],
+    }
+
+
+def _read_sample(
     export: Export, model: "ModelSource | None", tokenizer: TokenizerSource, options: Mapping[str, Any]
 ) -> dict[str, Any]:
     """What `extract.self_test.read_sample` gives. Without a `model`, the probe's own runs in a child process."""

@@ -4,9 +4,9 @@ import warnings
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
@@ -25,6 +25,7 @@ from probing_jax.probes import evaluation, exporting, inputs
 from probing_jax.probes.base import Probe
 from probing_jax.probes.ensemble import Ensemble
 from probing_jax.probes.flax_module import OnSeveralLayers, as_module
+from probing_jax.probes.held_out import HeldOut
 from probing_jax.probes.members import Member
 from probing_jax.probes.shift import Shift, Sketch
 from probing_jax.probes.thresholds import threshold_at
@@ -34,23 +35,6 @@ from probing_jax.support.progress import warn
 _ROUNDING = 1e-3  # Of scores, as a share of their spread.
 Scored = ArrayLike | Dump | Tokens
 Threshold = float | Float[np.ndarray, " labels"]
-
-
-class HeldOut(NamedTuple):
-    """The training set's scores, each from the probe of the fold that held the example out.
-
-    Attributes:
-        positions, rows: where the examples stand in their dataset, and in its source.
-        probe_of: gives a fold's probe.
-    """
-
-    scores: Float[np.ndarray, "examples outputs"]
-    labels: Float[np.ndarray, "examples labels"]
-    groups: Int[np.ndarray, " examples"]
-    folds: Int[np.ndarray, " examples"]
-    positions: Int[np.ndarray, " examples"]
-    rows: Int[np.ndarray, " examples"]
-    probe_of: Callable[[int], "FittedProbe"]
 
 
 def _nothing_held_out() -> HeldOut:
@@ -170,7 +154,7 @@ class FittedProbe:
             labels, ids = np.zeros_like(scores), inputs.group_ids(groups, negatives, len(scores))
         else:
             held = self._held_out()
-            scores = held.scores if tokens is None else self._highest_held_out(held, tokens)
+            scores = held.scores if tokens is None else held.highest(tokens, *self._select(tokens))
             labels, ids = held.labels, held.groups
             if self._is_refit:
                 warnings.warn(
@@ -288,11 +272,12 @@ class FittedProbe:
             raise InputError(f"{file} already exists, and would be overwritten. Give a new name.")
         given = {"threshold": threshold, "running_threshold": running_threshold}
         fields = {name: export.checked_threshold(value) for name, value in given.items() if value is not None}
+        record = partial(exporting.self_test, export, self._ensemble, self._has_axis, model, tokenizer, options)
         if model is not None:
-            fields |= self._self_test(model, tokenizer, options)
+            fields |= record()
         elif self._reading and export.can_be_hooked and not export.self_test:
             try:
-                fields |= self._self_test(None, tokenizer, options)
+                fields |= record()
             except InputError as error:
                 warn(f"{file} gets no self-test: {error} To record one, give export the loaded model as model=.")
         sketch = None if self._sketch is None else exporting.written_sketch(self._sketch)
@@ -356,23 +341,6 @@ class FittedProbe:
             return (scores @ weights if self.task == "multiclass" else scores).std(ddof=0).fillna(0).tolist()
         return self._described.spreads
 
-    def _self_test(self, model: "ModelSource | None", tokenizer: TokenizerSource, options: Any) -> dict[str, Any]:
-        """The model gives the vectors, and the scores are those of offline scoring."""
-        sample = exporting.read_sample(self._described, model, tokenizer, options)
-        if (self._reading or {}).get("weights") not in (sample["weights"], None):
-            warn("The self-test is recorded on a model whose weights are not those that the probe was fitted on.")
-        rows, count = np.concatenate(sample["vectors"], axis=1), sample["vectors"].shape[1]
-        whole = self._ensemble.score(rows, np.array([0, count]))[0]
-        alone = self._ensemble.score(rows, np.arange(count + 1) if self._probe.traits.tokens else None)
-        outputs: Any = slice(None) if self._has_axis else 0
-        return {
-            "self_test": sample["test"]
-            | {"score": whole[outputs].tolist(), "token_scores": alone[:, outputs].tolist()},
-            "module": sample["module"],
-            "module_tensor": sample["module_tensor"],
-            "revision": sample["commit"],
-        }
-
     def _shift(self, values: Any, offsets: np.ndarray | None, groups: np.ndarray) -> Shift | None:
         vectors = self._ensemble.vectors(values, offsets).reshape(len(groups), len(self.layers), -1)
         if (found := self._sketch and self._sketch.judge(vectors, self.layers, groups)) is None:
@@ -385,26 +353,6 @@ class FittedProbe:
                 "some of these examples, and set the threshold on them or fit the probe again."
             )
         return found
-
-    def _highest_held_out(self, held: HeldOut, tokens: Dump | Tokens) -> np.ndarray:
-        """Each held-out negative's highest score, by its own fold's probe. The run's scores show which are meant."""
-        values, offsets = self._select(tokens)
-        count, allowed = len(inputs.offsets_of(offsets)) - 1, 0.1 * np.nanstd(held.scores, axis=0)
-        probes = {fold: held.probe_of(fold) for fold in np.unique(held.folds).tolist()}
-        for examples in (held.positions, held.rows):
-            examples = inputs.among_kept(examples, tokens)
-            if examples.max() >= count:
-                continue
-            highest, last = np.full((2, *held.scores.shape), np.nan)
-            for i in np.flatnonzero((held.labels == 0).any(1)):
-                [scores] = probes[held.folds[i]]._ensemble.running(values, offsets, examples[i : i + 1])
-                highest[i], last[i] = scores.max(0), scores[-1]
-            if not (np.abs(last - held.scores) > allowed).any(1).sum() > 0.01 * len(last):
-                return highest
-        raise InputError(
-            "These tokens do not give the run's held-out scores, so they are not its examples. Read the same examples "
-            'in the same order and the same way, with pooling="none"; or give new negatives as negatives=.'
-        )
 
     @cached_property
     def _ensemble(self) -> Ensemble:

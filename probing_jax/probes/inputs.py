@@ -5,14 +5,13 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import pandas as pd
 
 from probing_jax.activations.arrays import StoredActivations
 from probing_jax.activations.dump import Dump
 from probing_jax.activations.extraction import position_of
 from probing_jax.activations.slabs import Pooled, as_numpy, checked_layers, dense
 from probing_jax.activations.tokens import Tokens
-from probing_jax.data.groups import names_of
+from probing_jax.data.groups import link, names_of
 from probing_jax.errors import InputError
 from probing_jax.support.phrases import listing
 
@@ -87,8 +86,7 @@ def group_ids(groups: Any, x: Any, count: int) -> np.ndarray:
     """An example without a group is one of its own."""
     if groups is None:
         return np.arange(count)
-    ids = pd.factorize(of_kept(names_of(np.ravel(np.asarray(groups, object))), x, count, "groups"))[0]
-    return np.where(ids < 0, count + np.arange(count), ids)
+    return link(of_kept(names_of(np.ravel(np.asarray(groups, object))), x, count, "groups"))
 
 
 def pooled_prefixes(rows: np.ndarray, pooling: str) -> np.ndarray:

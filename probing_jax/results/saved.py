@@ -17,7 +17,8 @@ from probing_jax.models.export import SEQUENCES, Export
 from probing_jax.probes.base import KINDS, Probe
 from probing_jax.probes.bilinear import Bilinear
 from probing_jax.probes.custom import Builder, Custom
-from probing_jax.probes.fitted import FittedProbe, HeldOut
+from probing_jax.probes.fitted import FittedProbe
+from probing_jax.probes.held_out import HeldOut
 from probing_jax.probes.members import members
 from probing_jax.probes.mlp import MLP
 from probing_jax.probes.parser import Parser
@@ -241,7 +242,7 @@ def _held_out(store: Checkpoints, name: str, place: _Place, fold: int | None, pr
                 folds=e.folds[own],
                 positions=(e.rows if e.positions is None else e.positions)[own],
                 rows=e.rows[own],
-                probe_of=lambda fold: read_probe(store, place[0], name, fold, probe, place[1]),
+                ensemble_of=lambda fold: read_probe(store, place[0], name, fold, probe, place[1])._ensemble,
             )
     raise InputError(f"There are no held-out scores of {_listed([store])}. Repeat the run's command to finish it.")
 

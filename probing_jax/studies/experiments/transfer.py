@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from probing_jax.data.dataset import Dataset, Rows
-from probing_jax.data.targets import is_evident
+from probing_jax.data.targets import only_order_pairs
 from probing_jax.errors import InputError
 from probing_jax.settings.kinds import DEV
 from probing_jax.settings.stages import SplitSettings
@@ -52,7 +52,8 @@ def split_for_transfer(
         rows, notes = unseen(data, np.arange(len(data)) if whole else _train_and_test(data, settings)[1])
         if left := [name for i, name in enumerate(names) if i not in dict(labels)]:
             notes.append(Finding("labels_not_shared", {"labels": listed(left)}))
-        if source.task == "binary" and _only_order_pairs(source.classes, data.classes):
+        # A transfer may cross concepts, so unlike a join it cannot refuse such classes.
+        if source.task == "binary" and only_order_pairs(source.classes, data.classes):
             notes.append(Finding("classes_paired", {"ours": source.classes[1], "theirs": data.classes[1]}))
         views.append(View(len(datasets), rows, np.zeros_like(rows), labels, notes))
         scored.append(rows + sum(map(len, datasets)))
@@ -75,12 +76,6 @@ def _train_and_test(data: Dataset, settings: SplitSettings) -> tuple[Rows, Rows]
     rows = np.arange(len(data))
     test = data.hold_out(rows, settings.holdout or _HELD_OUT, settings.stratify, settings.seed)
     return np.setdiff1d(rows, test), test
-
-
-def _only_order_pairs(ours: Sequence[str], theirs: Sequence[str]) -> bool:
-    """A transfer may cross concepts, so unlike a join it cannot refuse classes with other names."""
-    unrelated = set(map(str.casefold, ours)).isdisjoint(map(str.casefold, theirs))
-    return unrelated and not (is_evident(*ours) and is_evident(*theirs))
 
 
 def _shared_labels(source: Dataset, data: Dataset) -> list[tuple[int, int]]:
